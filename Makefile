@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+OLDEST := .venvs/oldest
+PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal -q
+
+.PHONY: run test test-tritons test-oldest lint bench clean
+
+run: $(VENV)/installed
+	$(BIN)/fastattn compare
+
+test: $(VENV)/installed
+	$(BIN)/python $(PYTEST)
+
+# The `portable` tests, with each end of the supported Triton range ahead of the pinned one.
+test-tritons: $(VENV)/installed .venvs/triton-oldest/triton .venvs/triton-newest/triton
+	PYTHONPATH=.venvs/triton-oldest $(BIN)/python $(PYTEST) -m portable
+	PYTHONPATH=.venvs/triton-newest $(BIN)/python $(PYTEST) -m portable
+
+# Every test on torch 2.11 and its Triton 3.6. The environment takes several GB.
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/python $(PYTEST)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/installed
+	$(BIN)/python -m pytest benchmarks
+
+clean:
+	rm -rf $(VENV) .venvs build dist *.egg-info
+
+$(VENV)/installed: pyproject.toml setup.py constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(OLDEST)/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet torch==2.11.0 --editable '.[dev]'
+	touch $@
+
+.venvs/triton-oldest/triton: | $(VENV)/installed
+	$(BIN)/pip install --quiet --no-deps --target $(@D) triton==3.6.0
+
+.venvs/triton-newest/triton: | $(VENV)/installed
+	$(BIN)/pip install --quiet --no-deps --target $(@D) triton

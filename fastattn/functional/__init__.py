@@ -1,0 +1,1 @@
+"""The public functions. Each validates its arguments, casts for autocast and picks a backend."""

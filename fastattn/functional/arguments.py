@@ -1,0 +1,79 @@
+"""What every public function does to its arguments: check them, cast them, draw a seed."""
+
+from numbers import Real
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+
+
+def check_tensors(required: dict[str, Tensor], optional: dict[str, Tensor | None]) -> None:
+    """Every argument that is given is a tensor, on the device of the first."""
+    first = next(iter(required))
+    for name, tensor in {**required, **optional}.items():
+        if tensor is None and name in optional:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        if tensor.device != required[first].device:
+            raise ValueError(
+                f"{name} is on {tensor.device} but {first} is on {required[first].device}: "
+                "move them to one device"
+            )
+
+
+def check_same_float_dtype(**tensors: Tensor | None) -> None:
+    """The first tensor has a floating-point dtype, and so have the others that are given."""
+    given = [(name, tensor.dtype) for name, tensor in tensors.items() if tensor is not None]
+    first, expected = given[0]
+    if not expected.is_floating_point:
+        raise TypeError(f"{first} must have a floating-point dtype, got {expected}")
+    for name, dtype in given[1:]:
+        if dtype != expected:
+            raise TypeError(f"{name} is {dtype} but {first} is {expected}: cast them to one dtype")
+
+
+def check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...], meaning: str) -> None:
+    """`tensor`, if given, has exactly this shape. `meaning` names the axes: "(batch, keys)"."""
+    if tensor is not None and tuple(tensor.shape) != tuple(shape):
+        raise ValueError(
+            f"{name} must have shape {meaning} = {tuple(shape)}, got {tuple(tensor.shape)}"
+        )
+
+
+def check_number(name: str, value: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+
+
+def check_probability(name: str, value: float) -> None:
+    check_number(name, value)
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {value}")
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype of matrix products on this tensor's device, or None when autocast is off."""
+    device = tensor.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return None
+    return torch.get_autocast_dtype(device)
+
+
+def autocast(tensor: MaybeTensor) -> MaybeTensor:
+    """The tensor as autocast would hand it to a matrix product."""
+    if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return tensor
+    dtype = autocast_dtype(tensor)
+    return tensor if dtype is None else tensor.to(dtype)
+
+
+def dropout_seed(dropout_p: float, device: torch.device) -> Tensor | None:
+    """A fresh seed for one call's dropout mask, or None without dropout.
+
+    It is drawn on the device from torch's generator, and outside the operator, which keeps
+    `manual_seed`, checkpointing and CUDA graphs right.
+    """
+    return torch.randint(2**62, (1,), device=device) if dropout_p > 0 else None

@@ -1,0 +1,1 @@
+"""The kernels as `torch.library` operators, with their fakes and their gradients."""

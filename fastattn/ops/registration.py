@@ -1,0 +1,123 @@
+"""Turns a forward and a backward launcher into one differentiable, traceable function."""
+
+from collections.abc import Callable
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor
+
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    int: "SymInt",
+    int | None: "SymInt?",
+    float: "float",
+    float | None: "float?",
+    bool: "bool",
+    str: "str",
+    list[bool]: "bool[]",
+}
+
+
+def register(
+    name: str,
+    *,
+    forward: Callable[..., tuple],
+    forward_fake: Callable[..., tuple],
+    backward: Callable[..., tuple],
+    backward_fake: Callable[..., tuple],
+    save: Callable[..., tuple],
+    differentiable_outputs: int = 1,
+) -> Callable[..., tuple]:
+    """Define `fastattn::<name>` and `fastattn::<name>_backward`, and return the function to call.
+
+    The annotations of `forward` and `backward` are the schemas. Arguments are positional, what is
+    differentiable comes first among inputs and outputs, and the pieces fit together like this:
+
+        outputs = forward(*inputs)
+        gradients = backward(*output_gradients, *save(outputs, *inputs), needs)
+
+    `needs[i]` says whether input `i` wants its gradient; the others are returned as None. The
+    gradient of an output that nobody used arrives as None. No result may alias an argument.
+    """
+    forward_op = _define(name, forward, forward_fake)
+    backward_op = _define(f"{name}_backward", backward, backward_fake)
+    differentiable_inputs = len(backward_op._schema.returns)
+
+    def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+        saved = save(output, *inputs)
+        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in saved])
+        ctx.constants = [None if isinstance(value, Tensor) else value for value in saved]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*[t for t in output[differentiable_outputs:] if t is not None])
+
+    def differentiate(run: Callable[..., tuple], ctx: Any, *incoming: Tensor | None) -> tuple:
+        incoming = incoming[:differentiable_outputs]
+        needs = ctx.needs_input_grad
+        if all(gradient is None for gradient in incoming):
+            return (None,) * len(needs)
+        pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
+        saved = [constant if tensor is None else tensor for tensor, constant in pairs]
+        arguments = (*incoming, *saved, list(needs[:differentiable_inputs]))
+        if torch.is_grad_enabled():  # create_graph=True
+            gradients = _Final.apply(name, run, *arguments)
+        else:
+            gradients = run(*arguments)
+        return *gradients, *(None,) * (len(needs) - differentiable_inputs)
+
+    torch.library.register_autograd(
+        forward_op,
+        lambda ctx, *incoming: differentiate(backward_op, ctx, *incoming),
+        setup_context=setup_context,
+    )
+
+    def eager_forward(ctx: Any, *inputs: Any) -> tuple:
+        outputs = forward(*inputs)
+        setup_context(ctx, inputs, outputs)
+        return outputs
+
+    # Eager calls skip the dispatcher, which costs about as much as a launch.
+    methods = {
+        "forward": staticmethod(eager_forward),
+        "backward": staticmethod(lambda ctx, *incoming: differentiate(backward, ctx, *incoming)),
+    }
+    eager: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+
+    def call(*inputs: Any) -> tuple:
+        if torch.compiler.is_compiling():
+            return forward_op(*inputs)
+        return eager.apply(*inputs) if torch.is_grad_enabled() else forward(*inputs)
+
+    return call
+
+
+class _Final(torch.autograd.Function):
+    """Runs a backward pass, and refuses to be differentiated in turn.
+
+    `once_differentiable` would not do: it looks at the incoming gradients alone, so a gradient
+    penalty on `output.sum()` would silently count as a constant.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, name: str, run: Callable[..., tuple], *arguments: Any) -> tuple:
+        ctx.op = name
+        return run(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError(
+            f"fastattn's {ctx.op} kernels have no double backward: "
+            "run the forward pass under fastattn.use_backend('reference')"
+        )
+
+
+def _define(name: str, function: Callable[..., tuple], fake: Callable[..., tuple]) -> Any:
+    hints = get_type_hints(function)
+    results = ", ".join(_SCHEMA_TYPES[hint] for hint in hints.pop("return").__args__)
+    arguments = ", ".join(f"{_SCHEMA_TYPES[hint]} {argument}" for argument, hint in hints.items())
+    qualified = f"fastattn::{name}"
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    torch.library.define(qualified, f"({arguments}) -> ({results})", tags=tags)
+    torch.library.impl(qualified, "default", function)
+    torch.library.register_fake(qualified, fake)
+    return getattr(torch.ops.fastattn, name).default

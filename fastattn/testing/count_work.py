@@ -1,0 +1,178 @@
+"""Count what a piece of PyTorch and Triton code would ask of a GPU, on a CPU.
+
+    strict_interpreter.install()
+    with count_work.count() as cost:
+        layer(x).backward(gradient)
+    print(cost)
+
+Run as a module, it prints the figures of a stock `nn.TransformerEncoderLayer` and of ours. They are
+counts, not times. A PyTorch operator counts as one launch, whatever it does inside. The CPU's
+fused attention counts no FLOPs, and `saved_bytes` holds for one step only.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from fastattn.testing import strict_interpreter
+
+NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "detach", "lift_fresh", "is_", "sym_")
+SAME_PRODUCT = {"addmm_": "addmm", "baddbmm_": "baddbmm", "_addmm_activation": "addmm"}
+HOST_READS = (
+    "_local_scalar_dense",
+    "nonzero",
+    "equal",
+    "masked_select",
+    "_unique2",
+    "repeat_interleave",
+)
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+@dataclass
+class Cost:
+    launches: Counter[str] = field(default_factory=Counter)
+    matmul_flops: int = 0
+    other_bytes: int = 0  # read and written by the launches that multiply no matrices
+    saved_bytes: int = 0  # kept for the backward pass, parameters aside
+    peak_bytes: int = 0  # the most that was allocated at once inside the block
+    host_reads: int = 0  # operators that would make the CPU wait for the GPU
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, cost: Cost) -> None:
+        from torch.utils.flop_counter import flop_registry  # late: it imports Triton
+
+        super().__init__()
+        self.cost = cost
+        self.formulas = flop_registry
+        self.live: dict[int, int] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace not in ("aten", "prim"):  # a custom operator: count what it does inside
+            with self:
+                return op.redispatch(CPU_KERNEL, *args, **kwargs)
+        if op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
+            op.name(), COMPOSITE
+        ):
+            with self:  # inside a custom operator, `linear` and `reshape` arrive whole
+                return op._op_dk(COMPOSITE, *args, **kwargs)
+        result = op(*args, **kwargs)
+        inputs, outputs = (
+            [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+            for tree in ((args, kwargs), result)
+        )
+        self._track_allocations(inputs, outputs)
+        name = op.overloadpacket.__name__
+        view = op.is_view or torch.Tag.inplace_view in op.tags
+        if view or op.namespace == "prim" or name.startswith(NO_KERNEL):
+            return result
+        self.cost.launches[name] += 1
+        self.cost.host_reads += name in HOST_READS or (
+            name == "index" and any(t.dtype == torch.bool for t in inputs[1:])
+        )
+        if formula := self.formulas.get(getattr(torch.ops.aten, SAME_PRODUCT.get(name, name))):
+            self.cost.matmul_flops += formula(*args, **kwargs, out_val=result)
+        elif "attention" not in name:
+            if "out" in kwargs:
+                inputs = [t for t in inputs if t is not kwargs["out"]]
+            elif name in ("copy_", "zero_", "fill_", "new_zeros") or name.endswith("_like"):
+                inputs = inputs[1:]  # written, or only looked at for its shape
+            self.cost.other_bytes += sum(t.numel() * t.element_size() for t in inputs + outputs)
+        return result
+
+    def _track_allocations(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        old = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+        for storage in (tensor.untyped_storage() for tensor in outputs):
+            address = storage.data_ptr()
+            if address not in old and address not in self.live:
+                self.live[address] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, address, None)
+        self.cost.peak_bytes = max(self.cost.peak_bytes, sum(self.live.values()))
+
+
+def _dropout_as_on_cuda(
+    x: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> torch.Tensor:
+    return torch.native_dropout(x, p, True)[0] if training and p else x
+
+
+@contextmanager
+def count() -> Iterator[Cost]:
+    from triton.runtime.interpreter import GridExecutor
+
+    cost, run = Cost(), GridExecutor.__call__
+    saved: dict[int, int] = {}
+
+    def unobserved_run(*args: Any, **kwargs: Any) -> None:
+        with _disable_current_modes():  # the interpreter's own copies are not the program's
+            run(*args, **kwargs)
+
+    def note_saved(tensor: torch.Tensor) -> torch.Tensor:
+        owner = tensor if tensor._base is None else tensor._base
+        if not isinstance(owner, torch.nn.Parameter):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    def noted_tolist(tensor: torch.Tensor) -> Any:
+        cost.host_reads += 1
+        return torch._C.TensorBase.tolist(tensor)
+
+    strict_interpreter.work.clear()
+    with (
+        mock.patch.object(GridExecutor, "__call__", unobserved_run),
+        mock.patch.object(torch.Tensor, "tolist", noted_tolist),
+        mock.patch("torch.nn.functional.dropout", _dropout_as_on_cuda),
+        torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor),
+        _Operators(cost),
+    ):
+        yield cost
+    cost.saved_bytes = sum(saved.values())
+    for name, work in strict_interpreter.work.items():
+        cost.launches[f"triton:{name}"] = work["launches"]
+        cost.matmul_flops += work["dot_flops"]
+        if not work["dot_flops"]:
+            cost.other_bytes += work["bytes_loaded"] + work["bytes_stored"]
+
+
+def training_cost(layer: torch.nn.Module) -> dict[str, int]:
+    """One forward and backward pass of a batch-first float16 layer of width 512 on 256 tokens."""
+    x = torch.randn(2, 128, 512, dtype=torch.float16, requires_grad=True)
+    gradient = torch.randn_like(x)
+    layer.zero_grad()
+    with count() as cost:
+        layer(x).backward(gradient)
+    return {
+        "launches": cost.launches.total(),
+        "saved bytes a token": cost.saved_bytes // 256,
+        "other bytes a token": cost.other_bytes // 256,
+        "host reads": cost.host_reads,
+    }
+
+
+def main() -> None:
+    strict_interpreter.install()
+    import fastattn
+
+    stock = torch.nn.TransformerEncoderLayer(512, 8, 2048, 0.1, batch_first=True).half()
+    stock.self_attn.dropout = 0.0  # or the CPU takes an unfused path that a GPU would not
+    print("stock   ", training_cost(stock))
+    ours = fastattn.nn.TransformerEncoderLayer(512, 8, 2048, 0.1, batch_first=True).half()
+    with fastattn.use_backend("triton"):
+        print("fastattn", training_cost(ours))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""The same tests run on a GPU if there is one, and else in the strict interpreter."""
+
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import hypothesis
+import pytest
+import torch
+
+import fastattn
+from fastattn.testing import strict_interpreter
+from fastattn.testing.launches import recorded_launches
+
+ON_GPU = torch.cuda.is_available()
+if not ON_GPU:
+    strict_interpreter.install()
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("interpreter") and ON_GPU:
+        pytest.skip("needs the interpreter's counts")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def kernels():
+    """Runs the test on the Triton backend, and fails it if it launched nothing."""
+    with fastattn.use_backend("triton"), recorded_launches() as names:
+        yield names
+    assert names, "no kernel was launched"
+
+
+@pytest.fixture(params=["triton", "reference"])
+def backend(request):
+    """Runs the test on each backend. Under "triton" a call launches its kernels or raises."""
+    with fastattn.use_backend(request.param):
+        yield request.param

@@ -1,0 +1,36 @@
+"""Tensors for tests, on the device that the kernels run on."""
+
+import torch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+ARCHITECTURES = [80, 86, 90, 100]
+LAYOUTS = ["contiguous", "transposed", "sliced", "misaligned", "expanded"]
+
+
+def randn(*shape, dtype=torch.float32, grad=True, scale=1.0):
+    return (torch.randn(shape) * scale).to(DEVICE, dtype).requires_grad_(grad)
+
+
+def laid_out(tensor, layout):
+    """A leaf with the values of `tensor` in another layout. "expanded" repeats its first slice."""
+    values = tensor.detach()
+    if layout == "transposed":
+        axes = list(reversed(range(values.dim())))
+        values = values.permute(axes).contiguous().permute(axes)
+    elif layout == "sliced":
+        room = values.new_zeros([2 * size + 1 for size in values.shape])
+        values = room[(slice(1, None, 2),) * values.dim()].copy_(values)
+    elif layout == "misaligned":
+        values = values.new_zeros(values.numel() + 1)[1:].view(values.shape).copy_(values)
+    elif layout == "expanded":
+        values = values[:1].expand(values.shape)
+    return values.detach().requires_grad_(tensor.requires_grad)
+
+
+def far_apart(tensor, axis):
+    """A leaf with the values of `tensor` and a stride of 2**30 on `axis`, which has 3 entries."""
+    values = tensor.detach().movedim(axis, 0)
+    room = values.new_empty(2**31 + values[0].numel())  # pages that are never touched cost nothing
+    view = room.as_strided(values.shape, (2**30, *values[0].contiguous().stride())).copy_(values)
+    return view.movedim(0, axis).detach().requires_grad_(tensor.requires_grad)
