@@ -1,0 +1,75 @@
+"""`feed_forward`: two linear maps, with an activation and dropout between them."""
+
+import torch
+from torch import Tensor
+
+from fastattn.backend import takes_kernels
+from fastattn.functional.arguments import (
+    autocast,
+    check_probability,
+    check_same_float_dtype,
+    check_shape,
+    check_tensors,
+    dropout_seed,
+)
+from fastattn.ops import feed_forward as ops
+from fastattn.reference import feed_forward as reference
+
+
+def feed_forward(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    *,
+    activation: str = "relu",
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """linear(dropout(activation(linear(x, w1, b1))), w2, b2).
+
+    Args:
+        x: (..., width), with any strides.
+        w1, b1: (hidden, width), and (hidden,) or None, as `nn.Linear` holds them.
+        w2, b2: (out, hidden), and (out,) or None.
+        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        dropout_p: the share of hidden units to drop. Pass 0 in evaluation.
+
+    The tensors share one dtype, or are cast to one by autocast. The result is (..., out).
+    """
+    _check(x, w1, b1, w2, b2, activation, dropout_p)
+    x, w1, b1, w2, b2 = autocast(x), autocast(w1), autocast(b1), autocast(w2), autocast(b2)
+    check_same_float_dtype(x=x, w1=w1, b1=b1, w2=w2, b2=b2)
+    if not takes_kernels("feed_forward", x):
+        return reference.feed_forward(x, w1, b1, w2, b2, activation=activation, dropout_p=dropout_p)
+    for_backward = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in (x, w1, b1, w2, b2)
+    )
+    seed = dropout_seed(dropout_p, x.device)
+    return ops.feed_forward(x, w1, b1, w2, b2, seed, float(dropout_p), activation, for_backward)[0]
+
+
+def _check(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    activation: str,
+    dropout_p: float,
+) -> None:
+    check_tensors({"x": x, "w1": w1, "w2": w2}, {"b1": b1, "b2": b2})
+    if x.dim() == 0:
+        raise ValueError("x must have shape (..., width), got a scalar")
+    for name, weight, meaning in (("w1", w1, "(hidden, width)"), ("w2", w2, "(out, hidden)")):
+        if weight.dim() != 2:
+            raise ValueError(f"{name} must have shape {meaning}, got {tuple(weight.shape)}")
+    hidden, out = w1.shape[0], w2.shape[0]
+    check_shape("w1", w1, (hidden, x.shape[-1]), "(hidden, width)")
+    check_shape("b1", b1, (hidden,), "(hidden,)")
+    check_shape("w2", w2, (out, hidden), "(out, hidden)")
+    check_shape("b2", b2, (out,), "(out,)")
+    if not isinstance(activation, str) or activation not in reference.ACTIVATIONS:
+        error = ValueError if isinstance(activation, str) else TypeError
+        raise error(f"activation must be 'relu', 'gelu', 'gelu_tanh' or 'silu', got {activation!r}")
+    check_probability("dropout_p", dropout_p)

@@ -1,0 +1,138 @@
+"""`add_layer_norm`: dropout, residual and LayerNorm as one operation."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from fastattn.backend import KERNEL_DTYPES, takes_kernels
+from fastattn.functional.arguments import (
+    autocast_dtype,
+    check_number,
+    check_probability,
+    check_same_float_dtype,
+    check_shape,
+    check_tensors,
+    dropout_seed,
+)
+from fastattn.ops import layer_norm as ops
+from fastattn.reference import layer_norm as reference
+
+MAX_WIDTH = 32768
+
+
+@overload
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None = ...,
+    bias: Tensor | None = ...,
+    *,
+    eps: float = ...,
+    dropout_p: float = ...,
+    return_sum: Literal[False] = ...,
+) -> Tensor: ...
+
+
+@overload
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None = ...,
+    bias: Tensor | None = ...,
+    *,
+    eps: float = ...,
+    dropout_p: float = ...,
+    return_sum: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    dropout_p: float = 0.0,
+    return_sum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """LayerNorm(residual + dropout(x)) over the last axis.
+
+    Args:
+        x: (..., width), with any strides.
+        residual: shaped as `x`, or None. Its dtype may differ, and the sum then takes the wider.
+        weight, bias: (width,) or None, in the dtype of `x`, that of the sum, or float32.
+        eps: added to the variance.
+        dropout_p: the share of `x` to drop. Pass 0 in evaluation.
+        return_sum: return `(normed, sum)`, for a pre-norm block. Both carry gradients.
+
+    The result has the sum's dtype, or float32 where autocast gives that to torch's LayerNorm.
+    """
+    _check(x, residual, weight, bias, eps, dropout_p)
+    if not takes_kernels("add_layer_norm", x, _limit(x, residual)):
+        return reference.add_layer_norm(
+            x, residual, weight, bias, eps=eps, dropout_p=dropout_p, return_sum=return_sum
+        )
+    for_backward = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in (x, residual, weight, bias)
+    )
+    normed, total, _ = ops.add_layer_norm(
+        x,
+        residual,
+        weight,
+        bias,
+        dropout_seed(dropout_p, x.device),
+        float(dropout_p),
+        float(eps),
+        reference.autocast_widens(x),
+        bool(return_sum),
+        for_backward,
+    )
+    if not return_sum:
+        return normed
+    return normed, x if total is None else total
+
+
+def _limit(x: Tensor, residual: Tensor | None) -> str | None:
+    if x.shape[-1] > MAX_WIDTH:
+        return f"the kernels take widths up to {MAX_WIDTH}"
+    if residual is not None and residual.dtype not in KERNEL_DTYPES:
+        return f"the kernels take float16, bfloat16 and float32, not a {residual.dtype} residual"
+    return None
+
+
+def _check(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    dropout_p: float,
+) -> None:
+    check_tensors({"x": x}, {"residual": residual, "weight": weight, "bias": bias})
+    if x.dim() == 0:
+        raise ValueError("x must have shape (..., width), got a scalar")
+    check_shape("residual", residual, x.shape, "x.shape")
+    check_shape("weight", weight, x.shape[-1:], "(width,)")
+    check_shape("bias", bias, x.shape[-1:], "(width,)")
+    check_probability("dropout_p", dropout_p)
+    check_number("eps", eps)
+    if not eps >= 0:
+        raise ValueError(f"eps must be 0 or more, got {eps}")
+
+    check_same_float_dtype(x=x)
+    sum_dtype = x.dtype
+    if residual is not None:
+        check_same_float_dtype(residual=residual)
+        sum_dtype = torch.promote_types(x.dtype, residual.dtype)
+    name, parameter = ("bias", bias) if weight is None else ("weight", weight)
+    if parameter is None:
+        return
+    check_same_float_dtype(weight=weight, bias=bias)
+    if parameter.dtype in (x.dtype, sum_dtype, torch.float32):
+        return
+    if parameter.dtype not in KERNEL_DTYPES or autocast_dtype(x) is None:
+        raise TypeError(
+            f"{name} is {parameter.dtype} but x is {x.dtype}: cast it to that or to torch.float32"
+        )

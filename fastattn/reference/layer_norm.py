@@ -1,0 +1,61 @@
+"""Dropout, residual and LayerNorm in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    dropout_p: float = 0.0,
+    return_sum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """LayerNorm(residual + dropout(x)), with a mask of torch's drawing."""
+    if dropout_p > 0:
+        x = F.dropout(x, dropout_p)
+    return formula(x, residual, weight, bias, eps=eps, return_sum=return_sum)
+
+
+def formula(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    dropout_p: float = 0.0,
+    keep: Tensor | None = None,
+    return_sum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The same with a given mask: `keep` is bool, shaped as `x`, and True where `x` survives."""
+    if keep is not None:
+        x = x * keep * (1 / (1 - dropout_p) if dropout_p < 1 else 0.0)
+    total = x if residual is None else residual + x
+    normed = _layer_norm(total, weight, bias, eps)
+    return (normed, total) if return_sum else normed
+
+
+def autocast_widens(x: Tensor) -> bool:
+    """Whether autocast makes LayerNorm's result float32, as it does everywhere but on the CPU."""
+    device = x.device.type
+    return device not in ("cpu", "meta") and torch.is_autocast_enabled(device)
+
+
+def _layer_norm(total: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    parameter = bias if weight is None else weight
+    # Of the mixtures of dtypes, torch takes one on the CPU, and all under autocast elsewhere.
+    cpu_mixture = total.is_cpu and weight is not None and weight.dtype == torch.float32
+    if (
+        parameter is None
+        or parameter.dtype == total.dtype
+        or (total.dtype != torch.float64 and (cpu_mixture or autocast_widens(total)))
+    ):
+        return F.layer_norm(total, total.shape[-1:], weight, bias, eps)
+    wide = torch.promote_types(total.dtype, torch.float32)
+    weight, bias = (None if tensor is None else tensor.to(wide) for tensor in (weight, bias))
+    return F.layer_norm(total.to(wide), total.shape[-1:], weight, bias, eps).to(total.dtype)
