@@ -1,7 +1,8 @@
 """What every public function does to its arguments: check them, cast them, draw a seed."""
 
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Real
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -68,6 +69,13 @@ def autocast(tensor: MaybeTensor) -> MaybeTensor:
         return tensor
     dtype = autocast_dtype(tensor)
     return tensor if dtype is None else tensor.to(dtype)
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    """For a reference whose inputs are cast already: autocast would round its float32 masks too."""
+    if autocast_dtype(tensor) is None:
+        return nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False)
 
 
 def dropout_seed(dropout_p: float, device: torch.device) -> Tensor | None:

@@ -1,0 +1,207 @@
+"""Attention over padded batches and over packed sequences."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fastattn.backend import takes_kernels
+from fastattn.functional import attention_arguments as checks
+from fastattn.functional.arguments import autocast, check_tensors, dropout_seed, without_autocast
+from fastattn.ops import attention as ops
+from fastattn.reference import attention as reference
+from fastattn.reference.attention import Window
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    key_padding_mask: Tensor | None = None,
+    cache_lengths: Tensor | None = None,
+    attend_mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    need_weights: bool = False,
+) -> Any:
+    """`dropout(softmax(scale * query @ key.mT + bias, over the keys left visible)) @ value`.
+
+    A query that sees no key gives zeros.
+
+    Args:
+        query: (batch, heads, queries, dim), with any strides.
+        key: (batch, key heads, keys, dim). Fewer heads than `query` means grouped heads.
+        value: (batch, key heads, keys, value dim).
+        causal: Hide later keys. The last query lines up with the last key.
+        window: (left, right) keys visible beside that diagonal. None on a side is unbounded.
+        key_padding_mask: (batch, keys): bool with True for padding, or float and added.
+        cache_lengths: (batch,) integers. Each row's keys, and its diagonal, end there.
+        attend_mask: Bool with True to attend, broadcastable to (batch, heads, queries, keys).
+        bias: Float, broadcastable likewise, and added to the scores. It has a gradient.
+        scale: Defaults to `dim ** -0.5`.
+        dropout_p: The probability of dropping a weight.
+        softcap: Replaces the scaled scores by `softcap * tanh(scores / softcap)`, before `bias`.
+        sinks: (heads,): one more softmax logit each, with no value. It has a gradient.
+        need_weights: Also return the (batch, heads, queries, keys) weights, after dropout.
+
+    Returns:
+        The (batch, heads, queries, value dim) output, or `(output, weights)`.
+    """
+    check_tensors({"query": query, "key": key, "value": value}, {})
+    return stacked_attention(
+        query, key, value, causal=causal, window=window, key_padding_mask=key_padding_mask,
+        cache_lengths=cache_lengths, attend_mask=attend_mask, bias=bias, scale=scale,
+        dropout_p=dropout_p, softcap=softcap, sinks=sinks, need_weights=need_weights,
+        dirty_padding=True,
+    )  # fmt: skip
+
+
+def stacked_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    diagonal: int | None = None,
+    key_padding_mask: Tensor | None = None,
+    cache_lengths: Tensor | None = None,
+    attend_mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    need_weights: bool = False,
+    average_weights: bool = False,
+    dirty_padding: bool = False,
+) -> Any:
+    """`attention`, with what the layers need besides. Internal.
+
+    Without `key`, `query` stacks all three on a leading axis; without `value`, `key` stacks two.
+    A stack's gradient is written as one buffer. With `diagonal`, query `i` lines up with key
+    `i + diagonal`. `average_weights` takes the weights' mean over heads. `dirty_padding` says that
+    padding may hold NaN, which costs the kernels nothing and the reference a copy.
+    """
+    check_tensors(
+        {"query": query},
+        {"key_padding_mask": key_padding_mask, "cache_lengths": cache_lengths, "key": key,
+         "value": value, "attend_mask": attend_mask, "bias": bias, "sinks": sinks},
+    )  # fmt: skip
+    query, key, value = autocast(query), autocast(key), autocast(value)
+    q, k, v = ops.unstack(query, key, value)
+    checks.check_heads(q, k, v, ("batch", "heads", "length", "dim"))
+    batch, heads, queries, head_dim = q.shape
+    keys = k.shape[2]
+    checks.check_options(heads, window, scale, dropout_p, softcap, sinks)
+    scores = (batch, heads, queries, keys)
+    checks.check_masks(scores, key_padding_mask, cache_lengths, attend_mask, bias)
+
+    if takes_kernels("attention", q, checks.kernel_limit(head_dim, v.shape[3], queries, keys)):
+        weights_form = ("mean" if average_weights else "heads") if need_weights else "none"
+        output, weights, _ = ops.attention(
+            query, key, value, bias, key_padding_mask, sinks, attend_mask, cache_lengths, None, None,
+            dropout_seed(dropout_p, q.device), queries, keys, *_sides(causal, window), diagonal,
+            scale, dropout_p, softcap, weights_form,
+        )  # fmt: skip
+        return (output, weights) if need_weights else output
+
+    if dirty_padding:
+        k, v = (reference.without_padding(t, key_padding_mask, cache_lengths) for t in (k, v))
+    with without_autocast(q):
+        return reference.attention(
+            q, k, v, causal=causal, window=window, diagonal=diagonal,
+            key_padding_mask=key_padding_mask, cache_lengths=cache_lengths, attend_mask=attend_mask,
+            bias=bias, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,
+            need_weights=need_weights, average_weights=average_weights,
+        )  # fmt: skip
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """`attention` within each of many sequences, packed end to end as (tokens, heads, dim).
+
+    Sequence `i` has queries `cu_seqlens_q[i]:cu_seqlens_q[i + 1]`, and keys likewise; either may be
+    empty. `max_seqlen_q` and `max_seqlen_k` must be at least the longest lengths. Rows that belong
+    to no sequence get zero outputs and gradients.
+
+    Checking the offsets would make the host wait for the device, so they are clamped instead: to
+    the tokens that exist, and each sequence to its `max_seqlen`.
+    """
+    return packed_attention(
+        query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal=causal,
+        window=window, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,
+    )  # fmt: skip
+
+
+def packed_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    diagonal: int | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """`varlen_attention`, with the `diagonal` of `stacked_attention`. Internal."""
+    check_tensors(
+        {"query": query, "key": key, "value": value,
+         "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k},
+        {"sinks": sinks},
+    )  # fmt: skip
+    query, key, value = autocast(query), autocast(key), autocast(value)
+    checks.check_heads(query, key, value, ("tokens", "heads", "dim"))
+    checks.check_offsets(cu_seqlens_q, cu_seqlens_k)
+    checks.check_count("max_seqlen_q", max_seqlen_q)
+    checks.check_count("max_seqlen_k", max_seqlen_k)
+    checks.check_options(query.shape[1], window, scale, dropout_p, softcap, sinks)
+
+    limit = checks.kernel_limit(query.shape[2], value.shape[2], query.shape[0], key.shape[0])
+    if takes_kernels("varlen_attention", query, limit):
+        q, k, v = (packed.transpose(0, 1).unsqueeze(0) for packed in (query, key, value))
+        output, _, _ = ops.attention(
+            q, k, v, None, None, sinks, None, None, cu_seqlens_q, cu_seqlens_k,
+            dropout_seed(dropout_p, q.device), max_seqlen_q, max_seqlen_k, *_sides(causal, window),
+            diagonal, scale, dropout_p, softcap, "none",
+        )  # fmt: skip
+        return output.squeeze(0).transpose(0, 1)
+
+    with without_autocast(query):
+        return reference.varlen_attention(
+            query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+            causal=causal, window=window, diagonal=diagonal, scale=scale, dropout_p=dropout_p,
+            softcap=softcap, sinks=sinks,
+        )  # fmt: skip
+
+
+def _sides(causal: bool, window: Window | None) -> Window:
+    """To the kernels, causality is a window that ends on the diagonal."""
+    left, right = window or (None, None)
+    return left, 0 if causal else right

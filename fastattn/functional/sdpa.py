@@ -1,0 +1,159 @@
+"""torch's `scaled_dot_product_attention`, reshaped into calls of our own attention."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastattn.backend import takes_kernels
+from fastattn.functional import attention_arguments as checks
+from fastattn.functional.arguments import autocast, check_same_float_dtype, check_tensors
+from fastattn.functional.attention import packed_attention, stacked_attention
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A drop-in for `torch.nn.functional.scaled_dot_product_attention`.
+
+    As there, True in a bool mask means attend, and `is_causal` lines the first query up with the
+    first key. It takes inputs of any rank from 2, broadcast batches, `CausalBias` and jagged tensors.
+    """
+    masks: dict[str, Any] = {"causal": is_causal, "diagonal": 0}
+    if _is_causal_bias(attn_mask):
+        if is_causal:
+            raise ValueError("pass either a CausalBias as attn_mask or is_causal=True, not both")
+        masks, attn_mask = {"causal": True, "diagonal": _diagonal_of(attn_mask)}, None
+    check_tensors({"query": query, "key": key, "value": value}, {"attn_mask": attn_mask})
+    query, key, value = autocast(query), autocast(key), autocast(value)
+    if query.is_nested or key.is_nested or value.is_nested:
+        if attn_mask is not None or masks["diagonal"] != 0:
+            raise ValueError("attn_mask can't be used with nested tensors: pass is_causal alone")
+        return _jagged_attention(query, key, value, dropout_p, masks["causal"], scale)
+
+    leading, key_heads = _broadcast_shape(query, key, value, enable_gqa)
+    queries, keys = query.shape[-2], key.shape[-2]
+    if attn_mask is not None:
+        if attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
+            raise TypeError(f"attn_mask must be bool or float, got {attn_mask.dtype}")
+        checks.check_broadcasts("attn_mask", attn_mask, (*leading, queries, keys))
+
+    batch, heads = leading[:-1], leading[-1] if leading else 1
+    if heads == 0:  # an empty batch of 3-D inputs
+        batch, heads, key_heads = leading, 1, 1
+        query, key, value = (t.unsqueeze(-3) for t in (query, key, value))
+    elif attn_mask is not None:
+        masks.update(_routed(attn_mask, batch, keys))
+    output = stacked_attention(
+        _as_4d(query, batch, heads),
+        _as_4d(key, batch, key_heads),
+        _as_4d(value, batch, key_heads),
+        scale=scale,
+        dropout_p=dropout_p,
+        **masks,
+    )
+    return output if len(leading) == 2 else output.reshape(*leading, queries, value.shape[-1])
+
+
+def _is_causal_bias(mask: object) -> bool:
+    # By name: the module that defines the class imports torch's compiler, and Triton with it.
+    return type(mask).__name__ == "CausalBias"
+
+
+def _diagonal_of(bias: Any) -> int:
+    return bias.seq_len_kv - bias.seq_len_q if bias.variant.name == "LOWER_RIGHT" else 0
+
+
+def _broadcast_shape(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[tuple[int, ...], int]:
+    """The output's axes before (queries, dim), the last being heads; and the number of key heads."""
+    shapes = [tuple(tensor.shape) for tensor in (query, key, value)]
+    if min(len(shape) for shape in shapes) < 2:
+        raise ValueError(f"query, key and value must be (..., length, dim), got shapes {shapes}")
+    heads, *shared = (shape[-3] if len(shape) > 2 else 1 for shape in shapes)
+    key_heads = shared[0] if shared[0] != 1 else shared[1]
+    outer = [shape[:-2] for shape in shapes]
+    if enable_gqa and heads != 1 and all(n > 0 and heads % n == 0 for n in shared):
+        key_heads = key_heads if shared[1] in (1, key_heads) else math.lcm(*shared)
+        outer[1:] = [(*shape[:-1], 1) if shape else () for shape in outer[1:]]
+    try:
+        return tuple(torch.broadcast_shapes(*outer)), key_heads
+    except RuntimeError:
+        raise ValueError(
+            f"query, key and value must broadcast in all but their last two axes, got shapes "
+            f"{shapes}; with enable_gqa=True, key's and value's heads may also divide query's"
+        ) from None
+
+
+def _as_4d(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    """`tensor` broadcast to (*batch, heads, ...), with the batch axes as one."""
+    if tensor.dim() > 2 and tensor.shape[-3] not in (1, heads):  # key and value grouped differently
+        tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
+    if len(batch) == 1 and tensor.shape[:-2] == (*batch, heads):
+        return tensor
+    last = tensor.shape[-2:]
+    return tensor.expand(*batch, heads, *last).reshape(math.prod(batch), heads, *last)
+
+
+def _routed(mask: Tensor, batch: tuple[int, ...], keys: int) -> dict[str, Tensor]:
+    """The mask as the cheapest argument of `attention` that expresses it."""
+    mask = mask[(None,) * (len(batch) + 3 - mask.dim())]
+    if not mask.requires_grad:  # an axis that was expanded holds nothing new
+        mask = mask[tuple(slice(0, 1) if step == 0 else slice(None) for step in mask.stride())]
+    shared = all(size == 1 for size in mask.shape[:-3])
+    mask = _as_4d(mask, mask.shape[:-3] if shared else batch, mask.shape[-3])
+    if mask.shape[1:] == (1, 1, keys) and not mask.requires_grad:
+        padding = ~mask if mask.dtype == torch.bool else mask
+        return {"key_padding_mask": padding[:, 0, 0].expand(math.prod(batch), keys)}
+    return {"attend_mask" if mask.dtype == torch.bool else "bias": mask}
+
+
+def _jagged_attention(
+    query: Any, key: Any, value: Any, dropout_p: float, is_causal: bool, scale: float | None
+) -> Tensor:
+    """Attention on nested (batch, heads, ragged length, dim) tensors."""
+    inputs = (query, key, value)
+    if not all(tensor.is_nested for tensor in inputs):
+        raise ValueError("query, key and value must be all nested or all dense")
+    check_same_float_dtype(query=query, key=key, value=value)
+    if not all(_is_packed(tensor) for tensor in inputs):
+        limit = "the kernels take nested tensors that are jagged, without holes, and ragged in length"
+        takes_kernels("scaled_dot_product_attention", query, limit)
+        return F.scaled_dot_product_attention(*inputs, None, dropout_p, is_causal, scale=scale)
+
+    headless = query.dim() == 3
+    q, k, v = (t.values().unsqueeze(1) if headless else t.transpose(1, 2).values() for t in inputs)
+    # Without a cached bound, one from the shapes is right too, and needs no host read.
+    longest_query = query._maybe_max_seqlen or q.shape[0]
+    longest_key = key._maybe_max_seqlen or k.shape[0]
+    output = packed_attention(
+        q, k, v, query.offsets(), key.offsets(), longest_query, longest_key, causal=is_causal,
+        diagonal=0, scale=scale, dropout_p=dropout_p,
+    )  # fmt: skip
+    nested = torch.nested.nested_tensor_from_jagged(
+        output.squeeze(1) if headless else output,
+        query.offsets(),
+        min_seqlen=query._maybe_min_seqlen,
+        max_seqlen=query._maybe_max_seqlen,
+    )
+    return nested if headless else nested.transpose(1, 2)
+
+
+def _is_packed(tensor: Any) -> bool:
+    return (
+        tensor.layout == torch.jagged
+        and tensor.dim() in (3, 4)
+        and tensor._ragged_idx == tensor.dim() - 2
+        and tensor.lengths() is None
+    )

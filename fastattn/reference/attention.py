@@ -1,0 +1,197 @@
+"""Attention in plain PyTorch, on (batch, heads, length, dim)."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Window = tuple[int | None, int | None]
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    need_weights: bool = False,
+    average_weights: bool = False,
+    **masks: Any,
+) -> Any:
+    """PyTorch's fused operator where it expresses the call, and else the formula."""
+    degenerate = key.numel() == 0 or query.numel() == 0 or (scale is not None and scale <= 0)
+    if need_weights or degenerate or softcap is not None or sinks is not None:
+        return unfused_attention(
+            query, key, value, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,
+            need_weights=need_weights, average_weights=average_weights, **masks,
+        )  # fmt: skip
+    is_causal = _is_top_left_causal(query, key, **masks)
+    mask = None if is_causal else additive_mask(query, key, **masks)
+    if mask is not None and not query.is_cpu and mask.dtype != query.dtype:
+        # Only the CPU's kernels take a mask wider than the inputs. Keep finite entries finite.
+        finite = mask.clamp(min=torch.finfo(query.dtype).min)
+        mask = torch.where(mask == -math.inf, mask, finite).to(query.dtype)
+    grouped = True if query.shape[1] != key.shape[1] else False  # a plain bool, also when traced
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
+    )
+
+
+def unfused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    keep: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    need_weights: bool = False,
+    average_weights: bool = False,
+    **masks: Any,
+) -> Any:
+    """The definition. `keep` stands in for dropout's random mask; `masks` go to `additive_mask`."""
+    if query.shape[1] != key.shape[1]:
+        group = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    scores = (query * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)) @ key.mT
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+
+    mask = additive_mask(query, key, **masks)
+    if mask is not None:
+        blind = (mask == -math.inf).all(-1, keepdim=True)  # softmax would make these rows NaN
+        scores = scores + mask.masked_fill(blind, 0.0)
+    if sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        column = sinks[:, None, None].expand(*scores.shape[:-1], 1)
+        weights = torch.cat([scores, column], -1).softmax(-1)[..., :-1]
+    weights = weights.to(query.dtype)
+    if mask is not None:
+        weights = weights * ~blind
+
+    if keep is not None:
+        weights = weights * keep * (1 / (1 - dropout_p) if dropout_p < 1 else 0.0)
+    elif dropout_p > 0:
+        weights = F.dropout(weights, dropout_p)
+    output = weights @ value
+    if not need_weights:
+        return output
+    return output, weights.mean(1) if average_weights else weights
+
+
+def additive_mask(
+    query: Tensor,
+    key: Tensor,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    diagonal: int | Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    cache_lengths: Tensor | None = None,
+    attend_mask: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor | None:
+    """Every mask and bias as one 4-D term of the scores, or None if there is none."""
+    queries, keys = query.shape[2], key.shape[2]
+    left, right = window or (None, None)
+    if causal:
+        right = 0
+    hidden, terms = [], []
+    if left is not None or right is not None or cache_lengths is not None:
+        columns = torch.arange(keys, device=query.device)
+        end: int | Tensor = keys
+        if cache_lengths is not None:
+            end = cache_lengths.clamp(0, keys)[:, None, None, None]
+            hidden.append(columns >= end)
+        rows = torch.arange(queries, device=query.device)[:, None]
+        distance = columns - rows - (end - queries if diagonal is None else diagonal)
+        if left is not None:
+            hidden.append(distance < -left)
+        if right is not None:
+            hidden.append(distance > right)
+    if key_padding_mask is not None:
+        kind = hidden if key_padding_mask.dtype == torch.bool else terms
+        kind.append(key_padding_mask[:, None, None, :])
+    if attend_mask is not None:
+        hidden.append(~attend_mask)
+    if bias is not None:
+        terms.append(bias)
+    if not hidden and not terms:
+        return None
+
+    narrow = all(term.dtype == query.dtype for term in terms) and len(terms) < 2
+    dtype = query.dtype if narrow else torch.promote_types(query.dtype, torch.float32)
+    mask = terms[0].to(dtype) if terms else query.new_zeros(())
+    for term in terms[1:]:
+        mask = mask + term.to(dtype)
+    for part in hidden:
+        mask = torch.where(part, -math.inf, mask)
+    return mask[(None,) * (4 - mask.dim())]
+
+
+def without_padding(
+    tensor: Tensor, key_padding_mask: Tensor | None, cache_lengths: Tensor | None
+) -> Tensor:
+    """Keys or values with zeros for padding, where a NaN would survive its weight of zero."""
+    if key_padding_mask is not None and key_padding_mask.dtype == torch.bool:
+        tensor = torch.where(key_padding_mask[:, None, :, None], 0.0, tensor)
+    if cache_lengths is not None:
+        rows = torch.arange(tensor.shape[2], device=tensor.device)[:, None]
+        tensor = torch.where(rows < cache_lengths[:, None, None, None], tensor, 0.0)
+    return tensor
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    diagonal: int | None = None,
+    attend: Any = attention,
+    **options: Any,
+) -> Tensor:
+    """Packed (tokens, heads, dim) sequences: pad them, call `attend`, and pack the result."""
+    query_rows, query_lengths = _padded_rows(cu_seqlens_q, max_seqlen_q, query.shape[0])
+    key_rows, key_lengths = _padded_rows(cu_seqlens_k, max_seqlen_k, key.shape[0])
+
+    def pad(packed: Tensor, rows: Tensor) -> Tensor:
+        return F.pad(packed, (0, 0, 0, 0, 0, 1))[rows].transpose(1, 2)
+
+    output = attend(
+        pad(query, query_rows),
+        pad(key, key_rows),
+        pad(value, key_rows),
+        cache_lengths=key_lengths,
+        diagonal=(key_lengths - query_lengths).view(-1, 1, 1, 1) if diagonal is None else diagonal,
+        **options,
+    )
+    packed = output.new_zeros(query.shape[0] + 1, query.shape[1], value.shape[2])
+    return packed.index_put((query_rows,), output.transpose(1, 2))[:-1]
+
+
+def _padded_rows(offsets: Tensor, longest: int, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each sequence's rows and its length. Padding points at row `tokens`, one past the last."""
+    offsets = offsets.long().clamp(0, tokens)
+    steps = torch.arange(torch.sym_min(longest, tokens), device=offsets.device)
+    lengths = offsets.diff().clamp(0, longest)
+    return torch.where(steps < lengths[:, None], offsets[:-1, None] + steps, tokens), lengths
+
+
+def _is_top_left_causal(
+    query: Tensor, key: Tensor, causal: bool = False, diagonal: Any = None, **others: Any
+) -> bool:
+    if not causal or isinstance(diagonal, Tensor) or any(m is not None for m in others.values()):
+        return False
+    return True if (key.shape[2] - query.shape[2] if diagonal is None else diagonal) == 0 else False
