@@ -58,7 +58,7 @@ def _gate(pre: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tenso
         if pre.dtype == tl.float32:
             gate = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
         else:
-            # Abramowitz and Stegun's 7.1.26 errs by 1e-7, and shares its exponential with the slope.
+            # Abramowitz and Stegun's 7.1.26 errs by 1e-7, and reuses the slope's exponential.
             t = 1 / (1 + tl.abs(x) * (0.3275911 * SQRT_HALF))
             series = 0.7107068705 + t * (-0.7265760135 + t * 0.5307027145)
             tail = bell * t * (0.127414796 + t * (-0.142248368 + t * series))

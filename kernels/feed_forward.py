@@ -1,0 +1,323 @@
+"""The two products of a feed-forward block that have something to fuse.
+
+Forward makes `hidden = dropout(activation(x @ w1.T + b1))`. Backward makes the pre-activation's
+gradient from `grad_output @ w2`, and both biases' gradients on the way. The rest is cuBLAS's.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastattn.kernels.activations import activate
+from fastattn.kernels.device import Card, card, cdiv, dot_precision, launch
+from fastattn.kernels.dropout import (
+    Dropout,
+    dropout_argument,
+    keep_for_product,
+    keep_scale,
+    load_seed,
+)
+from fastattn.kernels.matrices import (
+    Matrix,
+    addresses,
+    load_tile,
+    load_vector,
+    matrix_argument,
+    sum_columns,
+    vector_argument,
+)
+
+# Fusing saves one pass over the result, whatever the depth, while a Triton product's handicap
+# grows with the depth. From here on cuBLAS multiplies, and the kernels run their epilogues alone.
+CUBLAS_DEPTH = 2048
+
+
+class Epilogue(NamedTuple):
+    """What happens between the two linear maps."""
+
+    activation: str
+    dropout_p: float
+    seed: Tensor | None
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+EPILOGUE_ALONE = Tiles(32, 128, 1, 4, 1)
+
+
+@cache
+def choose_tiles(target: Card, dtype: torch.dtype, small: bool) -> Tiles:
+    """`small` says that large tiles would leave most of the multiprocessors idle."""
+    depth = 128 // dtype.itemsize
+    if small:
+        return Tiles(64, 64, 2 * depth, 4, 3)
+    return Tiles(128, 128, depth, 8, 3)
+
+
+def forward(
+    x: Tensor, w1: Tensor, b1: Tensor | None, epilogue: Epilogue, for_backward: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The hidden matrix, and the matrix that backward keeps, if there is to be a backward."""
+    keeps_pre = for_backward and epilogue.activation != "relu"
+    pre: Tensor | None
+    if x.shape[1] < CUBLAS_DEPTH:
+        hidden = x.new_empty((x.shape[0], w1.shape[0]))
+        pre = torch.empty_like(hidden) if keeps_pre else None
+        _launch_forward(x, w1.t(), b1, epilogue, hidden, pre)
+    else:
+        pre = torch.nn.functional.linear(x, w1, b1)
+        hidden = torch.empty_like(pre) if keeps_pre else pre
+        _launch_forward(pre, None, None, epilogue, hidden, None)
+    return hidden, pre if keeps_pre else hidden if for_backward else None
+
+
+def hidden_again(kept: Tensor, epilogue: Epilogue) -> Tensor:
+    """The hidden matrix, for a backward pass that has no other use for a kernel."""
+    if epilogue.activation == "relu":
+        return kept
+    hidden = torch.empty_like(kept)
+    _launch_forward(kept, None, None, epilogue, hidden, None)
+    return hidden
+
+
+def backward(
+    grad_output: Tensor,
+    w2: Tensor,
+    kept: Tensor,
+    epilogue: Epilogue,
+    *,
+    needs_hidden: bool,
+    needs_b1: bool,
+    needs_b2: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """The pre-activation's gradient, then the hidden matrix and the biases' gradients if needed."""
+    (row_count, width), depth = kept.shape, w2.shape[0]
+    relu, fused = epilogue.activation == "relu", depth < CUBLAS_DEPTH
+    grad_pre = kept.new_empty(kept.shape) if fused else torch.mm(grad_output, w2)
+    remade = kept.new_empty(kept.shape) if needs_hidden and not relu else None
+    left, right = (grad_output, w2) if fused else (grad_pre, None)
+    tiles, constants = _plan(left, right)
+    row_tiles = cdiv(row_count, tiles.rows)
+    partials = None
+    if needs_b1 or needs_b2:
+        shape = (row_tiles, needs_b1 * width + needs_b2 * depth)
+        partials = kept.new_empty(shape, dtype=torch.float32)
+    launch(
+        feed_forward_backward,
+        (row_tiles * max(cdiv(width, tiles.columns), 1),),  # b2 has a gradient even at width 0
+        kept.device,
+        matrix_argument(left),
+        matrix_argument(right),
+        matrix_argument(kept),
+        matrix_argument(grad_output) if needs_b2 else None,
+        None if relu else dropout_argument(epilogue.dropout_p, epilogue.seed),
+        keep_scale(epilogue.dropout_p),
+        grad_pre,
+        remade,
+        partials,
+        row_count,
+        depth,
+        WIDTH=width,
+        ACTIVATION=epilogue.activation,
+        SUMS_B1=needs_b1,
+        **constants,
+    )
+    grad_b1 = kept.new_empty(width) if needs_b1 else None
+    grad_b2 = kept.new_empty(depth) if needs_b2 else None
+    if partials is not None:
+        sum_columns(partials, grad_b1, grad_b2)
+    return grad_pre, kept if needs_hidden and relu else remade, grad_b1, grad_b2
+
+
+def _launch_forward(
+    left: Tensor,
+    right: Tensor | None,
+    bias: Tensor | None,
+    epilogue: Epilogue,
+    hidden: Tensor,
+    pre: Tensor | None,
+) -> None:
+    row_count, width = hidden.shape
+    tiles, constants = _plan(left, right)
+    launch(
+        feed_forward_forward,
+        (cdiv(row_count, tiles.rows) * cdiv(width, tiles.columns),),
+        hidden.device,
+        matrix_argument(left),
+        matrix_argument(right),
+        vector_argument(bias),
+        dropout_argument(epilogue.dropout_p, epilogue.seed),
+        hidden,
+        pre,
+        row_count,
+        left.shape[1],
+        WIDTH=width,
+        ACTIVATION=epilogue.activation,
+        **constants,
+    )
+
+
+def _plan(left: Tensor, right: Tensor | None) -> tuple[Tiles, dict[str, Any]]:
+    """The tiles for `left @ right`, or for `left` alone, and the launch options that follow."""
+    tiles = EPILOGUE_ALONE
+    if right is not None:
+        target = card(left.device)
+        tiles = choose_tiles(target, left.dtype, small=False)
+        programs = cdiv(left.shape[0], tiles.rows) * cdiv(right.shape[1], tiles.columns)
+        if 2 * programs < target.multiprocessors:
+            tiles = choose_tiles(target, left.dtype, small=True)
+    return tiles, {
+        "ROWS": tiles.rows,
+        "COLUMNS": tiles.columns,
+        "DEPTH": tiles.depth,
+        "RAGGED": left.shape[1] % tiles.depth != 0,
+        "PRECISION": dot_precision(left.dtype),
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+    }
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def feed_forward_forward(
+    left: Matrix,
+    right: Matrix,
+    bias: tl.tensor,
+    dropout: Dropout,
+    hidden: tl.tensor,
+    pre: tl.tensor,
+    row_count: tl.tensor,
+    depth: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    RAGGED: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    # Neighbouring programs share rows, so those are read from memory once. The weight stays in L2.
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    first_column = tl.program_id(0) % ACROSS * COLUMNS
+    rows = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = first_column + tl.arange(0, COLUMNS)
+    inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
+    offsets = rows[:, None] * WIDTH + columns[None, :]
+
+    values = _product(left, right, rows, columns, row_count, depth, WIDTH, DEPTH, RAGGED, PRECISION)
+    if bias is not None:
+        values += load_vector(bias, columns, WIDTH)
+    if ACTIVATION != "relu":  # rounded as backward reads it, so that it remakes the same values
+        values = values.to(hidden.dtype.element_ty)
+    if pre is not None:
+        tl.store(pre + offsets, values, inside)
+    values, _ = activate(values, ACTIVATION)
+    if dropout is not None:
+        keep = keep_for_product(load_seed(dropout), 0, rows, first_column, COLUMNS)
+        values = tl.where(keep, values * dropout.scale, 0.0)
+    tl.store(hidden + offsets, values, inside)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def feed_forward_backward(
+    left: Matrix,
+    right: Matrix,
+    kept: Matrix,
+    grad_output: Matrix,
+    dropout: Dropout,
+    keep_scale: tl.tensor,
+    grad_pre: tl.tensor,
+    hidden: tl.tensor,
+    partials: tl.tensor,
+    row_count: tl.tensor,
+    depth: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SUMS_B1: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    RAGGED: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS + (WIDTH == 0)
+    row_tile, column_tile = (tl.program_id(0) // ACROSS).to(tl.int64), tl.program_id(0) % ACROSS
+    rows = row_tile * ROWS + tl.arange(0, ROWS)
+    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
+    offsets = rows[:, None] * WIDTH + columns[None, :]
+
+    grad = _product(left, right, rows, columns, row_count, depth, WIDTH, DEPTH, RAGGED, PRECISION)
+    if ACTIVATION == "relu":  # a hidden unit is zero if either ReLU or dropout stopped it
+        grad = tl.where(load_tile(kept, rows, columns, inside) <= 0, 0.0, grad * keep_scale)
+    else:
+        values, slope = activate(load_tile(kept, rows, columns, inside), ACTIVATION)
+        grad *= slope
+        if dropout is not None:
+            keep = keep_for_product(load_seed(dropout), 0, rows, column_tile * COLUMNS, COLUMNS)
+            values = tl.where(keep, values * keep_scale, 0.0)
+            grad = tl.where(keep, grad * keep_scale, 0.0)
+        if hidden is not None:
+            tl.store(hidden + offsets, values, inside)
+    grad = grad.to(grad_pre.dtype.element_ty)
+    tl.store(grad_pre + offsets, grad, inside)
+
+    if partials is not None:
+        own = partials + row_tile * (SUMS_B1 * WIDTH + (0 if grad_output is None else depth))
+        if SUMS_B1:
+            tl.store(own + columns, tl.sum(grad.to(tl.float32), 0), columns < WIDTH)
+        if grad_output is not None:
+            # These rows have just come through the cache. The programs on them each sum a strip.
+            for first in range(column_tile * 32, depth, ACROSS * 32):
+                strip = first + tl.arange(0, 32)
+                within = (rows < row_count)[:, None] & (strip < depth)[None, :]
+                sums = tl.sum(load_tile(grad_output, rows, strip, within).to(tl.float32), 0)
+                tl.store(own + SUMS_B1 * WIDTH + strip, sums, strip < depth)
+
+
+@triton.jit
+def _product(
+    left: Matrix,
+    right: Matrix,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_count: tl.tensor,
+    depth: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    RAGGED: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """A float32 tile of `left @ right`. Without `right`, `left` is the finished product."""
+    has_row, has_column = (rows < row_count)[:, None], (columns < WIDTH)[None, :]
+    if right is None:
+        product = load_tile(left, rows, columns, has_row & has_column).to(tl.float32)
+    else:
+        steps = tl.arange(0, DEPTH)
+        left_tile, right_tile = addresses(left, rows, steps), addresses(right, steps, columns)
+        product = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+        for done in range(0, depth, DEPTH):
+            left_mask, right_mask = has_row, has_column
+            if RAGGED:
+                left_mask &= (steps < depth - done)[None, :]
+                right_mask &= (steps < depth - done)[:, None]
+            product = tl.dot(
+                tl.load(left_tile, left_mask, other=0.0),
+                tl.load(right_tile, right_mask, other=0.0),
+                product,
+                input_precision=PRECISION,
+            )
+            left_tile += tl.cast(left.column_stride, tl.int64) * DEPTH
+            right_tile += tl.cast(right.row_stride, tl.int64) * DEPTH
+    return product

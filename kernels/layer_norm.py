@@ -1,0 +1,319 @@
+"""Dropout, residual and LayerNorm in one pass over memory, forward and backward.
+
+With `unit = (sum - mean) * inverse_std` and `scaled = grad_normed * weight`, a row's gradient is
+
+    inverse_std * (scaled - mean(scaled) - unit * mean(scaled * unit))
+
+Those two means are called the row's terms here.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastattn.kernels.device import Card, card, cdiv, launch, next_power_of_2
+from fastattn.kernels.dropout import Dropout, dropout_argument, keep_for_rows, load_seed
+from fastattn.kernels.matrices import (
+    Matrix,
+    load_tile,
+    load_vector,
+    matrix_argument,
+    sum_columns,
+    vector_argument,
+)
+
+# Backward holds four float32 values for each column. Past this width they overflow the registers.
+WIDEST_BACKWARD_TILE = 8192
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    columns: int
+    warps: int
+    resident_programs: int  # as many as give each multiprocessor 16 warps
+
+
+@cache
+def choose_tiles(target: Card, width: int, backward: bool) -> Tiles:
+    """About 16 elements a thread: narrow rows share a program, and wide ones get more warps."""
+    columns = max(next_power_of_2(width), 8)  # a dropout draw covers 8 columns
+    if backward and columns > WIDEST_BACKWARD_TILE:
+        columns = 2048
+    warps = min(max(columns // 512, 4), 16)
+    return Tiles(max(2048 // columns, 1), columns, warps, target.multiprocessors * 16 // warps)
+
+
+def forward(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    eps: float,
+    *,
+    into: tuple[Tensor, Tensor | None, Tensor | None],
+) -> None:
+    """Fill the contiguous result, and the sum and the row statistics if they are given."""
+    if x.numel() == 0:
+        return
+    row_count, width = prod(x.shape[:-1]), x.shape[-1]
+    tiles = choose_tiles(card(x.device), width, False)
+    launch(
+        layer_norm_forward,
+        (cdiv(row_count, tiles.rows),),
+        x.device,
+        matrix_argument(x),
+        matrix_argument(residual),
+        vector_argument(weight),
+        vector_argument(bias),
+        dropout_argument(dropout_p, seed),
+        *into,
+        row_count,
+        eps,
+        WIDTH=width,
+        ROWS=tiles.rows,
+        COLUMNS=tiles.columns,
+        num_warps=tiles.warps,
+    )
+
+
+def backward(
+    grad_normed: Tensor | None,
+    grad_sum: Tensor | None,
+    total: Tensor,
+    statistics: Tensor | None,
+    weight: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    *,
+    into: tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None],
+) -> None:
+    """Fill those of the gradients of x, the residual, the weight and the bias that are given."""
+    grad_x, grad_residual, grad_weight, grad_bias = into
+    row_count, width, device = prod(total.shape[:-1]), total.shape[-1], total.device
+    if width == 0 or all(gradient is None for gradient in into):
+        return
+    tiles = choose_tiles(card(device), width, True)
+    programs, blocks = cdiv(row_count, tiles.rows), cdiv(width, tiles.columns)
+    shape = {"WIDTH": width, "ROWS": tiles.rows, "COLUMNS": tiles.columns, "num_warps": tiles.warps}
+    read = (
+        matrix_argument(grad_normed),
+        matrix_argument(total),
+        statistics,
+        vector_argument(weight),
+    )
+
+    terms = None
+    if blocks > 1 and grad_normed is not None and not (grad_x is None and grad_residual is None):
+        terms = total.new_empty((row_count, 2), dtype=torch.float32)
+        launch(layer_norm_row_terms, (programs,), device, *read, terms, row_count, **shape)
+
+    partials = None
+    if parameters := (grad_weight is not None) + (grad_bias is not None):
+        # Each program sums over many rows, which keeps the partial sums few.
+        programs = min(programs, cdiv(tiles.resident_programs, blocks))
+        partials = total.new_empty((programs, parameters * width), dtype=torch.float32)
+    launch(
+        layer_norm_backward,
+        (programs, blocks),
+        device,
+        *read,
+        terms,
+        matrix_argument(grad_sum),
+        dropout_argument(dropout_p, seed),
+        grad_x,
+        grad_residual,
+        partials,
+        row_count,
+        SUMS_WEIGHT=grad_weight is not None,
+        SUMS_BIAS=grad_bias is not None,
+        **shape,
+    )
+    if partials is not None:
+        sum_columns(partials, grad_weight, grad_bias)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def layer_norm_forward(
+    x: Matrix,
+    residual: Matrix,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    dropout: Dropout,
+    normed: tl.tensor,
+    total: tl.tensor,
+    statistics: tl.tensor,
+    row_count: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, COLUMNS)
+    inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
+    offsets = rows[:, None] * WIDTH + columns[None, :]
+
+    values = load_tile(x, rows, columns, inside).to(tl.float32)
+    if residual is not None:
+        skipped = load_tile(residual, rows, columns, inside).to(tl.float32)
+    if dropout is not None:
+        keep = keep_for_rows(load_seed(dropout), 0, rows, 0, COLUMNS)
+        values = tl.where(keep, values * dropout.scale, 0.0)
+    # We normalise the sum as it is stored, which is how backward sees it. Two dtypes sum to float32.
+    if residual is None:
+        values = values.to(x.start.dtype.element_ty)
+    elif residual.start.dtype.element_ty == x.start.dtype.element_ty:
+        values = (values + skipped).to(x.start.dtype.element_ty)
+    else:
+        values += skipped
+    if total is not None:
+        tl.store(total + offsets, values, inside)
+
+    values = values.to(tl.float32)
+    mean = tl.sum(values, 1) / WIDTH
+    centred = values - mean[:, None]
+    if WIDTH < COLUMNS:
+        centred = tl.where(columns[None, :] < WIDTH, centred, 0.0)
+    inverse_std = tl.rsqrt(tl.sum(centred * centred, 1) / WIDTH + eps)
+    result = centred * inverse_std[:, None]
+    if weight is not None:
+        result *= load_vector(weight, columns, WIDTH)
+    if bias is not None:
+        result += load_vector(bias, columns, WIDTH)
+    tl.store(normed + offsets, result, inside)
+    if statistics is not None:
+        _store_pair(statistics, rows, row_count, mean, inverse_std)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def layer_norm_backward(
+    grad_normed: Matrix,
+    total: Matrix,
+    statistics: tl.tensor,
+    weight: tl.tensor,
+    terms: tl.tensor,
+    grad_sum: Matrix,
+    dropout: Dropout,
+    grad_x: tl.tensor,
+    grad_residual: tl.tensor,
+    partials: tl.tensor,
+    row_count: tl.tensor,
+    SUMS_WEIGHT: tl.constexpr,
+    SUMS_BIAS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    TO_INPUTS: tl.constexpr = grad_x is not None or grad_residual is not None
+    first_column = 0 if WIDTH <= COLUMNS else tl.program_id(1) * COLUMNS
+    columns = first_column + tl.arange(0, COLUMNS)
+    if dropout is not None:
+        seeded = load_seed(dropout)
+    weight_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    bias_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+
+    for tile in range(tl.program_id(0), tl.cdiv(row_count, ROWS), tl.num_programs(0)):
+        rows = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
+        inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
+        if TO_INPUTS and grad_sum is not None:
+            direct = load_tile(grad_sum, rows, columns, inside)
+        if grad_normed is not None:
+            incoming = load_tile(grad_normed, rows, columns, inside).to(tl.float32)
+            if TO_INPUTS or SUMS_WEIGHT:
+                mean, inverse_std = _load_pair(statistics, rows, row_count)
+                unit = (load_tile(total, rows, columns, inside).to(tl.float32) - mean) * inverse_std
+            if SUMS_WEIGHT:
+                weight_sums += incoming * unit
+            if SUMS_BIAS:
+                bias_sums += incoming
+
+        if TO_INPUTS:
+            if grad_normed is None:
+                grad = direct.to(tl.float32)
+            else:
+                scaled = _scaled(incoming, weight, columns, WIDTH)
+                if terms is None:
+                    shift = tl.sum(scaled, 1)[:, None] / WIDTH
+                    stretch = tl.sum(scaled * unit, 1)[:, None] / WIDTH
+                else:
+                    shift, stretch = _load_pair(terms, rows, row_count)
+                grad = (scaled - shift - unit * stretch) * inverse_std
+                if grad_sum is not None:
+                    grad += direct.to(tl.float32)
+            offsets = rows[:, None] * WIDTH + columns[None, :]
+            if grad_residual is not None:
+                tl.store(grad_residual + offsets, grad, inside)
+            if grad_x is not None:
+                if dropout is not None:
+                    keep = keep_for_rows(seeded, 0, rows, first_column, COLUMNS)
+                    grad = tl.where(keep, grad * dropout.scale, 0.0)
+                tl.store(grad_x + offsets, grad, inside)
+
+    if partials is not None:
+        own = partials + tl.program_id(0) * ((SUMS_WEIGHT + SUMS_BIAS) * WIDTH) + columns
+        if SUMS_WEIGHT:
+            tl.store(own, tl.sum(weight_sums, 0), columns < WIDTH)
+        if SUMS_BIAS:
+            tl.store(own + SUMS_WEIGHT * WIDTH, tl.sum(bias_sums, 0), columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def layer_norm_row_terms(
+    grad_normed: Matrix,
+    total: Matrix,
+    statistics: tl.tensor,
+    weight: tl.tensor,
+    terms: tl.tensor,
+    row_count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The terms of rows too wide for one tile, so that backward can take them block by block."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    mean, inverse_std = _load_pair(statistics, rows, row_count)
+    shifts = tl.zeros((ROWS, COLUMNS), tl.float32)
+    stretches = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first_column in range(0, WIDTH, COLUMNS):
+        columns = first_column + tl.arange(0, COLUMNS)
+        inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
+        incoming = load_tile(grad_normed, rows, columns, inside).to(tl.float32)
+        unit = (load_tile(total, rows, columns, inside).to(tl.float32) - mean) * inverse_std
+        scaled = _scaled(incoming, weight, columns, WIDTH)
+        shifts += scaled
+        stretches += scaled * unit
+    _store_pair(terms, rows, row_count, tl.sum(shifts, 1) / WIDTH, tl.sum(stretches, 1) / WIDTH)
+
+
+@triton.jit
+def _scaled(
+    incoming: tl.tensor, weight: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    if weight is not None:
+        incoming *= load_vector(weight, columns, WIDTH)
+    return incoming
+
+
+@triton.jit
+def _load_pair(
+    pairs: tl.tensor, rows: tl.tensor, row_count: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Two numbers for each row, as column vectors."""
+    first, inside = pairs + 2 * rows[:, None], rows[:, None] < row_count
+    return tl.load(first, inside, other=0.0), tl.load(first + 1, inside, other=0.0)
+
+
+@triton.jit
+def _store_pair(
+    pairs: tl.tensor, rows: tl.tensor, row_count: tl.tensor, first: tl.tensor, second: tl.tensor
+) -> None:
+    tl.store(pairs + 2 * rows, first, rows < row_count)
+    tl.store(pairs + 2 * rows + 1, second, rows < row_count)
