@@ -1,0 +1,136 @@
+"""Checks on one attention's arguments, under the names that the caller gave them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastattn.functional.arguments import autocast_dtype
+from fastattn.nn.masks import Masks
+
+
+class Names(NamedTuple):
+    query: str
+    key: str
+    value: str
+    dense: str
+    padding: str
+
+
+MULTIHEAD = Names("query", "key", "value", "attn_mask", "key_padding_mask")
+SOURCE = Names("src", "src", "src", "src_mask", "src_key_padding_mask")
+SOURCE_OF_STACK = SOURCE._replace(dense="mask")
+TARGET = Names("tgt", "tgt", "tgt", "tgt_mask", "tgt_key_padding_mask")
+MEMORY = Names("tgt", "memory", "memory", "memory_mask", "memory_key_padding_mask")
+
+
+def check_is_tensor(name: str, value: Tensor) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def check_sequences(name: str, tensor: Tensor, width: int) -> None:
+    if tensor.dim() not in (2, 3) or tensor.size(-1) != width:
+        got = f"a nested tensor of width {tensor.size(-1)}" if tensor.is_nested else _shape(tensor)
+        raise ValueError(
+            f"{name} must have 3 axes, or 2 without a batch, and the last must be {width} wide, "
+            f"got {got}"
+        )
+
+
+def check_same_batch(
+    name: str, tensor: Tensor, other: str, like: Tensor, batch_first: bool
+) -> None:
+    axis = 0 if batch_first else 1
+    if tensor.dim() != like.dim():
+        raise ValueError(
+            f"{name} has {tensor.dim()} axes but {other} has {like.dim()}: batch both or neither"
+        )
+    if tensor.dim() == 3 and tensor.size(axis) != like.size(axis):
+        raise ValueError(
+            f"{name} must have {other}'s batch of {like.size(axis)} on axis {axis} "
+            f"(batch_first={batch_first}), got {tensor.size(axis)}"
+        )
+
+
+def check_shapes(
+    module: nn.MultiheadAttention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: Masks,
+    names: Names,
+) -> None:
+    """The inputs fit the module and each other, and the masks fit them."""
+    batch_first = module.batch_first
+    check_sequences(names.query, query, module.embed_dim)
+    if key is not query or module.kdim != module.embed_dim:
+        check_sequences(names.key, key, module.kdim)
+        check_same_batch(names.key, key, names.query, query, batch_first)
+    if value is not key or module.vdim != module.kdim:
+        check_sequences(names.value, value, module.vdim)
+        if value.shape[:-1] != key.shape[:-1]:
+            raise ValueError(
+                f"{names.value} must match {names.key} on every axis but the last, "
+                f"got {_shape(value)} and {_shape(key)}"
+            )
+    if masks.padding is None and masks.dense is None:
+        return
+
+    batched = query.dim() == 3
+    batch = query.shape[0 if batch_first else 1] if batched else 1
+    axis = -2 if batch_first else 0
+    queries, keys = query.shape[axis], key.shape[axis]
+    if masks.padding is not None:
+        _check_mask(names.padding, masks.padding, query)
+        shape, meaning = ((batch, keys), "(batch, keys)") if batched else ((keys,), "(keys,)")
+        if masks.padding.shape != shape:
+            raise ValueError(
+                f"{names.padding} must have shape {meaning} = {shape}, got {_shape(masks.padding)}"
+            )
+    if masks.dense is not None and not masks.causal:
+        _check_mask(names.dense, masks.dense, query)
+        shared, apart = (queries, keys), (batch * module.num_heads, queries, keys)
+        if masks.dense.shape != (shared if masks.dense.dim() == 2 else apart):
+            raise ValueError(
+                f"{names.dense} must have shape (queries, keys) = {shared} or "
+                f"(batch * heads, queries, keys) = {apart}, got {_shape(masks.dense)}"
+            )
+
+
+def check_input(module: nn.MultiheadAttention, name: str, tensor: Tensor) -> None:
+    """It is a tensor with the weights' device and, unless autocast sees to it, their dtype."""
+    check_is_tensor(name, tensor)
+    # Not by attribute: that would run a parametrization once more.
+    weight = module._parameters.get("in_proj_weight")
+    if weight is None:
+        weight = module._parameters.get("q_proj_weight")
+    if weight is None:
+        return
+    if tensor.device != weight.device:
+        raise ValueError(
+            f"{name} is on {tensor.device} but the weights are on {weight.device}: "
+            "move them to one device"
+        )
+    if tensor.dtype != weight.dtype and not (tensor.is_floating_point() and autocast_dtype(tensor)):
+        raise TypeError(
+            f"{name} is {tensor.dtype} but the weights are {weight.dtype}: "
+            "cast them to one dtype, or use autocast"
+        )
+
+
+def _check_mask(name: str, mask: Tensor, query: Tensor) -> None:
+    check_is_tensor(name, mask)
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(
+            f"{name} must be bool (True is masked) or floating-point (added), got {mask.dtype}"
+        )
+    if mask.device != query.device:
+        raise ValueError(
+            f"{name} is on {mask.device} but the input is on {query.device}: "
+            "move them to one device"
+        )
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(tensor.shape)

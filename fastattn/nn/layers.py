@@ -1,0 +1,241 @@
+"""The encoder and decoder layers: chains of sublayers on one residual stream."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastattn.backend import note
+from fastattn.functional.feed_forward import feed_forward
+from fastattn.nn import native
+from fastattn.nn.checks import (
+    MEMORY,
+    SOURCE,
+    TARGET,
+    Names,
+    check_input,
+    check_is_tensor,
+    check_shapes,
+)
+from fastattn.nn.masks import Masks, as_floats, spelled_out
+from fastattn.nn.multihead import MultiheadAttention, attend
+from fastattn.nn.nested import nest_like, unnest_keys
+from fastattn.nn.plain import activation_name, dropout_rate, inherits, is_plain
+from fastattn.nn.residual import Stream, normalize, normalize_and_total, total
+
+ATTENTIONS = (MultiheadAttention, nn.MultiheadAttention)
+
+Branch = tuple[Tensor, nn.Module | None]  # a block's output, and the dropout that it still needs
+
+
+class TransformerEncoderLayer(nn.TransformerEncoderLayer):
+    """`torch.nn.TransformerEncoderLayer` on the fused kernels: same arguments, same weights."""
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = F.relu,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first,
+            norm_first, bias, device, dtype,
+        )  # fmt: skip
+        self.self_attn.__class__ = MultiheadAttention
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        check_is_tensor("src", src)
+        masks = Masks(src_mask, src_key_padding_mask, bool(is_causal))
+        if (output := encode_natively((self,), src, masks, SOURCE)) is not None:
+            return output
+        x, masks = unnest_keys("src", src, masks, self)
+        check_encoding(self, x, masks, SOURCE)
+        return nest_like(total(encode(self, Stream(x), masks)), src)
+
+
+class TransformerDecoderLayer(nn.TransformerDecoderLayer):
+    """`torch.nn.TransformerDecoderLayer` on the fused kernels: same arguments, same weights."""
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = F.relu,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first,
+            norm_first, bias, device, dtype,
+        )  # fmt: skip
+        self.self_attn.__class__ = self.multihead_attn.__class__ = MultiheadAttention
+
+    def forward(
+        self,
+        tgt: Tensor,
+        memory: Tensor,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        tgt_key_padding_mask: Tensor | None = None,
+        memory_key_padding_mask: Tensor | None = None,
+        tgt_is_causal: bool = False,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        masks = Masks(tgt_mask, tgt_key_padding_mask, bool(tgt_is_causal))
+        memory_masks = Masks(memory_mask, memory_key_padding_mask, bool(memory_is_causal))
+        x, memory, masks, memory_masks = decoder_inputs(self, tgt, memory, masks, memory_masks)
+        return nest_like(total(decode(self, Stream(x), memory, masks, memory_masks)), tgt)
+
+
+def encode(layer: Any, stream: Stream, masks: Masks) -> Stream:
+    """Run an encoder layer, ours or the stock one, on dense arguments that passed the checks."""
+    stream = _sublayer(layer, stream, layer.norm1, _self_attention, masks)
+    return _sublayer(layer, stream, layer.norm2, _feed_forward, "dropout2")
+
+
+def decode(layer: Any, stream: Stream, memory: Tensor, masks: Masks, memory_masks: Masks) -> Stream:
+    """Run a decoder layer, likewise."""
+    stream = _sublayer(layer, stream, layer.norm1, _self_attention, masks)
+    stream = _sublayer(layer, stream, layer.norm2, _cross_attention, memory, memory_masks)
+    return _sublayer(layer, stream, layer.norm3, _feed_forward, "dropout3")
+
+
+def encode_natively(
+    layers: Sequence[Any], src: Tensor, masks: Masks, names: Names, may_nest: bool = False
+) -> Tensor | None:
+    """The output of encoder layers by torch's own CPU operator, or None where that won't do."""
+    if not native.applies(layers[0], src):
+        return None
+    for layer in layers:
+        if not (
+            _fuses_attention(layer, "_sa_block", "self_attn") and _is_stock(layer, "_ff_block")
+        ):
+            return None
+    if src.is_nested and (masks.dense is not None or masks.padding is not None or masks.causal):
+        return None
+    check_encoding(layers[0], src, masks, names)
+    return native.encoder_layers(layers, src, masks, may_nest)
+
+
+def check_encoding(layer: Any, src: Tensor, masks: Masks, names: Names) -> None:
+    """Raise now for what would fail once kernels are under way."""
+    if _fuses_attention(layer, "_sa_block", "self_attn"):
+        attention = layer.self_attn
+        check_shapes(attention, src, src, src, masks, names)
+        if not layer.norm_first or type(layer.norm1) is nn.LayerNorm:  # another norm may cast
+            check_input(attention, names.query, src)
+
+
+def decoder_inputs(
+    layer: Any, tgt: Tensor, memory: Tensor, masks: Masks, memory_masks: Masks
+) -> tuple[Tensor, Tensor, Masks, Masks]:
+    """A decoder's arguments, made dense and checked against its first layer."""
+    check_is_tensor("tgt", tgt)
+    check_is_tensor("memory", memory)
+    tgt, masks = unnest_keys("tgt", tgt, masks, layer)
+    memory, memory_masks = unnest_keys("memory", memory, memory_masks, layer)
+    if isinstance(layer, nn.TransformerDecoderLayer):
+        check_encoding(layer, tgt, masks, TARGET)
+        if _fuses_attention(layer, "_mha_block", "multihead_attn"):
+            check_shapes(layer.multihead_attn, tgt, memory, memory, memory_masks, MEMORY)
+            check_input(layer.multihead_attn, "memory", memory)
+    return tgt, memory, masks, memory_masks
+
+
+def _sublayer(
+    layer: Any, stream: Stream, norm: nn.Module, block: Callable[..., Branch], *arguments: Any
+) -> Stream:
+    if layer.norm_first:
+        normed, x = normalize_and_total(stream, norm)
+        return Stream(x, *block(layer, normed, *arguments))
+    x = total(stream)
+    return Stream(normalize(Stream(x, *block(layer, x, *arguments)), norm))
+
+
+def _self_attention(layer: Any, x: Tensor, masks: Masks) -> Branch:
+    if _fuses_attention(layer, "_sa_block", "self_attn"):
+        return attend(layer.self_attn, x, x, x, masks)[0], layer.dropout1
+    encodes = isinstance(layer, nn.TransformerEncoderLayer)
+    if not _is_ours(layer, "_sa_block", "self_attn"):
+        masks = spelled_out(masks, x, x, layer)
+        masks = as_floats(masks, x.dtype) if encodes else masks
+    if _is_stock(layer, "_sa_block"):
+        return _call(layer.self_attn, x, x, masks), layer.dropout1
+    if encodes:  # as torch calls it: by keyword here, and by position in the decoder
+        return layer._sa_block(x, masks.dense, masks.padding, is_causal=masks.causal), None
+    return layer._sa_block(x, *masks), None
+
+
+def _cross_attention(layer: Any, x: Tensor, memory: Tensor, masks: Masks) -> Branch:
+    if _fuses_attention(layer, "_mha_block", "multihead_attn"):
+        return attend(layer.multihead_attn, x, memory, memory, masks)[0], layer.dropout2
+    if not _is_ours(layer, "_mha_block", "multihead_attn"):
+        masks = spelled_out(masks, x, memory, layer)
+    if _is_stock(layer, "_mha_block"):
+        return _call(layer.multihead_attn, x, memory, masks), layer.dropout2
+    return layer._mha_block(x, memory, *masks), None
+
+
+def _feed_forward(layer: Any, x: Tensor, last_dropout: str) -> Branch:
+    if not _is_stock(layer, "_ff_block"):
+        return layer._ff_block(x), None
+    first, second = layer.linear1, layer.linear2
+    activation, rate = activation_name(layer.activation), dropout_rate(layer.dropout)
+    if (
+        activation
+        and rate is not None
+        and is_plain(first, nn.Linear)
+        and is_plain(second, nn.Linear)
+    ):
+        weights = first.weight, first.bias, second.weight, second.bias
+        output = feed_forward(x, *weights, activation=activation, dropout_p=rate)
+    else:
+        note("feed_forward", "reference", "a submodule or the activation has to be called")
+        output = second(layer.dropout(layer.activation(first(x))))
+    return output, getattr(layer, last_dropout)
+
+
+def _call(attention: nn.Module, query: Tensor, key: Tensor, masks: Masks) -> Tensor:
+    keywords = {"attn_mask": masks.dense, "key_padding_mask": masks.padding}
+    return attention(query, key, key, **keywords, need_weights=False, is_causal=masks.causal)[0]
+
+
+def _is_stock(layer: nn.Module, block: str) -> bool:
+    """Subclasses of torch's layers commonly override one block and keep `forward`."""
+    encodes = isinstance(layer, nn.TransformerEncoderLayer)
+    return inherits(
+        layer, block, nn.TransformerEncoderLayer if encodes else nn.TransformerDecoderLayer
+    )
+
+
+def _fuses_attention(layer: nn.Module, block: str, attention: str) -> bool:
+    return _is_stock(layer, block) and is_plain(getattr(layer, attention), *ATTENTIONS)
+
+
+def _is_ours(layer: nn.Module, block: str, attention: str) -> bool:
+    """Whether the masks end up in our `forward`, which takes them as they are."""
+    return _is_stock(layer, block) and inherits(
+        getattr(layer, attention), "forward", MultiheadAttention
+    )

@@ -1,0 +1,68 @@
+"""The masks of one attention, as `torch.nn` spells them: True is masked, and a float is added."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Masks(NamedTuple):
+    """Kept apart all the way to the kernel, which skips tiles by `padding` and `causal` alone."""
+
+    dense: Tensor | None
+    padding: Tensor | None
+    causal: bool  # a promise about `dense`, which is then never read and may be None
+
+
+def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """A bool mask as 0 and -inf. Any other is returned as it is."""
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf)
+
+
+def spelled_out(masks: Masks, query: Tensor, key: Tensor, module: Any) -> Masks:
+    """The masks for code that isn't ours, where a causal hint needs its mask beside it."""
+    if not masks.causal or masks.dense is not None:
+        return masks
+    dtype = query.dtype if masks.padding is None else masks.padding.dtype
+    shape = length(query, module), length(key, module)
+    return Masks(future(shape, dtype, query.device), masks.padding, True)
+
+
+def as_floats(masks: Masks, dtype: torch.dtype) -> Masks:
+    """The masks as torch's encoder and its layer hand them down."""
+    return Masks(additive(masks.dense, dtype), additive(masks.padding, dtype), masks.causal)
+
+
+def is_batch_first(module: Any) -> bool:
+    """The layout of an attention, or of a layer, which keeps it in its attention."""
+    return getattr(module, "self_attn", module).batch_first
+
+
+def length(sequences: Tensor, module: Any) -> int:
+    return sequences.shape[-2 if is_batch_first(module) else 0]
+
+
+def is_causal_mask(mask: Tensor, size: int) -> bool:
+    """Whether `mask` is known to be the square causal mask. This is one host read.
+
+    Where the host can't read, or the mask is being learned, the answer is False: it is then applied
+    like any other mask, with the same result.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or type(mask) not in (Tensor, torch.nn.Parameter)
+        or mask.shape != (size, size)
+        or not (mask.dtype == torch.bool or mask.is_floating_point())
+        or mask.requires_grad
+        or mask.is_meta
+        or (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
+        return False
+    return torch.equal(mask, future((size, size), mask.dtype, mask.device))
+
+
+def future(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    masked = True if dtype == torch.bool else -torch.inf
+    return torch.full(shape, masked, dtype=dtype, device=device).triu_(1)

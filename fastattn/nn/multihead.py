@@ -1,0 +1,172 @@
+"""`MultiheadAttention`: one projection, one attention kernel, and only views between them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastattn.functional.attention import stacked_attention
+from fastattn.nn import native
+from fastattn.nn.checks import MULTIHEAD, check_input, check_shapes
+from fastattn.nn.masks import Masks
+from fastattn.nn.nested import nest_like, unnest, unnest_keys
+
+
+class MultiheadAttention(nn.MultiheadAttention):
+    """`torch.nn.MultiheadAttention` on the fused kernel, with its arguments and its state dict.
+
+    Weights are returned by default, as torch does: pass `need_weights=False` if you don't use them.
+    `is_causal=True` needs no `attn_mask`, and doesn't read one.
+    """
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        masks = Masks(attn_mask, key_padding_mask, bool(is_causal))
+        check_input(self, "query", query)
+        if key is not query:
+            check_input(self, "key", key)
+        if value is not key:
+            check_input(self, "value", value)
+        if query.is_nested or key.is_nested or value.is_nested:
+            return _attend_nested(
+                self, query, key, value, masks, need_weights, average_attn_weights
+            )
+        check_shapes(self, query, key, value, masks, MULTIHEAD)
+        return attend(self, query, key, value, masks, need_weights, average_attn_weights)
+
+
+def attend(
+    module: nn.MultiheadAttention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: Masks,
+    need_weights: bool = False,
+    average_weights: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """What `module` returns for dense arguments that have passed the checks."""
+    if query is key and key is value and native.applies(module, query):
+        options = bool(need_weights), bool(average_weights)
+        if (done := native.self_attention(module, query, masks, *options)) is not None:
+            return done
+    extra = (module.bias_k is not None) + bool(module.add_zero_attn)
+    queries, keys, values = _project(module, query, key, value, stack_query=not extra)
+    dense, padding = None if masks.causal else masks.dense, masks.padding
+    batched = query.dim() == 3
+    if padding is not None and not batched:
+        padding = padding[None]
+    if dense is not None and dense.dim() == 3:
+        dense = dense.unflatten(0, (queries.shape[-4], module.num_heads))
+    if extra and keys is not None:
+        # Torch appends these keys. In front they lie below every query's diagonal, so that
+        # causality still needs no mask.
+        keys, values = _with_extra_keys(module, keys, values)
+        dense, padding = (None if m is None else F.pad(m, (extra, 0)) for m in (dense, padding))
+    is_bool = dense is not None and dense.dtype == torch.bool
+
+    result = stacked_attention(
+        queries,
+        keys,
+        values,
+        causal=masks.causal,
+        diagonal=extra,
+        key_padding_mask=padding,
+        attend_mask=~dense if dense is not None and is_bool else None,
+        bias=None if is_bool else dense,
+        dropout_p=module.dropout if module.training else 0.0,
+        need_weights=bool(need_weights),
+        average_weights=bool(need_weights and average_weights),
+    )
+    heads, weights = result if isinstance(result, tuple) else (result, None)
+    if weights is not None:
+        weights = weights.roll(-extra, -1) if extra else weights
+        weights = weights if batched else weights.squeeze(0)
+    heads = heads.transpose(1, 2) if module.batch_first else heads.permute(2, 0, 1, 3)
+    out_proj = module.out_proj  # torch reads this one's parameters too, and never calls it
+    return F.linear(heads.reshape(query.shape), out_proj.weight, out_proj.bias), weights
+
+
+def _project(
+    module: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Tensor, stack_query: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The inputs of `stacked_attention`, from one product for each distinct input."""
+    width, weight, bias = module.embed_dim, module.in_proj_weight, module.in_proj_bias
+    if weight is not None and key is value:
+        if query is key and stack_query:
+            return _heads(module, F.linear(query, weight, bias), 3), None, None
+        weights = weight.split_with_sizes((width, 2 * width))
+        biases = (None, None) if bias is None else bias.split_with_sizes((width, 2 * width))
+        queries = _heads(module, F.linear(query, weights[0], biases[0]))
+        return queries, _heads(module, F.linear(key, weights[1], biases[1]), 2), None
+    if weight is None:
+        weights = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
+    else:
+        weights = weight.chunk(3)
+    parts = zip(
+        (query, key, value), weights, (None,) * 3 if bias is None else bias.chunk(3), strict=True
+    )
+    queries, keys, values = (_heads(module, F.linear(*part)) for part in parts)
+    return queries, keys, values
+
+
+def _heads(module: nn.MultiheadAttention, projected: Tensor, stacked: int = 0) -> Tensor:
+    """A view as (batch, heads, length, dim), behind an axis of `stacked` if that isn't 0."""
+    batch_first = module.batch_first
+    if projected.dim() == 2:
+        projected = projected.unsqueeze(0 if batch_first else 1)
+    outer, inner, _ = projected.shape
+    if stacked:
+        split = projected.view(outer, inner, stacked, module.num_heads, module.head_dim)
+        return split.permute(2, 0, 3, 1, 4) if batch_first else split.permute(2, 1, 3, 0, 4)
+    split = projected.view(outer, inner, module.num_heads, module.head_dim)
+    return split.transpose(1, 2) if batch_first else split.permute(1, 2, 0, 3)
+
+
+def _with_extra_keys(
+    module: nn.MultiheadAttention, keys: Tensor, values: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Put the learned key and then the zero key, with their values, in front of the others."""
+    shape = (2, 1, module.num_heads, 1, module.head_dim)
+    extras = []
+    if module.bias_k is not None and module.bias_v is not None:
+        extras.append(torch.stack((module.bias_k, module.bias_v)).view(shape).to(keys.dtype))
+    if module.add_zero_attn:
+        extras.append(keys.new_zeros(shape))
+
+    def behind(fronts: list[Tensor], rest: Tensor) -> Tensor:
+        return torch.cat([*(front.expand(*rest.shape[:-2], 1, -1) for front in fronts), rest], -2)
+
+    if values is None:
+        return behind(extras, keys), None
+    return behind([pair[0] for pair in extras], keys), behind([pair[1] for pair in extras], values)
+
+
+def _attend_nested(
+    module: nn.MultiheadAttention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: Masks,
+    need_weights: bool,
+    average_weights: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The output is nested as `query` is. The weights are dense, and zero over the padding."""
+    if key.is_nested != value.is_nested:
+        raise ValueError("key and value must both be nested or both be dense")
+    keys, masks = unnest_keys("key", key, masks, module)
+    values = keys if value is key else unnest("value", value, module)[0]
+    queries, absent = (keys, masks.padding) if query is key else unnest("query", query, module)
+    check_shapes(module, queries, keys, values, masks, MULTIHEAD)
+    output, weights = attend(module, queries, keys, values, masks, need_weights, average_weights)
+    if weights is not None and absent is not None:
+        rows = absent[:, :, None] if average_weights else absent[:, None, :, None]
+        weights = weights.masked_fill(rows, 0.0)
+    return nest_like(output, query), weights

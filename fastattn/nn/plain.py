@@ -1,0 +1,66 @@
+"""Which submodules a layer may fuse. To fuse one is to skip its call, so nothing may hang on that.
+
+Hooks, parameters and flags change over a module's life, so every call asks again.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn.modules import module as registry
+
+# `functional_call` puts bare tensors in the parameters' place, and tracing puts its own.
+_ORDINARY = (nn.Parameter, type(None), Tensor, FakeTensor, FunctionalTensor)
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+def is_plain(module: Any, *types: type) -> bool:
+    """Whether `module` is exactly one of `types`, with ordinary parameters and no hooks."""
+    if (
+        type(module) not in types
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or registry._global_forward_hooks
+        or registry._global_forward_pre_hooks
+        or registry._global_backward_hooks
+        or registry._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    ):
+        return False
+    for parameter in module._parameters.values():
+        if type(parameter) not in _ORDINARY:
+            return False
+    return True
+
+
+def inherits(module: nn.Module, method: str, owner: type) -> bool:
+    """Whether `module`'s method is still `owner`'s: neither overridden nor set on the instance."""
+    return getattr(type(module), method) is getattr(owner, method) and method not in module.__dict__
+
+
+def dropout_rate(dropout: Any) -> float | None:
+    """What a plain dropout drops right now, or None if it has to be called."""
+    if is_plain(dropout, nn.Dropout):
+        return dropout.p if dropout.training else 0.0
+    return 0.0 if is_plain(dropout, nn.Identity) else None
+
+
+def activation_name(activation: Any) -> str | None:
+    """`feed_forward`'s name for a function or a module, or None if it has to be called."""
+    if activation is F.relu or activation is torch.relu or is_plain(activation, nn.ReLU):
+        return "relu"
+    if activation is F.gelu:
+        return "gelu"
+    if is_plain(activation, nn.GELU):
+        return _GELUS.get(activation.approximate)
+    if activation is F.silu or is_plain(activation, nn.SiLU):
+        return "silu"
+    if isinstance(activation, partial) and activation.func is F.gelu:
+        return _GELUS.get(activation.keywords.get("approximate", "none"))
+    return None
