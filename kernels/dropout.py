@@ -25,7 +25,7 @@ def dropout_argument(p: float, seed: Tensor | None) -> Dropout | None:
     if seed is None:
         return None
     # As a float, the threshold never becomes part of the kernel's compile key.
-    return Dropout(seed, float(round(p * 2**16)), keep_scale(p))
+    return Dropout(seed, float(min(round(p * 2**16), 2**16 - 1)), keep_scale(p))
 
 
 def keep_scale(p: float) -> float:
@@ -57,9 +57,9 @@ def _draw(
         zeros,
         n_rounds=7,
     )
-    a, b = tl.join(a & 0xFFFF, a >> 16), tl.join(b & 0xFFFF, b >> 16)
-    c, d = tl.join(c & 0xFFFF, c >> 16), tl.join(d & 0xFFFF, d >> 16)
-    return tl.join(tl.join(a, b), tl.join(c, d)) >= dropout.threshold
+    # Comparing at the top of a word ignores the bits below, so its upper half needs no shift.
+    a, b, c, d = tl.join(a << 16, a), tl.join(b << 16, b), tl.join(c << 16, c), tl.join(d << 16, d)
+    return tl.join(tl.join(a, b), tl.join(c, d)) >= (dropout.threshold << 16)
 
 
 @triton.jit

@@ -1,1 +1,14 @@
 """The public functions. Each validates its arguments, casts for autocast and picks a backend."""
+
+from fastattn.functional.attention import attention, varlen_attention
+from fastattn.functional.feed_forward import feed_forward
+from fastattn.functional.layer_norm import add_layer_norm
+from fastattn.functional.sdpa import scaled_dot_product_attention
+
+__all__ = [
+    "add_layer_norm",
+    "attention",
+    "feed_forward",
+    "scaled_dot_product_attention",
+    "varlen_attention",
+]

@@ -128,7 +128,9 @@ def _jagged_attention(
         raise ValueError("query, key and value must be all nested or all dense")
     check_same_float_dtype(query=query, key=key, value=value)
     if not all(_is_packed(tensor) for tensor in inputs):
-        limit = "the kernels take nested tensors that are jagged, without holes, and ragged in length"
+        limit = (
+            "the kernels take nested tensors that are jagged, without holes, and ragged in length"
+        )
         takes_kernels("scaled_dot_product_attention", query, limit)
         return F.scaled_dot_product_attention(*inputs, None, dropout_p, is_causal, scale=scale)
 

@@ -129,7 +129,11 @@ def _backward_fake(*arguments: Any) -> tuple:
 def _gradients(inputs: tuple, needs: list[bool]) -> Any:
     """Buffers for the gradients. Those of query, key and value follow their inputs' strides."""
     return tuple(
-        None if not needed else torch.empty_like(tensor) if i < 3 else tensor.new_empty(tensor.shape)
+        None
+        if not needed
+        else torch.empty_like(tensor)
+        if i < 3
+        else tensor.new_empty(tensor.shape)
         for i, (tensor, needed) in enumerate(zip(inputs, needs, strict=True))
     )
 

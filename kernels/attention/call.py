@@ -1,0 +1,178 @@
+"""One attention call, as the host describes it and as the kernels receive it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastattn.kernels.attention import tiles
+from fastattn.kernels.attention.cells import live_cells
+from fastattn.kernels.attention.tiles import Tiles
+from fastattn.kernels.device import card, cdiv, dot_precision, launch, next_power_of_2
+from fastattn.kernels.dropout import dropout_argument
+from fastattn.kernels.views import View, constant, hide, view
+
+WIDEST_BLOCK = 256  # a wider head is shared among programs, this many columns each
+WIDEST_WINDOW = 2**29
+DECODE_QUERIES = 16
+
+
+class Problem(NamedTuple):
+    """The first argument of every kernel. Capitals are constants; None turns an option off."""
+
+    query: Any
+    key: Any
+    value: Any
+    padding: Any
+    attend: Any
+    bias: Any
+    cells: Any  # for each of `attend` and `bias`, which of its cells let anything through
+    sinks: Any
+    cache_lengths: Any
+    query_offsets: Any
+    key_offsets: Any
+    heads: Any
+    queries: Any  # hidden: the longest sequence
+    keys: Any
+    query_rows: Any  # hidden: the tensors' rows, which packed sequences share
+    key_rows: Any
+    left: Any
+    right: Any
+    diagonal: Any  # query i lines up with key i + diagonal; None lines up the last of each
+    scale: Any
+    softcap: Any
+    QUERIES: Any  # a tile's size
+    KEYS: Any
+    DIM: Any
+    VALUE_DIM: Any
+    BLOCK: Any  # the columns of DIM that one program holds
+    VALUE_BLOCK: Any
+    WIDE: Any  # whether the programs along grid axis 1 share each head's columns
+    GROUP: Any  # query heads to a key head
+    SURVEY: Any  # whether to look through the masks for tiles to skip
+    EXACT: Any  # see softmax.py
+    PRECISION: Any
+
+
+@dataclass
+class Call:
+    """Tensors are (batch, heads, length, dim). Packed sequences are a batch of 1 with offsets."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+    padding: Tensor | None
+    sinks: Tensor | None
+    attend: Tensor | None
+    cache_lengths: Tensor | None
+    query_offsets: Tensor | None
+    key_offsets: Tensor | None
+    seed: Tensor | None
+    queries: int  # the longest sequence
+    keys: int
+    left: int | None
+    right: int | None
+    diagonal: int | None
+    scale: float | None
+    dropout_p: float
+    softcap: float | None
+
+    def __post_init__(self) -> None:
+        batch, self.heads, rows, self.dim = self.query.shape
+        self.value_dim = self.value.shape[3]
+        self.group = self.heads // self.key.shape[1]
+        self.packed = self.query_offsets is not None
+        self.sequences = batch if self.query_offsets is None else len(self.query_offsets) - 1
+        self.queries, self.keys = min(self.queries, rows), min(self.keys, self.key.shape[2])
+        self.decoding = self.queries <= DECODE_QUERIES and self.keys > 64
+        self.dense = self.attend is not None or self.bias is not None
+        self.block, self.value_block = (
+            min(max(next_power_of_2(dim), 16), WIDEST_BLOCK) for dim in (self.dim, self.value_dim)
+        )
+        self.width = max(self.block, self.value_block)
+        self.chunks = cdiv(self.dim, self.block)
+        self.value_chunks = cdiv(self.value_dim, self.value_block)
+        self.card = card(self.query.device)
+
+    def tiles(self, kernel: tiles.Kernel) -> Tiles:
+        return tiles.choose(
+            kernel, self.card.family, self.width, self.query.element_size(), self.queries,
+            self.keys, self.dense,
+        )  # fmt: skip
+
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **constants: Any
+    ) -> None:
+        """Launch `kernel(problem, dropout, *args)`."""
+        dropout = dropout_argument(self.dropout_p, self.seed)
+        launch(
+            kernel, grid, self.query.device, self._problem(tiles), dropout, *args, **constants,
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
+
+    def _problem(self, tiles: Tiles) -> Problem:
+        # With one tile there is nothing to skip, and looking would only delay its loads.
+        several = self.keys > tiles.keys or self.queries > tiles.queries
+        survey = several and (self.dense or self.padding is not None)
+        return Problem(
+            **self._shared_fields,
+            cells=self._cells if survey else (),
+            QUERIES=constant(tiles.queries),
+            KEYS=constant(tiles.keys),
+            SURVEY=constant(survey),
+        )
+
+    @cached_property
+    def _cells(self) -> tuple[View, ...]:
+        masks = (mask for mask in (self.attend, self.bias) if mask is not None)
+        return tuple(view(live_cells(mask), vectors=False) for mask in masks)
+
+    @cached_property
+    def _shared_fields(self) -> dict[str, Any]:
+        scale = self.dim**-0.5 if self.scale is None else float(self.scale)
+        padding = self.padding
+        exact = (
+            self.bias is not None
+            or (padding is not None and padding.is_floating_point())
+            or self.softcap is not None
+            or scale < 1e-30
+            or self.query.dtype == torch.float32
+            or self.decoding
+        )
+        return {
+            "query": view(self.query),
+            "key": view(self.key),
+            "value": view(self.value),
+            "padding": None if padding is None else view(padding[:, None, None], vectors=False),
+            "attend": None if self.attend is None else view(self.attend),
+            "bias": None if self.bias is None else view(self.bias),
+            "sinks": _contiguous(self.sinks),
+            "cache_lengths": _contiguous(self.cache_lengths),
+            "query_offsets": _contiguous(self.query_offsets),
+            "key_offsets": _contiguous(self.key_offsets),
+            "heads": self.heads,
+            "queries": hide(self.queries),
+            "keys": hide(self.keys),
+            "query_rows": hide(self.query.shape[2]) if self.packed else None,
+            "key_rows": hide(self.key.shape[2]) if self.packed else None,
+            "left": None if self.left is None else min(self.left, WIDEST_WINDOW),
+            "right": None if self.right is None else min(self.right, WIDEST_WINDOW),
+            "diagonal": self.diagonal,
+            "scale": scale,
+            "softcap": None if self.softcap is None else float(self.softcap),
+            "DIM": constant(self.dim),
+            "VALUE_DIM": constant(self.value_dim),
+            "BLOCK": constant(self.block),
+            "VALUE_BLOCK": constant(self.value_block),
+            "WIDE": constant(self.chunks > 1 or self.value_chunks > 1),
+            "GROUP": constant(self.group),
+            "EXACT": constant(exact),
+            "PRECISION": constant(dot_precision(self.query.dtype)),
+        }
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

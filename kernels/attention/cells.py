@@ -1,0 +1,62 @@
+"""A coarse map of a dense mask or bias: for each 16 x 16 cell, whether it lets anything through.
+
+The map has the mask's own broadcast shape, so one small pass serves every head and batch row that
+shares the mask, and every tile size. Attention's programs read it to find the tiles to skip.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastattn.kernels.device import cdiv, launch
+from fastattn.kernels.views import View, across, hide, locate, reveal, view
+
+CELL = tl.constexpr(16)
+STRIP = tl.constexpr(16)  # cells of one program
+
+
+def live_cells(mask: Tensor) -> Tensor:
+    axes = zip(mask.shape, mask.stride(), strict=True)
+    stored = [size if step else min(size, 1) for size, step in axes]
+    batch, heads, rows, columns = [1] * (4 - mask.dim()) + stored
+    row_cells, column_cells = cdiv(rows, CELL.value), cdiv(columns, CELL.value)
+    cells = mask.new_empty(batch, heads, row_cells, column_cells, dtype=torch.int8)
+    programs = batch * heads * row_cells * cdiv(column_cells, STRIP.value)
+    sizes = hide(heads), hide(rows), hide(columns)
+    launch(attention_cells, (programs,), mask.device, view(mask), view(cells, vectors=False), sizes)
+    return cells
+
+
+@triton.jit
+def lets_through(values: tl.tensor) -> tl.tensor:
+    """Of a bool mask that says what to attend to, or of a float one that is added."""
+    return values != (-float("inf") if values.dtype.is_floating() else 0)
+
+
+@triton.jit
+def attention_cells(mask: View, cells: View, sizes: tl.tuple) -> None:
+    heads, rows = reveal(sizes[0]), reveal(sizes[1])
+    columns = reveal(sizes[2]) // mask.ALIGN * mask.ALIGN
+    strips, row_cells = tl.cdiv(columns, CELL * STRIP), tl.cdiv(rows, CELL)
+    strip, rest = tl.program_id(0) % strips, tl.program_id(0) // strips
+    row_cell, rest = rest % row_cells, rest // row_cells
+    batch, head = rest // heads, rest % heads
+
+    cell = strip * STRIP + tl.arange(0, STRIP)
+    column = cell[:, None] * CELL + tl.arange(0, CELL)[None, :]
+    row = row_cell * CELL + tl.arange(0, CELL)
+    # A cell's first row nearly always settles it, which spares reading the rest of a bias.
+    first_row = locate(mask, batch, head, row_cell * CELL) + across(mask, column)
+    live = _any(first_row, column < columns)
+    all_rows = locate(mask, batch, head, row)[:, None, None] + across(mask, column)[None, :, :]
+    unsettled = (column < columns) & (live == 0)[:, None]
+    live |= tl.max(_any(all_rows, (row < rows)[:, None, None] & unsettled[None, :, :]), 0)
+    target = locate(cells, batch, head, row_cell) + across(cells, cell)
+    tl.store(target, live.to(tl.int8), cell * CELL < columns)
+
+
+@triton.jit
+def _any(pointers: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    through = lets_through(tl.load(pointers, wanted, other=0)) & wanted
+    return tl.max(through.to(tl.int32), len(pointers.shape) - 1)

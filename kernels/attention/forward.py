@@ -1,0 +1,116 @@
+"""Attention's forward pass: a program holds a tile of queries and streams the keys past it."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastattn.kernels.attention import decode, ranges, softmax, tiles
+from fastattn.kernels.attention.call import Call, Problem
+from fastattn.kernels.attention.masks import dropout_mask, masked_scores
+from fastattn.kernels.attention.rows import (
+    Rows,
+    Sequence,
+    grouped_query_rows,
+    key_rows,
+    load_block,
+    open_sequence,
+    query_rows,
+    store_block,
+)
+from fastattn.kernels.attention.softmax import Running
+from fastattn.kernels.device import cdiv
+from fastattn.kernels.dropout import Dropout, load_seed
+from fastattn.kernels.views import View, reveal, view
+
+
+def forward(call: Call, output: Tensor, statistics: Tensor) -> None:
+    """Fill `output`, and the (batch, heads, queries, 2) `statistics` that backward needs."""
+    if call.packed:
+        output.zero_()  # no program owns the rows outside every sequence
+    # With few queries, the heads of a group share a tile, and so each load of a key.
+    sharing = call.group if call.decoding else 1
+    rows = call.queries * sharing
+    if call.decoding:
+        sizes = tiles.for_decoding(call.width, output.element_size(), rows)
+    else:
+        sizes = call.tiles("forward")
+    programs = call.sequences * call.heads // sharing * cdiv(rows, sizes.queries)
+
+    splits = decode.split_count(call, programs * call.value_chunks)
+    results = decode.partial_results(output, splits) if splits > 1 else (output, statistics)
+    call.launch(
+        attention_forward, (programs, call.value_chunks, splits), sizes, view(results[0]),
+        view(results[1], vectors=False), SHARING=sharing, SPLIT=splits > 1,
+    )  # fmt: skip
+    if splits > 1:
+        decode.merge(call, *results, output, statistics)
+
+
+@triton.jit
+def attention_forward(
+    problem: Problem,
+    dropout: Dropout | None,
+    output: View,
+    statistics: View,
+    SHARING: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    tile_count = tl.cdiv(reveal(problem.queries) * SHARING, problem.QUERIES)
+    heads = problem.heads // SHARING
+    # Under a causal mask the last tiles have the most keys, so they start first.
+    tile, rest = tile_count - 1 - tl.program_id(0) % tile_count, tl.program_id(0) // tile_count
+    sequence = open_sequence(problem, rest // heads)
+    first = tile * problem.QUERIES
+    if problem.query_offsets is not None:
+        if first >= sequence.queries * SHARING:
+            return
+    if SHARING > 1:
+        key_head = rest % heads
+        queries = grouped_query_rows(problem, sequence, key_head, tile)
+    else:
+        key_head = rest % heads // problem.GROUP
+        queries = query_rows(problem, sequence, rest % heads, tile, EDGE=True)
+    query = load_block(problem, problem.query, queries)
+    if dropout is not None:
+        dropout = load_seed(dropout)
+
+    end = tl.cdiv(first + problem.QUERIES, SHARING)
+    span = ranges.key_span(problem, sequence, first // SHARING, end)
+    if SPLIT:
+        span = ranges.share(span, tl.program_id(2), tl.num_programs(2))
+    span = ranges.surveyed(problem, sequence, span, queries, queries.head, OWNS_KEYS=False)
+
+    running = softmax.begin(problem, queries, counts_sinks=tl.program_id(2) == 0)
+    for key_tile in range(span.plain_first, span.plain_last):
+        keys = key_rows(problem, sequence, key_head, key_tile, EDGE=False)
+        running = _attend(problem, dropout, sequence, queries, query, keys, running, EDGE=False)
+    for index in range(ranges.edge_count(span)):
+        edge = ranges.edge_tile(span, index)
+        if ranges.is_live(problem, sequence, edge, queries, queries.head, OWNS_KEYS=False):
+            keys = key_rows(problem, sequence, key_head, edge, EDGE=True)
+            running = _attend(problem, dropout, sequence, queries, query, keys, running, EDGE=True)
+
+    factor, row_statistics = softmax.finish(problem, running.row_max, running.row_sum)
+    if dropout is not None:
+        factor *= dropout.scale
+    if SPLIT:
+        queries = decode.partial_rows(queries)
+    store_block(problem, output, queries, running.output * factor[:, None], VALUES=True)
+    softmax.store_statistics(statistics, queries, row_statistics)
+
+
+@triton.jit
+def _attend(
+    problem: Problem, dropout: Dropout | None, sequence: Sequence, queries: Rows, query: tl.tensor,
+    keys: Rows, running: Running, EDGE: tl.constexpr,
+) -> Running:  # fmt: skip
+    key = load_block(problem, problem.key, keys)
+    value = load_block(problem, problem.value, keys, VALUES=True)
+    scores, _ = masked_scores(problem, sequence, queries, query, keys, key, EDGE)
+    weights, running = softmax.advance(problem, running, scores, EDGE)
+    if dropout is not None:
+        weights = tl.where(dropout_mask(problem, dropout, sequence, queries, keys), weights, 0.0)
+    output = tl.dot(
+        weights.to(value.dtype), value, running.output, input_precision=problem.PRECISION
+    )
+    return Running(running.row_max, running.row_sum, output)

@@ -1,0 +1,105 @@
+"""A tile of scores, with every bias and mask applied.
+
+A tile is (queries, keys), or with TRANSPOSED (keys, queries): the kernel for the gradients of keys
+and values computes it that way round, as transposing one product into another is slow and fragile.
+"""
+
+import triton
+import triton.language as tl
+
+from fastattn.kernels.activations import tanh
+from fastattn.kernels.attention.call import Problem
+from fastattn.kernels.attention.rows import Rows, Sequence, inner_products, row_pointers
+from fastattn.kernels.dropout import Dropout, keep_for_product
+from fastattn.kernels.views import View, across, reveal
+
+
+@triton.jit
+def by_query(vector: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    return vector[None, :] if TRANSPOSED else vector[:, None]
+
+
+@triton.jit
+def by_key(vector: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    return vector[:, None] if TRANSPOSED else vector[None, :]
+
+
+@triton.jit
+def score_address(
+    problem: Problem, view: View, queries: Rows, keys: Rows, TRANSPOSED: tl.constexpr = False
+) -> tuple:
+    """Pointers into a tensor shaped like the scores, and their mask."""
+    pointers = by_query(row_pointers(view, queries), TRANSPOSED)
+    pointers += by_key(across(view, keys.position), TRANSPOSED)
+    width = reveal(problem.keys) // view.ALIGN * view.ALIGN  # the same number, known to be aligned
+    return pointers, by_query(queries.valid, TRANSPOSED) & by_key(keys.position < width, TRANSPOSED)
+
+
+@triton.jit
+def load_like_scores(
+    problem: Problem, view: View, queries: Rows, keys: Rows, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    pointers, inside = score_address(problem, view, queries, keys, TRANSPOSED)
+    return tl.load(pointers, inside, other=0)
+
+
+@triton.jit
+def masked_scores(
+    problem: Problem, sequence: Sequence, queries: Rows, query: tl.tensor, keys: Rows,
+    key: tl.tensor, EDGE: tl.constexpr, TRANSPOSED: tl.constexpr = False,
+) -> tuple:  # fmt: skip
+    """The scores, -inf where hidden, and the softcap's slope. Unless EXACT they lack the scale."""
+    a, b = (query, problem.query, queries), (key, problem.key, keys)
+    if TRANSPOSED:
+        scores = inner_products(problem, b, a, problem.DIM)
+    else:
+        scores = inner_products(problem, a, b, problem.DIM)
+
+    slope = 1.0
+    if problem.softcap is not None:
+        capped = tanh(scores * (problem.scale / problem.softcap))
+        scores, slope = capped * problem.softcap, 1 - capped * capped
+    elif problem.EXACT:
+        scores *= problem.scale
+
+    if problem.bias is not None:
+        scores += load_like_scores(problem, problem.bias, queries, keys, TRANSPOSED).to(tl.float32)
+    if problem.attend is not None:
+        attend = load_like_scores(problem, problem.attend, queries, keys, TRANSPOSED)
+        scores = tl.where(attend != 0, scores, -float("inf"))
+    if EDGE:
+        if problem.padding is not None and problem.padding.pointer.dtype.element_ty.is_floating():
+            scores += by_key(keys.addend, TRANSPOSED)
+        visible = _visible(problem, sequence, queries, keys, TRANSPOSED)
+        scores = tl.where(visible, scores, -float("inf"))
+    return scores, slope
+
+
+@triton.jit
+def _visible(
+    problem: Problem, sequence: Sequence, queries: Rows, keys: Rows, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    diagonal = queries.position + sequence.diagonal
+    if problem.right is None:
+        visible = by_key(keys.valid, TRANSPOSED)
+    else:  # moving padding past every window makes one comparison do for both
+        moved = by_key(tl.where(keys.valid, keys.position, 2**31 - 1), TRANSPOSED)
+        visible = moved <= by_query(diagonal + problem.right, TRANSPOSED)
+    if problem.left is not None:
+        position = by_key(keys.position, TRANSPOSED)
+        visible &= position >= by_query(diagonal - problem.left, TRANSPOSED)
+    return visible
+
+
+@triton.jit
+def dropout_mask(
+    problem: Problem, dropout: Dropout, sequence: Sequence, queries: Rows, keys: Rows,
+    TRANSPOSED: tl.constexpr = False,
+) -> tl.tensor:  # fmt: skip
+    """Which weights survive. Each head of each sequence has a stream of its own."""
+    stream = sequence.number * problem.heads + queries.head
+    if len(stream.shape) > 0:
+        stream = stream[:, None]
+    first_key = keys.start - sequence.first_key
+    keep = keep_for_product(dropout, stream, queries.position, first_key, problem.KEYS)
+    return tl.trans(keep) if TRANSPOSED else keep

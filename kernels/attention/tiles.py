@@ -1,0 +1,80 @@
+"""Tile sizes, from a static table by card. Nothing is tuned at run time.
+
+The table starts from published ones, narrowed until no matrix loop spills with dropout and padding
+on. It has not been timed.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fastattn.kernels.device import next_power_of_2
+
+Kernel = Literal["forward", "grad_query", "grad_key_value", "scores"]
+Row = tuple[int, int, int, int]
+
+
+@dataclass(frozen=True)
+class Tiles:
+    queries: int
+    keys: int  # at least 32, the width of dropout's pattern
+    warps: int
+    stages: int
+
+
+# (queries, keys, warps, stages) in half precision, at head dims up to 64, 128 and 256.
+_HALF: dict[Kernel, dict[int, tuple[Row, Row, Row]]] = {
+    "forward": {
+        80: ((128, 64, 8, 3), (128, 64, 8, 3), (64, 32, 4, 2)),
+        86: ((128, 64, 8, 3), (128, 32, 8, 3), (64, 32, 4, 1)),
+        90: ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 2)),
+        100: ((128, 64, 8, 3), (128, 64, 8, 3), (64, 32, 8, 2)),
+    },
+    "grad_query": {
+        80: ((64, 32, 4, 3), (128, 32, 8, 2), (32, 32, 8, 1)),
+        86: ((64, 32, 4, 3), (64, 32, 4, 2), (32, 32, 8, 1)),
+        90: ((128, 64, 8, 3), (128, 64, 8, 2), (64, 32, 8, 2)),
+        100: ((128, 64, 8, 3), (128, 64, 8, 2), (64, 32, 8, 1)),
+    },
+    "grad_key_value": {
+        80: ((16, 64, 4, 2), (64, 64, 8, 2), (32, 32, 8, 1)),
+        86: ((16, 64, 4, 2), (64, 64, 8, 2), (32, 32, 8, 1)),
+        90: ((64, 128, 8, 3), (32, 128, 8, 2), (32, 64, 8, 2)),
+        100: ((32, 128, 8, 3), (64, 128, 8, 2), (32, 32, 8, 1)),
+    },
+    # The kernels that write a tile of scores: weights, and the gradient of a bias.
+    "scores": dict.fromkeys((80, 86, 90, 100), ((64, 64, 4, 1), (64, 64, 8, 1), (32, 32, 4, 1))),
+}
+# float32 tiles take twice the room, and without TF32 their products are unrolled.
+_FLOAT32: tuple[Row, Row, Row] = ((32, 32, 4, 2), (32, 32, 8, 1), (16, 32, 8, 1))
+
+
+def choose(
+    kernel: Kernel, family: int, width: int, itemsize: int, queries: int, keys: int, dense: bool
+) -> Tiles:
+    """The tiles for heads `width` wide. `dense` says that a mask or a bias is read with each."""
+    column = (width > 64) + (width > 128)
+    rows, columns, warps, stages = (_FLOAT32 if itemsize == 4 else _HALF[kernel][family])[column]
+    if dense:  # its tiles are pipelined too, and in float32 outweigh those of keys and values
+        stages = min(stages, 2)
+        if kernel == "grad_key_value":
+            rows = min(rows, 32)
+        elif family != 90 or width > 64:
+            columns = min(columns, 32)
+    # A short sentence would leave most of a tile empty.
+    short_rows = min(rows, max(32, next_power_of_2(queries)))
+    short_columns = min(columns, max(32, next_power_of_2(keys)))
+    if width <= 128 and short_rows * short_columns < rows * columns:
+        owned = short_columns if kernel == "grad_key_value" else short_rows
+        warps = min(warps, max(owned // 16, 4 if width > 64 or itemsize == 4 else 2))
+    return Tiles(short_rows, short_columns, warps, stages)
+
+
+def for_decoding(width: int, itemsize: int, rows: int) -> Tiles:
+    """The tiles for `rows` queries of grouped heads against many keys. Memory sets the pace."""
+    row_bytes = width * itemsize
+    return Tiles(
+        queries=16 if rows <= 16 or row_bytes > 256 else 32,
+        keys=64 if row_bytes <= 256 and itemsize == 2 else 32,
+        warps=4,
+        stages=2 if row_bytes <= 256 else 1,
+    )
