@@ -20,7 +20,6 @@ another's store, a misspelled launch option, or a time.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import os
 import runpy
@@ -32,6 +31,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from fastattn.testing.interpreter_overheads import shorten_overheads
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
@@ -128,7 +129,7 @@ def _patch_numerics(interpreter: Any, tl: Any) -> None:
     cast, dot = builder.cast_impl, builder.create_dot
 
     def is_bf16(value: Any) -> bool:
-        return isinstance(value, handle) and value.dtype.scalar == tl.bfloat16
+        return isinstance(value, handle) and value.dtype.scalar.name == "bf16"
 
     def wide(value: Any) -> Any:
         return handle(_widen(value.data), tl.float32) if is_bf16(value) else value
@@ -136,8 +137,9 @@ def _patch_numerics(interpreter: Any, tl: Any) -> None:
     def in_float32(operation: Any) -> Any:
         def widened(self: Any, first: Any, *rest: Any) -> Any:
             result = operation(self, wide(first), *map(wide, rest))
-            narrow = is_bf16(first) and result.data.dtype != np.bool_
-            return handle(_round(result.data), tl.bfloat16) if narrow else result
+            if result.data.dtype == np.bool_:  # a comparison is labelled with its operands' dtype
+                return handle(result.data, tl.int1)
+            return handle(_round(result.data), tl.bfloat16) if is_bf16(first) else result
 
         return widened
 
@@ -240,29 +242,6 @@ def _patch_arguments(interpreter: Any, tl: Any) -> None:
     interpreter._implicit_cvt = converted
 
 
-def _patch_overheads(interpreter: Any) -> None:
-    """Two costs that buy nothing, and dominate kernels built from many small functions."""
-    builder, function = interpreter.interpreter_builder, interpreter.InterpretedFunction
-    # Every integer operation is repeated in 64 bits for an assertion that is switched off.
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-    # Every call of a helper patches the whole language again. Once a launch is enough.
-    patch_language, run = interpreter._patch_lang, interpreter.GridExecutor.__call__
-    modules: set[str] = set()
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.fn.__module__ not in modules:
-            modules.add(self.fn.__module__)
-            patch_language(self.fn)
-        return self.rewrite()(*args, **kwargs)
-
-    def fresh_run(self: Any, *args: Any, **kwargs: Any) -> None:
-        modules.clear()
-        run(self, *args, **kwargs)
-
-    function.__call__, interpreter.GridExecutor.__call__ = call, fresh_run
-
-
 _installed = False
 
 
@@ -281,7 +260,7 @@ def install() -> None:
     _patch_arguments(interpreter, tl)
     _patch_numerics(interpreter, tl)
     _patch_checks(interpreter, tl)
-    _patch_overheads(interpreter)
+    shorten_overheads(interpreter, tl)
     _installed = True
 
 
