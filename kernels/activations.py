@@ -46,11 +46,12 @@ def _gate(pre: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tenso
     """Each smooth activation is x times a gate that rises from 0 to 1. That gate, and its slope."""
     x = pre.to(tl.float32)
     if ACTIVATION == "silu":
-        gate = 1 / (1 + tl.exp2(x * -LOG2_E))
+        gate = _reciprocal(1 + tl.exp2(x * -LOG2_E), pre.dtype)
         slope = gate - gate * gate
     elif ACTIVATION == "gelu_tanh":
         square = x * x
-        gate = 1 / (1 + tl.exp2(x * (square * (-LOG2_E * GELU_CUBIC) - LOG2_E * GELU_LINEAR)))
+        exponent = x * (square * (-LOG2_E * GELU_CUBIC) - LOG2_E * GELU_LINEAR)
+        gate = _reciprocal(1 + tl.exp2(exponent), pre.dtype)
         slope = (gate - gate * gate) * (square * (3 * GELU_CUBIC) + GELU_LINEAR)
     else:
         bell = tl.exp2(x * x * (-0.5 * LOG2_E))
@@ -59,8 +60,19 @@ def _gate(pre: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tenso
             gate = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
         else:
             # Abramowitz and Stegun's 7.1.26 errs by 1e-7, and reuses the slope's exponential.
-            t = 1 / (1 + tl.abs(x) * (0.3275911 * SQRT_HALF))
+            t = _reciprocal(1 + tl.abs(x) * (0.3275911 * SQRT_HALF), pre.dtype)
             series = 0.7107068705 + t * (-0.7265760135 + t * 0.5307027145)
             tail = bell * t * (0.127414796 + t * (-0.142248368 + t * series))
             gate = tl.where(x < 0, tail, 1 - tail)
     return gate, slope
+
+
+@triton.jit
+def _reciprocal(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """1 / x for positive x, as precisely as a result in DTYPE needs."""
+    if DTYPE == tl.float32:
+        result = 1 / x
+    else:  # two instructions, where a division and its range checks take seven
+        root = tl.rsqrt(x)
+        result = root * root
+    return result

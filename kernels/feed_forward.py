@@ -19,6 +19,7 @@ from fastattn.kernels.dropout import (
     Dropout,
     dropout_argument,
     keep_for_product,
+    keep_for_rows,
     keep_scale,
     load_seed,
 )
@@ -26,14 +27,13 @@ from fastattn.kernels.matrices import (
     Matrix,
     addresses,
     load_tile,
-    load_vector,
     matrix_argument,
     sum_columns,
     vector_argument,
 )
 
-# Fusing saves one pass over the result, whatever the depth, while a Triton product's handicap
-# grows with the depth. From here on cuBLAS multiplies, and the kernels run their epilogues alone.
+# Fusing saves one pass over the result, whatever the depth, while what a Triton product loses to
+# cuBLAS grows with the depth. By published ratios, the two meet about here.
 CUBLAS_DEPTH = 2048
 
 
@@ -52,18 +52,35 @@ class Tiles:
     depth: int
     warps: int
     stages: int
+    registers: int | None = None  # a thread's allowance
 
 
 EPILOGUE_ALONE = Tiles(32, 128, 1, 4, 1)
 
 
 @cache
-def choose_tiles(target: Card, dtype: torch.dtype, small: bool) -> Tiles:
-    """`small` says that large tiles would leave most of the multiprocessors idle."""
+def choose_tiles(target: Card, dtype: torch.dtype, relu: bool, small: bool) -> Tiles:
+    """`small` says that large tiles would leave most of the multiprocessors idle.
+
+    At these depths an epilogue is about as long as its product. The tiles let two programs share a
+    multiprocessor of an H100, so that one multiplies while the other finishes.
+    """
     depth = 128 // dtype.itemsize
     if small:
         return Tiles(64, 64, 2 * depth, 4, 3)
-    return Tiles(128, 128, depth, 8, 3)
+    # A smooth activation's slope and value double what the epilogue holds for each element.
+    columns = 128 if relu else 64
+    registers = 128 if target.family >= 90 and dtype != torch.float32 else None
+    return Tiles(128, columns, depth, 8, 3, registers)
+
+
+def fuses(left: Tensor, right: Tensor) -> bool:
+    """Whether a kernel multiplies these. Otherwise cuBLAS does, and the epilogue runs alone."""
+    depth = left.shape[1]
+    if depth >= CUBLAS_DEPTH or depth % 16 or left.stride(1) != 1 or min(right.stride()) != 1:
+        return False
+    # Short of this alignment, Triton loads one element at a time and can't pipeline.
+    return (left.stride(0) | max(right.stride()) | left.data_ptr() | right.data_ptr()) % 16 == 0
 
 
 def forward(
@@ -71,11 +88,11 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     """The hidden matrix, and the matrix that backward keeps, if there is to be a backward."""
     keeps_pre = for_backward and epilogue.activation != "relu"
-    pre: Tensor | None
-    if x.shape[1] < CUBLAS_DEPTH:
+    transposed = w1.t()
+    if fuses(x, transposed):
         hidden = x.new_empty((x.shape[0], w1.shape[0]))
         pre = torch.empty_like(hidden) if keeps_pre else None
-        _launch_forward(x, w1.t(), b1, epilogue, hidden, pre)
+        _launch_forward(x, transposed, b1, epilogue, hidden, pre)
     else:
         pre = torch.nn.functional.linear(x, w1, b1)
         hidden = torch.empty_like(pre) if keeps_pre else pre
@@ -104,11 +121,11 @@ def backward(
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """The pre-activation's gradient, then the hidden matrix and the biases' gradients if needed."""
     (row_count, width), depth = kept.shape, w2.shape[0]
-    relu, fused = epilogue.activation == "relu", depth < CUBLAS_DEPTH
+    relu, fused = epilogue.activation == "relu", fuses(grad_output, w2)
     grad_pre = kept.new_empty(kept.shape) if fused else torch.mm(grad_output, w2)
     remade = kept.new_empty(kept.shape) if needs_hidden and not relu else None
     left, right = (grad_output, w2) if fused else (grad_pre, None)
-    tiles, constants = _plan(left, right)
+    tiles, constants = _plan(left, right, epilogue.activation)
     row_tiles = cdiv(row_count, tiles.rows)
     partials = None
     if needs_b1 or needs_b2:
@@ -130,7 +147,6 @@ def backward(
         row_count,
         depth,
         WIDTH=width,
-        ACTIVATION=epilogue.activation,
         SUMS_B1=needs_b1,
         **constants,
     )
@@ -150,7 +166,7 @@ def _launch_forward(
     pre: Tensor | None,
 ) -> None:
     row_count, width = hidden.shape
-    tiles, constants = _plan(left, right)
+    tiles, constants = _plan(left, right, epilogue.activation)
     launch(
         feed_forward_forward,
         (cdiv(row_count, tiles.rows) * cdiv(width, tiles.columns),),
@@ -164,21 +180,21 @@ def _launch_forward(
         row_count,
         left.shape[1],
         WIDTH=width,
-        ACTIVATION=epilogue.activation,
         **constants,
     )
 
 
-def _plan(left: Tensor, right: Tensor | None) -> tuple[Tiles, dict[str, Any]]:
+def _plan(left: Tensor, right: Tensor | None, activation: str) -> tuple[Tiles, dict[str, Any]]:
     """The tiles for `left @ right`, or for `left` alone, and the launch options that follow."""
     tiles = EPILOGUE_ALONE
     if right is not None:
-        target = card(left.device)
-        tiles = choose_tiles(target, left.dtype, small=False)
+        target, relu = card(left.device), activation == "relu"
+        tiles = choose_tiles(target, left.dtype, relu, small=False)
         programs = cdiv(left.shape[0], tiles.rows) * cdiv(right.shape[1], tiles.columns)
         if 2 * programs < target.multiprocessors:
-            tiles = choose_tiles(target, left.dtype, small=True)
+            tiles = choose_tiles(target, left.dtype, relu, small=True)
     return tiles, {
+        "ACTIVATION": activation,
         "ROWS": tiles.rows,
         "COLUMNS": tiles.columns,
         "DEPTH": tiles.depth,
@@ -186,6 +202,7 @@ def _plan(left: Tensor, right: Tensor | None) -> tuple[Tiles, dict[str, Any]]:
         "PRECISION": dot_precision(left.dtype),
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
+        "maxnreg": tiles.registers,
     }
 
 
@@ -217,14 +234,19 @@ def feed_forward_forward(
 
     values = _product(left, right, rows, columns, row_count, depth, WIDTH, DEPTH, RAGGED, PRECISION)
     if bias is not None:
-        values += load_vector(bias, columns, WIDTH)
+        values += tl.load(bias + columns, columns < WIDTH, other=0.0).to(tl.float32)[None, :]
     if ACTIVATION != "relu":  # rounded as backward reads it, so that it remakes the same values
         values = values.to(hidden.dtype.element_ty)
     if pre is not None:
         tl.store(pre + offsets, values, inside)
     values, _ = activate(values, ACTIVATION)
     if dropout is not None:
-        keep = keep_for_product(load_seed(dropout), 0, rows, first_column, COLUMNS)
+        # The bits are drawn where the values lie. ReLU's are still in the product's registers,
+        # and the others' have been laid out in rows to store the pre-activation.
+        if ACTIVATION == "relu":
+            keep = keep_for_product(load_seed(dropout), 0, rows, first_column, COLUMNS)
+        else:
+            keep = keep_for_rows(load_seed(dropout), 0, rows, first_column, COLUMNS)
         values = tl.where(keep, values * dropout.scale, 0.0)
     tl.store(hidden + offsets, values, inside)
 
@@ -263,13 +285,14 @@ def feed_forward_backward(
         grad = tl.where(load_tile(kept, rows, columns, inside) <= 0, 0.0, grad * keep_scale)
     else:
         values, slope = activate(load_tile(kept, rows, columns, inside), ACTIVATION)
-        grad *= slope
         if dropout is not None:
-            keep = keep_for_product(load_seed(dropout), 0, rows, column_tile * COLUMNS, COLUMNS)
+            keep = keep_for_rows(load_seed(dropout), 0, rows, column_tile * COLUMNS, COLUMNS)
             values = tl.where(keep, values * keep_scale, 0.0)
-            grad = tl.where(keep, grad * keep_scale, 0.0)
+            slope = tl.where(keep, slope * keep_scale, 0.0)
         if hidden is not None:
             tl.store(hidden + offsets, values, inside)
+        # In half precision the slope crosses to the product's layout in half the bytes.
+        grad *= slope.to(grad_pre.dtype.element_ty).to(tl.float32)
     grad = grad.to(grad_pre.dtype.element_ty)
     tl.store(grad_pre + offsets, grad, inside)
 

@@ -21,7 +21,6 @@ from fastattn.kernels.dropout import Dropout, dropout_argument, keep_for_rows, l
 from fastattn.kernels.matrices import (
     Matrix,
     load_tile,
-    load_vector,
     matrix_argument,
     sum_columns,
     vector_argument,
@@ -134,6 +133,7 @@ def backward(
         row_count,
         SUMS_WEIGHT=grad_weight is not None,
         SUMS_BIAS=grad_bias is not None,
+        maxnreg=128,  # or fewer programs are resident than were counted on
         **shape,
     )
     if partials is not None:
@@ -167,7 +167,7 @@ def layer_norm_forward(
     if dropout is not None:
         keep = keep_for_rows(load_seed(dropout), 0, rows, 0, COLUMNS)
         values = tl.where(keep, values * dropout.scale, 0.0)
-    # We normalise the sum as it is stored, which is how backward sees it. Two dtypes sum to float32.
+    # The sum is normalised as it is stored and as backward sees it. Two dtypes sum to float32.
     if residual is None:
         values = values.to(x.start.dtype.element_ty)
     elif residual.start.dtype.element_ty == x.start.dtype.element_ty:
@@ -185,9 +185,9 @@ def layer_norm_forward(
     inverse_std = tl.rsqrt(tl.sum(centred * centred, 1) / WIDTH + eps)
     result = centred * inverse_std[:, None]
     if weight is not None:
-        result *= load_vector(weight, columns, WIDTH)
+        result *= _parameter(weight, rows, columns, WIDTH)
     if bias is not None:
-        result += load_vector(bias, columns, WIDTH)
+        result += _parameter(bias, rows, columns, WIDTH)
     tl.store(normed + offsets, result, inside)
     if statistics is not None:
         _store_pair(statistics, rows, row_count, mean, inverse_std)
@@ -239,7 +239,9 @@ def layer_norm_backward(
             if grad_normed is None:
                 grad = direct.to(tl.float32)
             else:
-                scaled = _scaled(incoming, weight, columns, WIDTH)
+                scaled = incoming
+                if weight is not None:
+                    scaled *= _parameter(weight, rows, columns, WIDTH)
                 if terms is None:
                     shift = tl.sum(scaled, 1)[:, None] / WIDTH
                     stretch = tl.sum(scaled * unit, 1)[:, None] / WIDTH
@@ -285,21 +287,21 @@ def layer_norm_row_terms(
     for first_column in range(0, WIDTH, COLUMNS):
         columns = first_column + tl.arange(0, COLUMNS)
         inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
-        incoming = load_tile(grad_normed, rows, columns, inside).to(tl.float32)
+        scaled = load_tile(grad_normed, rows, columns, inside).to(tl.float32)
         unit = (load_tile(total, rows, columns, inside).to(tl.float32) - mean) * inverse_std
-        scaled = _scaled(incoming, weight, columns, WIDTH)
+        if weight is not None:
+            scaled *= _parameter(weight, rows, columns, WIDTH)
         shifts += scaled
         stretches += scaled * unit
     _store_pair(terms, rows, row_count, tl.sum(shifts, 1) / WIDTH, tl.sum(stretches, 1) / WIDTH)
 
 
 @triton.jit
-def _scaled(
-    incoming: tl.tensor, weight: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+def _parameter(
+    vector: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    if weight is not None:
-        incoming *= load_vector(weight, columns, WIDTH)
-    return incoming
+    """A parameter, loaded for each row. Broadcast, it would reach them through shared memory."""
+    return load_tile(Matrix(vector, 0, 1), rows, columns, columns[None, :] < WIDTH).to(tl.float32)
 
 
 @triton.jit

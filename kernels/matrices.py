@@ -50,12 +50,6 @@ def load_tile(matrix: Matrix, rows: tl.tensor, columns: tl.tensor, inside: tl.te
     return tl.load(addresses(matrix, rows, columns), inside, other=0.0)
 
 
-@triton.jit
-def load_vector(vector: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
-    """Part of a vector as a float32 tile of one row."""
-    return tl.load(vector + columns[None, :], columns[None, :] < width, other=0.0).to(tl.float32)
-
-
 def sum_columns(partials: Tensor, left: Tensor | None, right: Tensor | None) -> None:
     """Finish two parameters' gradients in one launch, in a fixed order.
 

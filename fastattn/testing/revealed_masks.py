@@ -17,7 +17,9 @@ def add_layer_norm_keep(x: Tensor, dropout_p: float, seed: int = 0) -> Tensor:
     return add_layer_norm(torch.ones_like(x), None, dropout_p=dropout_p, return_sum=True)[1] != 0
 
 
-def feed_forward_keep(x: Tensor, hidden: int, activation: str, dropout_p: float, seed: int = 0) -> Tensor:
+def feed_forward_keep(
+    x: Tensor, hidden: int, activation: str, dropout_p: float, seed: int = 0
+) -> Tensor:
     """Which hidden units survive, shaped (..., hidden)."""
     ones, w1 = x.new_ones((*x.shape[:-1], 1)), x.new_ones((hidden, 1))
     identity = torch.eye(hidden, dtype=x.dtype, device=x.device)

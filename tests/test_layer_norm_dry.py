@@ -1,0 +1,51 @@
+"""What the compiler makes of the LayerNorm kernels, on cards that need not be there."""
+
+import pytest
+import torch
+
+from fastattn.functional.layer_norm import add_layer_norm
+from fastattn.testing import dry_launch
+from tests.helpers import ARCHITECTURES
+
+pytestmark = pytest.mark.dry
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+
+def training_pass(rows, width, dropout_p, dtype=torch.bfloat16):
+    x, residual = (empty(rows, width, dtype=dtype) for _ in range(2))
+    weight, bias = (empty(width, dtype=dtype) for _ in range(2))
+    normed = add_layer_norm(x, residual, weight, bias, dropout_p=dropout_p)
+    torch.autograd.grad(normed, [x, residual, weight, bias], torch.empty_like(normed))
+
+
+def every_length():
+    for rows in range(1, 201):
+        training_pass(rows, 512, 0.1)
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize(("dropout_p", "dtype"), [(0.0, torch.float16), (0.1, torch.bfloat16)])
+def test_the_base_width_fits_without_spills(arch, dropout_p, dtype):
+    kernels = dry_launch.compiled(arch, training_pass, 4096, 512, dropout_p, dtype)
+    assert len(kernels) == 3
+    for kernel in kernels:
+        assert kernel.stack == 0, kernel.name
+        assert kernel.count("LDG.E.128") and not kernel.count("LDG.E.U16"), kernel.name
+        assert not kernel.count("ATOM") and not kernel.count("RED."), kernel.name
+
+
+def test_the_widest_rows_fit_without_spills():
+    kernels = dry_launch.compiled(86, training_pass, 4, 32768, 0.1)
+    assert [kernel.stack for kernel in kernels] == [0] * 4
+
+
+@pytest.mark.portable
+def test_every_length_shares_its_kernels():
+    assert [kernel.launches for kernel in dry_launch.compiled(90, every_length)] == [200] * 3
+
+
+def test_more_programs_than_a_grids_second_axis_holds():
+    assert len(dry_launch.compiled(90, training_pass, 4 * 65536 + 1, 512, 0.1)) == 3
