@@ -16,7 +16,7 @@ WIDTH, HEADS, HIDDEN = 16, 2, 24
 
 
 def build(library, kind, *, layers=2, norm=True, **options):
-    """A small module of `torch.nn` or `fastattn.nn`, batch first and without dropout unless told."""
+    """A small module of `torch.nn` or `fastattn.nn`, by default batch first with no dropout."""
     options = {"batch_first": True, "dropout": 0.0, "device": DEVICE, **options}
     heads = options.pop("heads", HEADS)
     with warnings.catch_warnings():

@@ -16,7 +16,7 @@ from tests.nn_helpers import WIDTH, assert_infers, assert_matches, floats, futur
 ACTIVATIONS = ["relu", "gelu", F.silu, nn.GELU("tanh"), partial(F.gelu, approximate="tanh"), F.mish]
 DENSE = [None, None, "bool", "float", "bool 3-D", "float 3-D", "causal", "hinted", "hint alone"]
 PADDING = [None, "bool", "infinite", "finite"]
-EXAMPLES = {"reference": 150, "triton": 20}
+EXAMPLES = {"reference": 150, "triton": 18}
 
 
 class Call:

@@ -22,8 +22,8 @@ from fastattn.nn.checks import (
 from fastattn.nn.masks import Masks, as_floats, spelled_out
 from fastattn.nn.multihead import MultiheadAttention, attend
 from fastattn.nn.nested import nest_like, unnest_keys
-from fastattn.nn.plain import activation_name, dropout_rate, inherits, is_plain
-from fastattn.nn.residual import Stream, normalize, normalize_and_total, total
+from fastattn.nn.plain import activation_name, dropout_rate, inherits, is_plain, worth_fusing
+from fastattn.nn.residual import Stream, normalize, total
 
 ATTENTIONS = (MultiheadAttention, nn.MultiheadAttention)
 
@@ -103,9 +103,13 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
+        check_is_tensor("tgt", tgt)
+        check_is_tensor("memory", memory)
         masks = Masks(tgt_mask, tgt_key_padding_mask, bool(tgt_is_causal))
         memory_masks = Masks(memory_mask, memory_key_padding_mask, bool(memory_is_causal))
-        x, memory, masks, memory_masks = decoder_inputs(self, tgt, memory, masks, memory_masks)
+        x, masks = unnest_keys("tgt", tgt, masks, self)
+        memory, memory_masks = unnest_keys("memory", memory, memory_masks, self)
+        check_decoding(self, x, memory, masks, memory_masks)
         return nest_like(total(decode(self, Stream(x), memory, masks, memory_masks)), tgt)
 
 
@@ -126,7 +130,7 @@ def encode_natively(
     layers: Sequence[Any], src: Tensor, masks: Masks, names: Names, may_nest: bool = False
 ) -> Tensor | None:
     """The output of encoder layers by torch's own CPU operator, or None where that won't do."""
-    if not native.applies(layers[0], src):
+    if layers[0].training or not native.applies(layers[0].self_attn, src):
         return None
     for layer in layers:
         if not (
@@ -148,27 +152,20 @@ def check_encoding(layer: Any, src: Tensor, masks: Masks, names: Names) -> None:
             check_input(attention, names.query, src)
 
 
-def decoder_inputs(
+def check_decoding(
     layer: Any, tgt: Tensor, memory: Tensor, masks: Masks, memory_masks: Masks
-) -> tuple[Tensor, Tensor, Masks, Masks]:
-    """A decoder's arguments, made dense and checked against its first layer."""
-    check_is_tensor("tgt", tgt)
-    check_is_tensor("memory", memory)
-    tgt, masks = unnest_keys("tgt", tgt, masks, layer)
-    memory, memory_masks = unnest_keys("memory", memory, memory_masks, layer)
-    if isinstance(layer, nn.TransformerDecoderLayer):
-        check_encoding(layer, tgt, masks, TARGET)
-        if _fuses_attention(layer, "_mha_block", "multihead_attn"):
-            check_shapes(layer.multihead_attn, tgt, memory, memory, memory_masks, MEMORY)
-            check_input(layer.multihead_attn, "memory", memory)
-    return tgt, memory, masks, memory_masks
+) -> None:
+    check_encoding(layer, tgt, masks, TARGET)
+    if _fuses_attention(layer, "_mha_block", "multihead_attn"):
+        check_shapes(layer.multihead_attn, tgt, memory, memory, memory_masks, MEMORY)
+        check_input(layer.multihead_attn, "memory", memory)
 
 
 def _sublayer(
     layer: Any, stream: Stream, norm: nn.Module, block: Callable[..., Branch], *arguments: Any
 ) -> Stream:
     if layer.norm_first:
-        normed, x = normalize_and_total(stream, norm)
+        normed, x = normalize(stream, norm, return_sum=True)
         return Stream(x, *block(layer, normed, *arguments))
     x = total(stream)
     return Stream(normalize(Stream(x, *block(layer, x, *arguments)), norm))
@@ -201,20 +198,19 @@ def _cross_attention(layer: Any, x: Tensor, memory: Tensor, masks: Masks) -> Bra
 def _feed_forward(layer: Any, x: Tensor, last_dropout: str) -> Branch:
     if not _is_stock(layer, "_ff_block"):
         return layer._ff_block(x), None
-    first, second = layer.linear1, layer.linear2
-    activation, rate = activation_name(layer.activation), dropout_rate(layer.dropout)
-    if (
-        activation
-        and rate is not None
-        and is_plain(first, nn.Linear)
-        and is_plain(second, nn.Linear)
-    ):
-        weights = first.weight, first.bias, second.weight, second.bias
-        output = feed_forward(x, *weights, activation=activation, dropout_p=rate)
-    else:
+    first, second, dropout = layer.linear1, layer.linear2, getattr(layer, last_dropout)
+    if worth_fusing("feed_forward", x):
+        activation, rate = activation_name(layer.activation), dropout_rate(layer.dropout)
+        if (
+            activation
+            and rate is not None
+            and is_plain(first, nn.Linear)
+            and is_plain(second, nn.Linear)
+        ):
+            weights = first.weight, first.bias, second.weight, second.bias
+            return feed_forward(x, *weights, activation=activation, dropout_p=rate), dropout
         note("feed_forward", "reference", "a submodule or the activation has to be called")
-        output = second(layer.dropout(layer.activation(first(x))))
-    return output, getattr(layer, last_dropout)
+    return second(layer.dropout(layer.activation(first(x)))), dropout
 
 
 def _call(attention: nn.Module, query: Tensor, key: Tensor, masks: Masks) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastattn.backend import reaches_kernels
 from fastattn.functional.attention import stacked_attention
 from fastattn.nn import native
 from fastattn.nn.checks import MULTIHEAD, check_input, check_shapes
@@ -70,6 +71,9 @@ def attend(
         # causality still needs no mask.
         keys, values = _with_extra_keys(module, keys, values)
         dense, padding = (None if m is None else F.pad(m, (extra, 0)) for m in (dense, padding))
+    if need_weights and not reaches_kernels(queries):
+        # The formula's products would copy the heads anyway, and the keys in the slow direction.
+        queries, keys = queries.contiguous(), None if keys is None else keys.contiguous()
     is_bool = dense is not None and dense.dtype == torch.bool
 
     result = stacked_attention(

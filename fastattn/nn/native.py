@@ -20,11 +20,12 @@ LONGEST_MASKED = 128
 Mask = tuple[Tensor | None, int | None]  # and its kind: 1 is over the keys, 2 over the scores
 
 
-def applies(module: nn.Module, x: Tensor) -> bool:
+def applies(attention: Any, x: Tensor) -> bool:
     """The cheap test, which comes first: inference on the CPU, away from the kernels."""
     return (
-        not module.training
-        and x.is_cpu
+        x.is_cpu
+        and not attention.training
+        and getattr(attention, "batch_first", False)
         and not torch.compiler.is_compiling()
         and not reaches_kernels(x)
         and type(x) is Tensor

@@ -13,9 +13,19 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.modules import module as registry
 
+from fastattn.backend import reaches_kernels, takes_kernels
+
 # `functional_call` puts bare tensors in the parameters' place, and tracing puts its own.
 _ORDINARY = (nn.Parameter, type(None), Tensor, FakeTensor, FunctionalTensor)
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+def worth_fusing(op: str, x: Tensor) -> bool:
+    """Away from the kernels there is nothing to gain over calling the submodules, as torch does.
+
+    `explain()` still hears why, and a demand for the kernels still raises.
+    """
+    return reaches_kernels(x) or takes_kernels(op, x)
 
 
 def is_plain(module: Any, *types: type) -> bool:

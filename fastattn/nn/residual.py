@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fastattn.functional.layer_norm import add_layer_norm
-from fastattn.nn.plain import dropout_rate, is_plain
+from fastattn.nn.plain import dropout_rate, is_plain, worth_fusing
 
 
 class Stream(NamedTuple):
@@ -13,7 +13,7 @@ class Stream(NamedTuple):
 
     residual: Tensor
     branch: Tensor | None = None
-    dropout: nn.Module | None = None
+    dropout: Any = None  # a module, or None if the branch has had its dropout
 
 
 def total(stream: Stream) -> Tensor:
@@ -23,37 +23,20 @@ def total(stream: Stream) -> Tensor:
     return residual + (branch if dropout is None else dropout(branch))
 
 
-def normalize(stream: Stream, norm: Any) -> Tensor:
-    """`norm(total(stream))`"""
-    if not _fuses(norm):
-        return norm(total(stream))
-    if stream.branch is None:
-        return add_layer_norm(stream.residual, None, norm.weight, norm.bias, eps=norm.eps)
-    return _fused(stream.residual, stream.branch, stream.dropout, norm, return_sum=False)
-
-
-def normalize_and_total(stream: Stream, norm: nn.Module) -> tuple[Tensor, Tensor]:
-    """Both, for a pre-norm layer, whose stream flows past the norm."""
-    if stream.branch is not None and _fuses(norm):
-        return _fused(stream.residual, stream.branch, stream.dropout, norm, return_sum=True)
-    summed = total(stream)
-    return normalize(Stream(summed), norm), summed
-
-
-def _fuses(norm: Any) -> bool:
-    return is_plain(norm, nn.LayerNorm) and len(norm.normalized_shape) == 1
-
-
-def _fused(residual: Tensor, branch: Tensor, dropout: Any, norm: Any, return_sum: Any) -> Any:
+def normalize(stream: Stream, norm: Any, return_sum: Any = False) -> Any:
+    """`norm(total(stream))`. With `return_sum` also the total, which flows past a pre-norm."""
+    residual, branch, dropout = stream
+    if not (
+        worth_fusing("add_layer_norm", residual)
+        and is_plain(norm, nn.LayerNorm)
+        and len(norm.normalized_shape) == 1
+    ):
+        summed = total(stream)
+        return (norm(summed), summed) if return_sum else norm(summed)
     rate = 0.0 if dropout is None else dropout_rate(dropout)
     if rate is None:
         branch, rate = dropout(branch), 0.0
+    x, skip = (residual, None) if branch is None else (branch, residual)
     return add_layer_norm(
-        branch,
-        residual,
-        norm.weight,
-        norm.bias,
-        eps=norm.eps,
-        dropout_p=rate,
-        return_sum=return_sum,
+        x, skip, norm.weight, norm.bias, eps=norm.eps, dropout_p=rate, return_sum=return_sum
     )

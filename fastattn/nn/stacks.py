@@ -11,13 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.nn.checks import SOURCE_OF_STACK, check_is_tensor, check_same_batch, check_sequences
+from fastattn.nn.checks import (
+    SOURCE,
+    SOURCE_OF_STACK,
+    check_is_tensor,
+    check_same_batch,
+    check_sequences,
+)
 from fastattn.nn.layers import (
     TransformerDecoderLayer,
     TransformerEncoderLayer,
+    check_decoding,
     check_encoding,
     decode,
-    decoder_inputs,
     encode,
     encode_natively,
 )
@@ -66,20 +72,20 @@ class TransformerEncoder(nn.TransformerEncoder):
                 return output if self.norm is None else self.norm(output)
 
         x, masks = unnest_keys("src", src, masks, first)
-        if isinstance(first, nn.TransformerEncoderLayer):
-            check_encoding(first, x, masks, SOURCE_OF_STACK)
-        stream, stock_masks = Stream(x), None
+        stream, checked = Stream(x), False
         for layer, fused in zip(layers, plain, strict=True):
             if fused:
-                stream = encode(layer, stream, masks)
+                if not checked:
+                    check_encoding(layer, stream.residual, masks, SOURCE_OF_STACK)
+                stream, checked = encode(layer, stream, masks), True
                 continue
-            given = masks
             if not inherits(layer, "forward", TransformerEncoderLayer):
-                if stock_masks is None:
-                    stock_masks = as_floats(spelled_out(masks, x, x, first), x.dtype)
-                given = stock_masks
-            keywords = {"src_mask": given.dense, "src_key_padding_mask": given.padding}
-            stream = Stream(layer(total(stream), **keywords, is_causal=given.causal))
+                masks = as_floats(spelled_out(masks, x, x, first), x.dtype)
+            keywords = {"src_mask": masks.dense, "src_key_padding_mask": masks.padding}
+            stream, checked = (
+                Stream(layer(total(stream), **keywords, is_causal=masks.causal)),
+                False,
+            )
         return nest_like(_finish(self, stream), src)
 
 
@@ -107,17 +113,21 @@ class TransformerDecoder(nn.TransformerDecoder):
         memory_is_causal: bool = False,
     ) -> Tensor:
         check_is_tensor("tgt", tgt)
+        check_is_tensor("memory", memory)
         layers = tuple(self.layers)
         if not layers:
             return _finish(self, Stream(tgt))
         first = layers[0]
         own = Masks(tgt_mask, tgt_key_padding_mask, _is_causal(tgt_is_causal, tgt_mask, tgt, first))
         cross = Masks(memory_mask, memory_key_padding_mask, bool(memory_is_causal))
-        x, memory, own, cross = decoder_inputs(first, tgt, memory, own, cross)
-        stream = Stream(x)
+        x, own = unnest_keys("tgt", tgt, own, first)
+        memory, cross = unnest_keys("memory", memory, cross, first)
+        stream, checked = Stream(x), False
         for layer in layers:
             if is_plain(layer, *DECODER_LAYERS):
-                stream = decode(layer, stream, memory, own, cross)
+                if not checked:
+                    check_decoding(layer, stream.residual, memory, own, cross)
+                stream, checked = decode(layer, stream, memory, own, cross), True
                 continue
             if not inherits(layer, "forward", TransformerDecoderLayer):
                 own, cross = spelled_out(own, x, x, first), spelled_out(cross, x, memory, first)
@@ -131,7 +141,7 @@ class TransformerDecoder(nn.TransformerDecoder):
                 tgt_is_causal=own.causal,
                 memory_is_causal=cross.causal,
             )
-            stream = Stream(output)
+            stream, checked = Stream(output), False
         return nest_like(_finish(self, stream), tgt)
 
 
@@ -184,6 +194,13 @@ class Transformer(nn.Transformer):
             check_is_tensor(name, tensor)
             check_sequences(name, tensor, self.d_model)
         check_same_batch("tgt", tgt, "src", src, self.batch_first)
+        if not (src.is_nested or tgt.is_nested) and _is_plain_throughout(self):
+            # Here, or a fault in the decoder's arguments would wait for the whole encoder.
+            source = Masks(src_mask, src_key_padding_mask, bool(src_is_causal))
+            own = Masks(tgt_mask, tgt_key_padding_mask, bool(tgt_is_causal))
+            cross = Masks(memory_mask, memory_key_padding_mask, bool(memory_is_causal))
+            check_encoding(self.encoder.layers[0], src, source, SOURCE)
+            check_decoding(self.decoder.layers[0], tgt, src, own, cross)
         return super().forward(
             src, tgt, src_mask, tgt_mask, memory_mask, src_key_padding_mask, tgt_key_padding_mask,
             memory_key_padding_mask, src_is_causal, tgt_is_causal, memory_is_causal,
@@ -206,6 +223,20 @@ def _adopt(built: nn.Module) -> None:
     for module in built.modules():
         if type(module) in DROP_INS:
             module.__class__ = DROP_INS[type(module)]
+
+
+def _is_plain_throughout(model: nn.Transformer) -> bool:
+    """Whether the first layers get the model's own arguments, and a memory shaped as the source."""
+    encoder, decoder = model.encoder, model.decoder
+    return (
+        is_plain(encoder, TransformerEncoder)
+        and is_plain(decoder, TransformerDecoder)
+        and len(encoder.layers) > 0
+        and len(decoder.layers) > 0
+        and all(is_plain(layer, *ENCODER_LAYERS) for layer in encoder.layers)
+        and is_plain(encoder.norm, nn.LayerNorm)
+        and is_plain(decoder.layers[0], *DECODER_LAYERS)
+    )
 
 
 def _is_causal(hint: bool | None, mask: Tensor | None, x: Tensor, layer: nn.Module) -> bool:
