@@ -4,21 +4,25 @@ from fastattn import functional, nn
 from fastattn.backend import explain, use_backend
 from fastattn.functional import (
     add_layer_norm,
+    additive_attention,
     attention,
     feed_forward,
     scaled_dot_product_attention,
     varlen_attention,
 )
+from fastattn.plot import plot_attention
 
 __version__ = "0.1.0"
 
 __all__ = [
     "add_layer_norm",
+    "additive_attention",
     "attention",
     "explain",
     "feed_forward",
     "functional",
     "nn",
+    "plot_attention",
     "scaled_dot_product_attention",
     "use_backend",
     "varlen_attention",

@@ -1,5 +1,6 @@
 """The public functions. Each validates its arguments, casts for autocast and picks a backend."""
 
+from fastattn.functional.additive_attention import additive_attention
 from fastattn.functional.attention import attention, varlen_attention
 from fastattn.functional.feed_forward import feed_forward
 from fastattn.functional.layer_norm import add_layer_norm
@@ -7,6 +8,7 @@ from fastattn.functional.sdpa import scaled_dot_product_attention
 
 __all__ = [
     "add_layer_norm",
+    "additive_attention",
     "attention",
     "feed_forward",
     "scaled_dot_product_attention",
