@@ -1,0 +1,30 @@
+"""The `fastattn` command."""
+
+import argparse
+from collections.abc import Sequence
+
+import fastattn
+from fastattn.cli import check, compare
+from fastattn.cli.terminal import UsageError
+
+COMMANDS = {"compare": compare, "check": check}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status: 0, or 1 for results that disagree. Bad flags and files exit with 2."""
+    parser = argparse.ArgumentParser(
+        prog="fastattn", description="Fused Triton kernels for attention models."
+    )
+    parser.add_argument("--version", action="version", version=f"fastattn {fastattn.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        command.add_arguments(
+            commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
+        )
+    options = parser.parse_args(argv)
+    try:
+        return COMMANDS[options.command].run(options)
+    except UsageError as error:
+        parser.exit(2, f"fastattn {options.command}: error: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "\ninterrupted\n")

@@ -1,0 +1,170 @@
+"""`fastattn check`: every kernel against its reference, at the tile settings of this machine."""
+
+import argparse
+import multiprocessing
+import os
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from typing import NamedTuple
+
+import torch
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
+from rich.text import Text
+
+from fastattn.backend import use_backend
+from fastattn.cli.terminal import UsageError, new_console, outcome, positive, table, worst
+from fastattn.testing.accuracy import Verdict
+from fastattn.testing.launches import recorded_launches
+from fastattn.testing.machine import Machine, describe, prepare
+
+SUMMARY = "Check every kernel against its reference on this machine."
+
+MOST_JOBS = 16
+GPU_BYTES_A_JOB = 3 * 2**30
+
+
+class Result(NamedTuple):
+    name: str
+    verdicts: list[Verdict]
+    kernels: set[str]
+    crash: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.crash is None and all(verdict.ok for verdict in self.verdicts)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--only",
+        action="append",
+        metavar="WORDS",
+        help="run the cases whose names hold all these words; repeat it to add more cases",
+    )
+    parser.add_argument("--list", action="store_true", help="print the cases' names and stop")
+    parser.add_argument(
+        "--jobs",
+        type=positive,
+        metavar="N",
+        help="processes to compile and run in (default: one a core on a GPU, else 1)",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    machine, console = prepare(), new_console()
+    if not options.list:
+        for name, value in describe(machine).items():
+            console.print(f"{name:<9}{value}", soft_wrap=True)
+    if machine.obstacle:
+        raise UsageError(f"no kernel can run here, because {machine.obstacle}")
+    names = _selected(machine, options.only)
+    if options.list:
+        console.print("\n".join(names), soft_wrap=True)
+        return 0
+    if machine.interprets:
+        console.print("No GPU: the kernels run in Triton's interpreter, with an H100's tiles.")
+    console.print()
+
+    jobs = min(options.jobs or _default_jobs(machine), len(names))
+    results = []
+    columns = "Checking", BarColumn(), MofNCompleteColumn()
+    with Progress(*columns, console=console, transient=True) as progress:
+        # Each line is printed as its case ends, so a run that is cut off still tells something.
+        outcomes = map(run_case, names) if jobs == 1 else _in_workers(names, jobs)
+        for result in progress.track(outcomes, total=len(names)):
+            results.append(result)
+            console.print(_line(result), soft_wrap=True)
+
+    totals = table("Kernel", "cases", "failed")
+    for kernel in sorted(set().union(*(result.kernels for result in results))):
+        passes = [result.ok for result in results if kernel in result.kernels]
+        totals.add_row(kernel, str(len(passes)), str(passes.count(False)))
+    console.print(totals)
+    if failed := sum(not result.ok for result in results):
+        console.print(f"{failed} of {len(results)} cases FAILED.", style="bold red")
+        return 1
+    console.print(f"{len(results)} of {len(results)} cases passed.", style="green")
+    return 0
+
+
+def run_case(name: str) -> Result:
+    """On a GPU a case runs twice, because a race doesn't show every time."""
+    machine = prepare()
+    from fastattn.cli.cases import all_cases  # imports Triton, so only after prepare()
+
+    case = all_cases(machine.device)[name]
+    verdicts: list[Verdict] = []
+    with use_backend("triton"), recorded_launches() as kernels:
+        try:
+            # New values each time, or memory that a kernel failed to write could still be right.
+            for seed in range(2 if machine.on_gpu else 1):
+                torch.manual_seed(seed)
+                verdicts += case(machine.device, seed)
+        except Exception:  # whatever a compiler or a driver raises belongs in the report
+            return Result(name, verdicts, set(kernels), traceback.format_exc(limit=-3))
+    if machine.on_gpu:
+        torch.cuda.empty_cache()  # the other workers share the card
+    return Result(name, verdicts, set(kernels), None if kernels else "no kernel was launched")
+
+
+def _selected(machine: Machine, patterns: list[str] | None) -> list[str]:
+    from fastattn.cli.cases import all_cases
+
+    names = list(all_cases(machine.device))
+    chosen: set[str] = set()
+    for pattern in patterns or [""]:
+        matches = [name for name in names if set(pattern.split()) <= set(name.split())]
+        if not matches:
+            raise UsageError(f"no case has the words {pattern!r}: --list shows their names")
+        chosen.update(matches)
+    return [name for name in names if name in chosen]
+
+
+def _default_jobs(machine: Machine) -> int:
+    if not machine.on_gpu:
+        return 1
+    free, _ = torch.cuda.mem_get_info()
+    return max(1, min(os.cpu_count() or 1, free // GPU_BYTES_A_JOB, MOST_JOBS))
+
+
+def _in_workers(names: list[str], jobs: int) -> Iterator[Result]:
+    """After a bad access every CUDA call of a process fails, so a crash retires its worker."""
+    waiting = list(reversed(names))
+    running: dict[Future[Result], tuple[str, ProcessPoolExecutor]] = {}
+    idle: list[ProcessPoolExecutor] = []
+    context = multiprocessing.get_context("spawn")
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            worker = idle.pop() if idle else ProcessPoolExecutor(1, context, _one_thread)
+            name = waiting.pop()
+            running[worker.submit(run_case, name)] = name, worker
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            name, worker = running.pop(future)
+            try:
+                result = future.result()
+            except BrokenProcessPool:
+                result = Result(name, [], set(), "its process died")
+            if waiting and result.crash is None:
+                idle.append(worker)
+            else:
+                worker.shutdown(wait=False)
+            yield result
+
+
+def _one_thread() -> None:
+    torch.set_num_threads(1)
+
+
+def _line(result: Result) -> Text:
+    if result.crash is not None:
+        detail = "\n" + result.crash.rstrip()
+    elif result.ok:
+        nearest = worst(result.verdicts)
+        detail = f"error {nearest.error:.1e} of {nearest.allowed:.1e}"
+    else:
+        detail = "".join(f"\n      {verdict}" for verdict in result.verdicts if not verdict.ok)
+    status = outcome(result.ok)
+    status.pad_right(6 - len(status))
+    return Text.assemble(status, f"{result.name:<51} {detail}")

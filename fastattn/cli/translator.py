@@ -1,0 +1,60 @@
+"""The model that `compare` trains: embeddings, a Transformer, and a loss over the vocabulary."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastattn.cli.sentences import PADDING, Batch
+
+
+class Translator(nn.Module):
+    def __init__(self, transformer: nn.Transformer, vocabulary: int) -> None:
+        super().__init__()
+        width = transformer.d_model
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.transformer = transformer
+        self.generator = nn.Linear(width, vocabulary)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The decoder's states, and the loss summed over the tokens."""
+        padding, length = batch.source == PADDING, batch.source.shape[1]
+        positions = self._positions(length)
+        states = self.transformer(
+            self.embedding(batch.source) + positions,
+            self.embedding(batch.target) + positions,
+            tgt_mask=padding.new_ones(length, length).triu_(1),
+            src_key_padding_mask=padding,
+            tgt_key_padding_mask=padding,
+            memory_key_padding_mask=padding,
+            tgt_is_causal=True,
+        )
+        logits = self.generator(states).flatten(0, 1)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        # A mean's gradients would underflow float16.
+        loss = F.cross_entropy(
+            logits, batch.source.flatten(), ignore_index=PADDING, reduction="sum"
+        )
+        return states, loss
+
+    def step(self, batch: Batch) -> tuple[Tensor, ...]:
+        """Forward, loss and backward. Returns the parameters' gradients and keeps nothing."""
+        return torch.autograd.grad(self(batch)[1], list(self.parameters()))
+
+    def layers(self) -> list[Any]:
+        return [*self.transformer.encoder.layers, *self.transformer.decoder.layers]
+
+    def set_dropout(self, rate: float, in_attention: bool = True) -> None:
+        for module in self.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = rate
+            elif isinstance(module, nn.MultiheadAttention):
+                module.dropout = rate if in_attention else 0.0
+
+    def _positions(self, length: int) -> Tensor:
+        weight = self.embedding.weight
+        columns = torch.arange(weight.shape[1], device=weight.device)
+        rates = 10000 ** (-(columns // 2 * 2) / weight.shape[1])
+        angles = torch.arange(length, device=weight.device)[:, None] * rates
+        return torch.where(columns % 2 == 0, angles.sin(), angles.cos()).to(weight.dtype)
