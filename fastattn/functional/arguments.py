@@ -36,6 +36,11 @@ def check_same_float_dtype(**tensors: Tensor | None) -> None:
             raise TypeError(f"{name} is {dtype} but {first} is {expected}: cast them to one dtype")
 
 
+def check_integers(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
+
+
 def check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...], meaning: str) -> None:
     """`tensor`, if given, has exactly this shape. `meaning` names the axes: "(batch, keys)"."""
     if tensor is not None and tuple(tensor.shape) != tuple(shape):

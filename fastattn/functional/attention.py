@@ -105,9 +105,9 @@ def stacked_attention(
     if takes_kernels("attention", q, checks.kernel_limit(head_dim, v.shape[3], queries, keys)):
         weights_form = ("mean" if average_weights else "heads") if need_weights else "none"
         output, weights, _ = ops.attention(
-            query, key, value, bias, key_padding_mask, sinks, attend_mask, cache_lengths, None, None,
-            dropout_seed(dropout_p, q.device), queries, keys, *_sides(causal, window), diagonal,
-            scale, dropout_p, softcap, weights_form,
+            query, key, value, bias, key_padding_mask, sinks, attend_mask, cache_lengths, None,
+            None, dropout_seed(dropout_p, q.device), queries, keys, *_sides(causal, window),
+            diagonal, scale, dropout_p, softcap, weights_form,
         )  # fmt: skip
         return (output, weights) if need_weights else output
 

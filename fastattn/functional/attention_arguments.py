@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastattn.functional.arguments import (
+    check_integers,
     check_number,
     check_probability,
     check_same_float_dtype,
@@ -123,11 +124,6 @@ def check_offsets(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> None:
             f"cu_seqlens_q must have shape (sequences + 1,), got {tuple(cu_seqlens_q.shape)}"
         )
     check_shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, "(sequences + 1,)")
-
-
-def check_integers(name: str, tensor: Tensor) -> None:
-    if tensor.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
 
 
 def check_count(name: str, count: int) -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastattn.backend import takes_kernels
+from fastattn.backend import reaches_kernels, takes_kernels
 from fastattn.functional import attention_arguments as checks
 from fastattn.functional.arguments import autocast, check_same_float_dtype, check_tensors
 from fastattn.functional.attention import packed_attention, stacked_attention
@@ -27,7 +27,7 @@ def scaled_dot_product_attention(
     """A drop-in for `torch.nn.functional.scaled_dot_product_attention`.
 
     As there, True in a bool mask means attend, and `is_causal` lines the first query up with the
-    first key. It takes inputs of any rank from 2, broadcast batches, `CausalBias` and jagged tensors.
+    first key. It takes any rank from 2, broadcast batches, `CausalBias` and jagged tensors.
     """
     masks: dict[str, Any] = {"causal": is_causal, "diagonal": 0}
     if _is_causal_bias(attn_mask):
@@ -62,7 +62,11 @@ def scaled_dot_product_attention(
         dropout_p=dropout_p,
         **masks,
     )
-    return output if len(leading) == 2 else output.reshape(*leading, queries, value.shape[-1])
+    return (
+        output
+        if output.shape[:-2] == leading
+        else output.reshape(*leading, queries, value.shape[-1])
+    )
 
 
 def _is_causal_bias(mask: object) -> bool:
@@ -77,7 +81,7 @@ def _diagonal_of(bias: Any) -> int:
 def _broadcast_shape(
     query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
 ) -> tuple[tuple[int, ...], int]:
-    """The output's axes before (queries, dim), the last being heads; and the number of key heads."""
+    """The output's axes before (queries, dim), the last being heads; and the key heads."""
     shapes = [tuple(tensor.shape) for tensor in (query, key, value)]
     if min(len(shape) for shape in shapes) < 2:
         raise ValueError(f"query, key and value must be (..., length, dim), got shapes {shapes}")
@@ -136,11 +140,8 @@ def _jagged_attention(
 
     headless = query.dim() == 3
     q, k, v = (t.values().unsqueeze(1) if headless else t.transpose(1, 2).values() for t in inputs)
-    # Without a cached bound, one from the shapes is right too, and needs no host read.
-    longest_query = query._maybe_max_seqlen or q.shape[0]
-    longest_key = key._maybe_max_seqlen or k.shape[0]
     output = packed_attention(
-        q, k, v, query.offsets(), key.offsets(), longest_query, longest_key, causal=is_causal,
+        q, k, v, query.offsets(), key.offsets(), _longest(query), _longest(key), causal=is_causal,
         diagonal=0, scale=scale, dropout_p=dropout_p,
     )  # fmt: skip
     nested = torch.nested.nested_tensor_from_jagged(
@@ -159,3 +160,10 @@ def _is_packed(tensor: Any) -> bool:
         and tensor._ragged_idx == tensor.dim() - 2
         and tensor.lengths() is None
     )
+
+
+def _longest(jagged: Any) -> int:
+    """A bound on the lengths. Unless one is cached, the kernels' avoids reading the offsets."""
+    if jagged._maybe_max_seqlen is None and reaches_kernels(jagged):
+        return jagged.values().shape[-2]
+    return jagged._get_max_seqlen()  # the reference pads to it

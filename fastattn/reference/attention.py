@@ -104,7 +104,8 @@ def additive_mask(
     left, right = window or (None, None)
     if causal:
         right = 0
-    hidden, terms = [], []
+    hidden: list[Tensor] = []
+    terms: list[Tensor] = []
     if left is not None or right is not None or cache_lengths is not None:
         columns = torch.arange(keys, device=query.device)
         end: int | Tensor = keys

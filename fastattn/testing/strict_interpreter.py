@@ -189,7 +189,7 @@ def _patch_checks(interpreter: Any, tl: Any) -> None:
             nans = np.full(pointers.data.shape, np.nan, dtype=np.float32)
             other = self.cast_impl(interpreter.TensorHandle(nans, tl.float32), dtype)
         elif other is None and dtype.is_int():
-            junk = np.resize(np.int32([0, 127]), pointers.data.shape)
+            junk = np.resize(np.array([0, 127], np.int32), pointers.data.shape)
             other = self.cast_impl(interpreter.TensorHandle(junk, tl.int32), dtype)
         return load(self, pointers, mask, other, *rest, **kw)
 
@@ -234,6 +234,8 @@ def _patch_arguments(interpreter: Any, tl: Any) -> None:
     convert = interpreter._implicit_cvt
 
     def converted(value: Any) -> Any:
+        if isinstance(value, int) and 2**31 <= value < 2**32:  # an int64, but held in a uint32
+            return tl.tensor(interpreter.TensorHandle(np.array([value]), tl.int64), tl.int64)
         if not isinstance(value, (bool, float)):
             return convert(value)
         held, dtype = (np.bool_, tl.int1) if isinstance(value, bool) else (np.float32, tl.float32)

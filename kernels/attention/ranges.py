@@ -72,7 +72,7 @@ def _band(
     size: tl.tensor,
     TILE: tl.constexpr,
 ) -> Span:
-    """Rows whose diagonals lie at `low` to `high` each see `before` and `after` places beside it."""
+    """Rows whose diagonals lie at `low` to `high` see `before` and `after` places beside them."""
     some_first, all_first, all_end, some_end = 0, 0, size, size
     # Clamp before dividing: division truncates negative numbers upward.
     if before is not None:

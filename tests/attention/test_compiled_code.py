@@ -1,0 +1,116 @@
+"""What the compiler makes of the kernels for each card. A kernel that doesn't fit raises."""
+
+import pytest
+import torch
+
+import fastattn
+from fastattn.testing import dry_launch
+from tests.helpers import ARCHITECTURES
+
+pytestmark = pytest.mark.dry
+
+
+def blank(*shape, dtype=torch.bfloat16, grad=True):
+    return torch.empty(shape, dtype=dtype, requires_grad=grad)
+
+
+def step(
+    length, dim, *, queries=None, batch=2, group=1, dtype=torch.bfloat16, grad=True, **options
+):
+    query = blank(batch, 2 * group, queries or length, dim, dtype=dtype, grad=grad)
+    key = blank(batch, 2, length, dim, dtype=dtype, grad=grad)
+    outputs = fastattn.attention(query, key, key, **options)
+    if grad:
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        torch.autograd.backward(outputs, [torch.empty_like(t) for t in outputs])
+
+
+def every_option(length, queries):
+    return {
+        "window": (100, 10),
+        "key_padding_mask": blank(2, length, grad=False),
+        "cache_lengths": blank(2, dtype=torch.int64, grad=False),
+        "attend_mask": blank(queries, length, dtype=torch.bool, grad=False),
+        "bias": blank(4, queries, length, dtype=torch.float32),
+        "sinks": blank(4),
+        "softcap": 30.0,
+        "dropout_p": 0.1,
+        "need_weights": True,
+    }
+
+
+def packed_step():
+    tokens, offsets = blank(100, 2, 64), blank(5, dtype=torch.int32, grad=False)
+    output = fastattn.varlen_attention(
+        tokens, tokens, tokens, offsets, offsets, 30, 30, causal=True
+    )
+    output.backward(torch.empty_like(output))
+
+
+def every_length():
+    with torch.no_grad():
+        for length in range(1, 201):
+            padding = blank(2, length, dtype=torch.bool, grad=False)
+            step(length, 24, grad=False, key_padding_mask=padding)
+            step(length, 24, grad=False, key_padding_mask=padding, queries=1)
+
+
+def names(kernels):
+    return {kernel.name.removeprefix("attention_") for kernel in kernels}
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.1])
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_matrix_loops_do_not_spill(arch, dim, dropout_p):
+    masks = {"causal": True, "key_padding_mask": blank(2, 512, dtype=torch.bool, grad=False)}
+    kernels = dry_launch.compiled(arch, step, 512, dim, dropout_p=dropout_p, **masks)
+    assert names(kernels) == {"forward", "grad_query", "grad_key_value"}
+    for kernel in kernels:
+        loops = kernel.matrix_loops()
+        assert loops and not any(map(dry_launch.spills, loops)), dry_launch.report([kernel])
+        assert arch != 90 or all(loop["HGMMA"] and not loop["HMMA"] for loop in loops)
+
+
+@pytest.mark.portable
+def test_options_that_are_off_cost_nothing():
+    """A kernel written with no options at all takes 291 to 309, by Triton's version."""
+    (kernel,) = dry_launch.compiled(90, step, 512, 64, grad=False)
+    plain = min(kernel.matrix_loops(), key=lambda loop: loop.total())
+    assert plain.total() <= 310
+    assert plain["MUFU"] == 34  # for a thread's 32 scores and 2 rows
+
+
+@pytest.mark.parametrize("arch", [80, 86, pytest.param(90, marks=pytest.mark.portable), 100])
+def test_every_option_fits(arch):
+    kernels = dry_launch.compiled(arch, step, 512, 128, group=2, **every_option(512, 512))
+    assert names(kernels) == {
+        "cells", "forward", "weights", "grad_query", "grad_key_value", "grad_bias",
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_decoding_fits(arch):
+    lengths = blank(2, dtype=torch.int32, grad=False)
+    kernels = dry_launch.compiled(
+        arch, step, 8192, 128, queries=1, group=4, grad=False, cache_lengths=lengths
+    )
+    assert names(kernels) == {"forward", "merge"}
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_wide_heads_fit(arch):
+    assert len(dry_launch.compiled(arch, step, 32, 1000, need_weights=True)) == 4
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_packed_sentences_fit(arch):
+    assert len(dry_launch.compiled(arch, packed_step)) == 3
+
+
+def test_a_batch_past_the_grid_limits():
+    assert len(dry_launch.compiled(90, step, 2, 16, batch=70_000)) == 3
+
+
+def test_lengths_share_a_few_kernels():
+    assert len(dry_launch.compiled(90, every_length)) <= 8
