@@ -7,6 +7,7 @@ from fastattn.functional import (
     additive_attention,
     attention,
     feed_forward,
+    linear_cross_entropy,
     scaled_dot_product_attention,
     varlen_attention,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "explain",
     "feed_forward",
     "functional",
+    "linear_cross_entropy",
     "nn",
     "plot_attention",
     "scaled_dot_product_attention",

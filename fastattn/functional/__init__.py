@@ -2,6 +2,7 @@
 
 from fastattn.functional.additive_attention import additive_attention
 from fastattn.functional.attention import attention, varlen_attention
+from fastattn.functional.cross_entropy import linear_cross_entropy
 from fastattn.functional.feed_forward import feed_forward
 from fastattn.functional.layer_norm import add_layer_norm
 from fastattn.functional.sdpa import scaled_dot_product_attention
@@ -11,6 +12,7 @@ __all__ = [
     "additive_attention",
     "attention",
     "feed_forward",
+    "linear_cross_entropy",
     "scaled_dot_product_attention",
     "varlen_attention",
 ]

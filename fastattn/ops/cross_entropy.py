@@ -1,0 +1,100 @@
+"""The operators `fastattn::linear_cross_entropy` and `fastattn::linear_cross_entropy_backward`.
+
+Where it can, forward makes the gradients while it holds each chunk's logits, and backward only
+scales them, which saves one product in four. Otherwise backward makes the logits again.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastattn.ops.registration import register
+
+MaybeTensor = Tensor | None
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: MaybeTensor,
+    target: Tensor,
+    smoothing: float,
+    ignore_index: int,
+    reduction: str,
+    early: list[bool],
+) -> tuple[Tensor, MaybeTensor, MaybeTensor, MaybeTensor]:
+    from fastattn.kernels.cross_entropy import losses_and_gradients
+
+    ignored = target == ignore_index
+    torch._assert_async(
+        (ignored | ((target >= 0) & (target < len(weight)))).all(),
+        f"each target must be from 0 to {len(weight) - 1}, or ignore_index ({ignore_index})",
+    )
+    loss, grads = losses_and_gradients(
+        x, weight, bias, target.contiguous(), smoothing, ignore_index, early
+    )
+    if reduction != "none":
+        loss = loss.sum() / (~ignored).sum() if reduction == "mean" else loss.sum()
+    return loss, *grads
+
+
+def _forward_fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple:
+    reduction, early = rest[-2:]
+    return (
+        x.new_empty(x.shape[:1] if reduction == "none" else (), dtype=torch.float32),
+        x.new_empty(x.shape) if early[0] else None,
+        x.new_empty(weight.shape, dtype=torch.float32) if early[1] else None,
+        x.new_empty(weight.shape[:1], dtype=torch.float32) if early[2] else None,
+    )
+
+
+def _backward(
+    grad_loss: Tensor,
+    early_x: MaybeTensor,
+    early_weight: MaybeTensor,
+    early_bias: MaybeTensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: MaybeTensor,
+    target: Tensor,
+    smoothing: float,
+    ignore_index: int,
+    reduction: str,
+    needs: list[bool],
+) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
+    from fastattn.kernels.cross_entropy import losses_and_gradients
+
+    if reduction == "mean":
+        grad_loss = grad_loss / (target != ignore_index).sum().clamp(min=1)
+    early = list(zip((early_x, early_weight, early_bias), needs, strict=True))
+    grads: Any
+    if all(grad is not None for grad, need in early if need):
+        grads = (_scaled(grad, grad_loss, x.dtype) if need else None for grad, need in early)
+    else:
+        _, grads = losses_and_gradients(
+            x, weight, bias, target.contiguous(), smoothing, ignore_index, needs,
+            grad_loss.expand(len(x)).contiguous(),
+        )  # fmt: skip
+    grad_x, grad_weight, grad_bias = (None if grad is None else grad.to(x.dtype) for grad in grads)
+    return grad_x, grad_weight, grad_bias
+
+
+def _scaled(grad: Any, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    # A scale with no axes would be rounded to a half-precision gradient's dtype, and bias it.
+    return torch.mul(grad, scale.view(1), out=torch.empty_like(grad, dtype=dtype))
+
+
+def _backward_fake(*arguments: Any) -> tuple:
+    pairs = zip(arguments[4:7], arguments[-1], strict=True)
+    return tuple(tensor.new_empty(tensor.shape) if need else None for tensor, need in pairs)
+
+
+linear_cross_entropy = register(
+    "linear_cross_entropy",
+    forward=_forward,
+    forward_fake=_forward_fake,
+    backward=_backward,
+    backward_fake=_backward_fake,
+    save=lambda outputs, *inputs: (*outputs[1:], *inputs[:-1]),
+)

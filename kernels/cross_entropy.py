@@ -1,0 +1,157 @@
+"""The output projection and its loss, a chunk of tokens at a time.
+
+cuBLAS makes a chunk's logits, a kernel turns them into losses and, in place, into their own
+gradient, and cuBLAS takes that back through the projection. One buffer serves every chunk.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastattn.kernels.activations import LOG2_E
+from fastattn.kernels.device import cdiv, launch, next_power_of_2
+
+TILE = 4096  # logits in one step of a program
+
+
+class Gradients(NamedTuple):
+    """The sums over chunks are float32, so that their error doesn't grow with the chunks."""
+
+    x: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+def chunk_rows(tokens: int, vocabulary: int) -> int:
+    """An eighth of the tokens, within what keeps the products efficient and the buffer small."""
+    rows = max(min(cdiv(tokens, 8), 4096), 1024, 2**24 // vocabulary)
+    return cdiv(rows, 128) * 128
+
+
+def losses_and_gradients(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    smoothing: float,
+    ignore_index: int,
+    needs: list[bool],
+    grad_losses: Tensor | None = None,
+) -> tuple[Tensor, Gradients]:
+    """Each token's loss, and the gradients of their sum, weighted by `grad_losses` if given."""
+    tokens, vocabulary = len(x), len(weight)
+    losses = x.new_empty(tokens, dtype=torch.float32)
+    grads = Gradients(
+        x.new_empty(x.shape) if needs[0] else None,
+        weight.new_zeros(weight.shape, dtype=torch.float32) if needs[1] else None,
+        weight.new_zeros(vocabulary, dtype=torch.float32) if needs[2] else None,
+    )
+    step = chunk_rows(tokens, vocabulary)
+    # Rows are padded, so that the kernel's loads are vectors whatever the vocabulary.
+    buffer = x.new_empty(min(step, tokens), cdiv(vocabulary, 16) * 16)
+    columns = min(next_power_of_2(buffer.shape[1]), TILE)
+    rows = TILE // columns
+
+    for first in range(0, tokens, step):
+        chunk, count = slice(first, first + step), min(step, tokens - first)
+        logits = buffer[:count, :vocabulary]
+        if bias is None:
+            torch.mm(x[chunk], weight.t(), out=logits)
+        else:
+            torch.addmm(bias, x[chunk], weight.t(), out=logits)
+        launch(
+            cross_entropy_rows, (cdiv(count, rows),), x.device, buffer, target, losses, grad_losses,
+            first, count, ignore_index, smoothing or None, VOCABULARY=vocabulary,
+            STRIDE=buffer.shape[1], ROWS=rows, COLUMNS=columns, DIFFERENTIATE=any(needs),
+            num_warps=8,
+        )  # fmt: skip
+        if grads.x is not None:
+            torch.mm(logits, weight, out=grads.x[chunk])
+        if grads.weight is not None:
+            _accumulate(grads.weight, logits.t(), x[chunk])
+        if grads.bias is not None:
+            grads.bias.add_(logits.sum(0, dtype=torch.float32))
+    return losses, grads
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add a product to a float32 total, without rounding it to its factors' dtype first."""
+    if left.dtype == torch.float32:
+        torch.addmm(total, left, right, out=total)
+    elif left.is_cuda:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:  # the CPU has no `out_dtype`, so widen a slab at a time
+        wide = right.float()
+        for part, slab in zip(total.split(1024), left.split(1024), strict=True):
+            torch.addmm(part, slab.float(), wide, out=part)
+
+
+@triton.jit(do_not_specialize=["first_token", "row_count"])
+def cross_entropy_rows(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    losses: tl.tensor,
+    grad_losses: tl.tensor,
+    first_token: tl.tensor,
+    row_count: tl.tensor,
+    ignore_index: tl.tensor,
+    smoothing: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DIFFERENTIATE: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    tokens, exists = first_token + rows, rows < row_count
+    target = tl.load(targets + tokens, exists, other=0)
+    counts = exists & (target != ignore_index)  # an ignored row isn't even read
+    target = target.to(tl.int32)[:, None]
+    starts = logits + rows[:, None] * STRIDE
+
+    row_max = tl.full((ROWS,), -float("inf"), tl.float32)
+    row_sum = tl.zeros((ROWS,), tl.float32)
+    # The logits' mean under the smoothed target, in parts that are added up once, at the end.
+    expected = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, VOCABULARY, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        real = columns < VOCABULARY
+        tile = tl.load(starts + columns, counts[:, None] & (columns < STRIDE), other=0.0)
+        tile = tile.to(tl.float32)
+        share = _target_share(columns, target, smoothing, VOCABULARY)
+        expected += tl.where(real & (share > 0), share * tile, 0.0)  # 0 * -inf would be NaN
+        tile = tl.where(real, tile, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(tile, 1))
+        shift = tl.where(new_max == -float("inf"), 0.0, new_max)
+        row_sum *= tl.exp2((row_max - shift) * LOG2_E)
+        row_sum += tl.sum(tl.exp2((tile - shift[:, None]) * LOG2_E), 1)
+        row_max = new_max
+    loss = row_max - tl.sum(expected, 1) + tl.log(row_sum)
+    tl.store(losses + tokens, tl.where(counts, loss, 0.0), exists)
+
+    if DIFFERENTIATE:
+        scale = counts.to(tl.float32)
+        if grad_losses is not None:
+            scale = tl.load(grad_losses + tokens, counts, other=0.0)
+        inverse_sum = (1 / row_sum)[:, None]
+        for first in range(0, VOCABULARY, COLUMNS):
+            columns = first + tl.arange(0, COLUMNS)[None, :]
+            tile = tl.load(starts + columns, counts[:, None] & (columns < STRIDE), other=0.0)
+            predicted = tl.exp2((tile.to(tl.float32) - row_max[:, None]) * LOG2_E) * inverse_sum
+            grad = predicted - _target_share(columns, target, smoothing, VOCABULARY)
+            tl.store(starts + columns, grad * scale[:, None], exists[:, None] & (columns < STRIDE))
+
+
+@triton.jit
+def _target_share(
+    columns: tl.tensor, target: tl.tensor, smoothing: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    if smoothing is None:
+        share = tl.where(columns == target, 1.0, 0.0)
+    else:
+        spread = smoothing / VOCABULARY
+        share = tl.where(columns == target, 1 - smoothing + spread, spread)
+    return share
