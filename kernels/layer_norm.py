@@ -28,6 +28,7 @@ from fastattn.kernels.matrices import (
 
 # Backward holds four float32 values for each column. Past this width they overflow the registers.
 WIDEST_BACKWARD_TILE = 8192
+REGISTER_FILE = 65536
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Tiles:
     rows: int
     columns: int
     warps: int
-    resident_programs: int  # as many as give each multiprocessor 16 warps
+    registers: int  # a thread's allowance in backward
+    resident_programs: int  # how many the card then runs at once
 
 
 @cache
@@ -45,7 +47,9 @@ def choose_tiles(target: Card, width: int, backward: bool) -> Tiles:
     if backward and columns > WIDEST_BACKWARD_TILE:
         columns = 2048
     warps = min(max(columns // 512, 4), 16)
-    return Tiles(max(2048 // columns, 1), columns, warps, target.multiprocessors * 16 // warps)
+    registers = 168 if warps == 4 and target.family < 90 else 128
+    resident = target.multiprocessors * (REGISTER_FILE // (32 * warps * registers))
+    return Tiles(max(2048 // columns, 1), columns, warps, registers, resident)
 
 
 def forward(
@@ -133,7 +137,7 @@ def backward(
         row_count,
         SUMS_WEIGHT=grad_weight is not None,
         SUMS_BIAS=grad_bias is not None,
-        maxnreg=128,  # or fewer programs are resident than were counted on
+        maxnreg=tiles.registers,
         **shape,
     )
     if partials is not None:
