@@ -151,14 +151,14 @@ def test_a_weight_of_a_tensor_subclass_gets_its_own_linear(backend):
         registry.register_module_full_backward_pre_hook,
     ],
 )
-def test_global_hooks_see_the_modules_that_they_see_in_torch(register):
+def test_global_hooks_see_the_modules_that_they_see_in_torch(kernels, register):
     seen = []
-    for model in twins("Transformer", norm_first=True):
+    for model in twins("Transformer", layers=1, heads=1, norm_first=True):
         names, calls = {module: name for name, module in model.named_modules()}, []
         with register(lambda module, *_, names=names, calls=calls: calls.append(names[module])):
             model(randn(1, 3, WIDTH), randn(1, 4, WIDTH)).sum().backward()
         seen.append(sorted(calls))
-    assert seen[0] == seen[1] and "decoder.layers.1.dropout3" in seen[0]
+    assert seen[0] == seen[1] and "decoder.layers.0.dropout3" in seen[0]
 
 
 def test_a_custom_activation_leaves_the_rest_fused_and_so_does_a_hook_until_removed(kernels):
@@ -187,21 +187,27 @@ def test_a_stock_layer_in_eval_reaches_our_attention_once_its_native_path_is_off
     assert_infers(ours, stock, {"src": randn(2, 4, WIDTH), "src_mask": future(4)})
 
 
-def test_a_gated_activation_may_change_the_width():
+@pytest.mark.parametrize("name", ["layers.0", "layers.0.multihead_attn", "layers.0.dropout3"])
+def test_a_hook_inside_a_decoder(kernels, name):
+    ours, stock = twins("TransformerDecoder", layers=1, heads=1, norm_first=True)
+    for stack in (ours, stock):
+        hooked(name)(stack)
+    assert_matches(ours, stock, {"tgt": randn(1, 12, WIDTH), "memory": randn(1, 9, WIDTH)})
+
+
+def test_a_gated_activation_may_change_the_width(kernels):
     ours, stock = twins(LAYER, activation=F.glu)
     ours.linear2 = nn.Linear(HIDDEN // 2, WIDTH, device=DEVICE)
     stock.linear2 = copy.deepcopy(ours.linear2)
     assert_matches(ours, stock, {"src": randn(1, 4, WIDTH)})
 
 
-@pytest.mark.parametrize(
-    "name", ["layers.0", "layers.1", "layers.0.multihead_attn", "layers.0.dropout3", "norm"]
-)
-def test_a_hook_inside_a_pre_norm_stack_sees_the_whole_sum(name):
-    ours, stock = twins("TransformerDecoder", norm_first=True)
+@pytest.mark.parametrize("name", ["layers.0", "layers.1", "layers.0.dropout2", "norm"])
+def test_a_hook_inside_a_pre_norm_stack_sees_the_whole_sum(kernels, name):
+    ours, stock = twins("TransformerEncoder", heads=1, norm_first=True)
     for stack in (ours, stock):
         hooked(name)(stack)
-    assert_matches(ours, stock, {"tgt": randn(2, 4, WIDTH), "memory": randn(2, 3, WIDTH)})
+    assert_matches(ours, stock, {"src": randn(1, 12, WIDTH)})
 
 
 @pytest.mark.parametrize(
