@@ -107,7 +107,8 @@ class _Final(torch.autograd.Function):
     def backward(ctx: Any, *_: Tensor) -> None:
         raise RuntimeError(
             f"fastattn's {ctx.op} kernels have no double backward: "
-            "run the forward pass under fastattn.use_backend('reference')"
+            "run the forward pass under fastattn.use_backend('reference'), and attention also "
+            "under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"
         )
 
 

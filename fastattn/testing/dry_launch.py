@@ -23,8 +23,8 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import Any
 from unittest import mock
 
@@ -59,8 +59,14 @@ class Kernel:
     shared: int
     registers: int
     stack: int  # bytes a thread; anything above 0 is spills or a local array
-    code: list[tuple[int, str, str]]  # address, opcode, operands
+    cubin: bytes = field(repr=False)
     launches: int = 0
+
+    @cached_property
+    def code(self) -> list[tuple[int, str, str]]:
+        """Each instruction's address, opcode and operands. Disassembling is slow, so it waits."""
+        listing = INSTRUCTION.findall(_cuobjdump(self.cubin, "--dump-sass"))
+        return [(int(address, 16), opcode, operands) for address, opcode, operands in listing]
 
     def count(self, prefix: str) -> int:
         return sum(opcode.startswith(prefix) for _, opcode, _ in self.code)
@@ -136,9 +142,7 @@ class DryDriver:
 
     def load_binary(self, name: str, cubin: bytes, shared: int, device: int) -> tuple[Any, ...]:
         usage = dict(re.findall(r"(REG|STACK):(\d+)", _cuobjdump(cubin, "--dump-resource-usage")))
-        listing = INSTRUCTION.findall(_cuobjdump(cubin, "--dump-sass"))
-        code = [(int(address, 16), opcode, operands) for address, opcode, operands in listing]
-        kernel = Kernel(name, self._warps, shared, int(usage["REG"]), int(usage["STACK"]), code)
+        kernel = Kernel(name, self._warps, shared, int(usage["REG"]), int(usage["STACK"]), cubin)
         self.kernels.append(kernel)
         return kernel, kernel, kernel.registers, kernel.stack // 4, 1024
 
