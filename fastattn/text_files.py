@@ -28,9 +28,10 @@ _ARCHIVES = {
 def read_lines(path: str | PathLike[str]) -> list[str]:
     """The lines of a UTF-8, UTF-16 or UTF-32 file, which may be gzipped, in Unicode's NFC.
 
-    Line `i` of a source file stays line `i`, beside its translation: blank lines are kept, and
-    tabs, form feeds and Unicode's line separators end no line. Raises OSError if the file can't be
-    opened, and ValueError, naming the file, if it isn't such text.
+    Line `i` of a source file stays line `i`, beside its translation: a blank line is kept, as "",
+    and Unicode's line separators end no line. Like tabs and any other run of white space, they
+    become one space, or none at a line's ends. Raises OSError if the file can't be opened, and
+    ValueError, naming the file, if it isn't such text.
     """
     data = _unpacked(Path(path).read_bytes(), path)
     encoding = _encoding(data)
@@ -49,7 +50,7 @@ def read_lines(path: str | PathLike[str]) -> list[str]:
     # DOS ends a file with Ctrl-Z, and files that were joined bring a byte-order mark each.
     text = unicodedata.normalize("NFC", text).removesuffix("\x1a")
     lines = [line.lstrip("\ufeff") for line in _split(text)]
-    return lines if lines[-1] else lines[:-1]
+    return [" ".join(line.split()) for line in (lines if lines[-1] else lines[:-1])]
 
 
 def _unpacked(data: bytes, path: str | PathLike[str]) -> bytes:
@@ -60,7 +61,7 @@ def _unpacked(data: bytes, path: str | PathLike[str]) -> bytes:
             raise ValueError(f"{path}: the gzip data is damaged or cut short ({error})") from None
     for kind, signature in _ARCHIVES.items():
         if re.match(signature, data):
-            raise ValueError(f"{path} is a {kind} archive: unpack it, and pass the text inside")
+            raise ValueError(f"{path} is an archive ({kind}): unpack it, and pass the text inside")
     return data
 
 

@@ -40,7 +40,7 @@ def all_cases(device: str) -> dict[str, Case]:
         [
             *_attention_tile_cases(device),
             *_attention_feature_cases(device),
-            *_decoding_cases(),
+            *_decoding_cases(device),
             *_feed_forward_cases(),
             *_layer_norm_cases(),
         ]
@@ -82,12 +82,13 @@ def _attention_feature_cases(device: str) -> Cases:
     yield "attention bf16 d64 packed causal dropout", partial(_run_packed, [long, 0, 1, 40])
 
 
-def _decoding_cases() -> Cases:
+def _decoding_cases(device: str) -> Cases:
+    keys = 2100 if device == "cuda" else 530  # enough to be split among programs
     for dtype, dim in product((BF16, FP32), HEAD_DIMS):
         # Four heads share a tile, so one query takes the short tile and five take the tall one.
         sizes = {tiles.for_decoding(dim, dtype.itemsize, 4 * n): n for n in (5, 1)}
         for queries in sizes.values():
-            yield _attention("decoding causal grouped", dtype, dim, queries, 530)
+            yield _attention("decoding causal grouped", dtype, dim, queries, keys)
 
 
 def _feed_forward_cases() -> Cases:
@@ -119,9 +120,11 @@ def _long(device: str, dtype: torch.dtype) -> int:
     return 648 if device == "cuda" else 40 if dtype == FP32 else 136
 
 
-def _attention(features: str, dtype: torch.dtype, dim: int, *lengths: int) -> tuple[str, Case]:
-    name = f"attention {DTYPE_NAMES[dtype]} d{dim} {lengths[0]}x{lengths[1]} {features}"
-    return name, partial(_run_attention, features.split(), dtype, dim, *lengths)
+def _attention(
+    features: str, dtype: torch.dtype, dim: int, queries: int, keys: int
+) -> tuple[str, Case]:
+    name = f"attention {DTYPE_NAMES[dtype]} d{dim} {queries}x{keys} {features}"
+    return name, partial(_run_attention, features.split(), dtype, dim, queries, keys)
 
 
 def _run_attention(

@@ -175,7 +175,7 @@ def _models(
     with torch.no_grad():  # a fresh model's zeros and ones would hide a bias or a gain left out
         for parameter in stock.parameters():
             if parameter.dim() == 1:
-                parameter += 0.05 * torch.randn_like(parameter)
+                parameter.add_(torch.randn_like(parameter), alpha=0.05)
     ours.load_state_dict(stock.state_dict())
     dtype = getattr(torch, options.dtype)
     return stock.to(device, dtype), ours.to(device, dtype)

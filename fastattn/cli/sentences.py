@@ -40,7 +40,7 @@ def read(path: str | None) -> list[str]:
     if path is None:
         return list(BUILT_IN)
     try:
-        sentences = [line for line in read_lines(path) if line.strip()]
+        sentences = [line for line in read_lines(path) if line]
     except OSError as error:
         raise UsageError(f"can't read {path}: {error.strerror}") from None
     except ValueError as error:

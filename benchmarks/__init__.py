@@ -1,0 +1,1 @@
+"""Benchmarks beside stock PyTorch. Run them with `pytest benchmarks`."""

@@ -1,0 +1,99 @@
+"""Orders the benchmarks, and writes their results as they come."""
+
+import json
+import subprocess
+from datetime import datetime, timezone
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.harness import MACHINE
+from fastattn.testing import timing
+from fastattn.testing.machine import describe
+
+ROW = pytest.StashKey[dict]()
+_rows: list[dict] = []
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("fastattn")
+    group.addoption(
+        "--results",
+        type=Path,
+        metavar="FILE",
+        help="JSON for benchmarks/summary.py, rewritten after each benchmark",
+    )
+    group.addoption(
+        "--compile-only",
+        action="store_true",
+        help="fill Triton's and Inductor's caches and time nothing; meant for use with -n",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    def urgency(item):
+        entry = getattr(getattr(item, "callspec", None), "params", {})
+        if "workload" not in entry or "contender" not in entry:
+            return ()
+        if config.getoption("compile_only"):  # the compiled layer takes longest, so it starts first
+            return (not entry["workload"].headline,)
+        return entry["workload"].urgency(entry["contender"])
+
+    items.sort(key=urgency)
+
+
+def pytest_benchmark_update_machine_info(machine_info):
+    machine_info.update(_machine())
+
+
+@pytest.fixture
+def row(request, workload, contender):
+    """This benchmark's entry in the results."""
+    entry = {"workload": workload.name, "contender": contender, "targets": workload.targets}
+    request.node.stash[ROW] = entry
+    yield entry
+    if MACHINE.on_gpu and request.config.getoption("compile_only"):
+        torch.cuda.empty_cache()  # the other workers share the card
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    path = item.config.getoption("results")
+    if call.when == "call" and path is not None and ROW in item.stash:
+        entry = item.stash[ROW] | {"outcome": report.outcome}
+        if call.excinfo is not None:
+            entry["reason"] = str(call.excinfo.value).strip().partition("\n")[0][:300]
+        _rows.append(entry)
+        # pytest-benchmark writes its own file at the end, which a run that is killed never reaches.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(".draft")
+        draft.write_text(json.dumps({"machine": _machine(), "rows": _rows}, indent=1) + "\n")
+        draft.replace(path)
+    return report
+
+
+@cache
+def _machine():
+    facts = describe(MACHINE)
+    facts["date"] = datetime.now(timezone.utc).date().isoformat()
+    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+    try:
+        facts["commit"] = subprocess.check_output(command, stderr=subprocess.PIPE).decode().strip()
+    except (OSError, subprocess.CalledProcessError):
+        facts["commit"] = "unknown"
+    return facts | (_ceilings() if MACHINE.on_gpu else {})
+
+
+def _ceilings(side=8192):
+    """What this card makes of a large copy, reads and writes together, and of a large product."""
+    source = torch.randn(4 * side, side, device=MACHINE.device, dtype=torch.bfloat16)
+    target, square = torch.empty_like(source), source[:side]
+    copy = timing.measure(lambda: target.copy_(source))
+    product = timing.measure(lambda: square @ square.mT)
+    return {
+        "copy_gb_s": 2 * source.nbytes / copy.gpu / 1e9,
+        "product_tflop_s": 2 * side**3 / product.gpu / 1e12,
+    }

@@ -1,0 +1,206 @@
+"""Turns workloads into pytest-benchmark tests, one for each contender.
+
+    def build():
+        return Problem({"x": random(size(25_000, 8), 512)}, flops=..., dropout_p=0.1)
+
+    contenders = {OURS: calling(our_function), STOCK: calling(stock_function)}
+    test_operation = suite(Workload("operation", build, contenders, targets={STOCK: 1.5}))
+
+A contender takes the problem's inputs and `dropout_p`, does whatever a user would do only once, and
+returns the function to time. Inputs that require a gradient make that a forward and backward pass.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, chain
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+import fastattn
+from benchmarks.summary import BEST, OURS, STOCK
+from fastattn.testing import timing
+from fastattn.testing.accuracy import judge
+from fastattn.testing.machine import prepare
+
+MACHINE = prepare()
+DEVICE = MACHINE.device
+COMPILED, FLEX = "compiled", "flex"
+
+Contender = Callable[..., Callable[[], Any]]
+Results = dict[str, Tensor]  # outputs and gradients, by name
+
+
+@dataclass(frozen=True)
+class Problem:
+    inputs: dict[str, Any]
+    flops: int = 0  # of the forward and backward products, on what the masks leave
+    bytes: int = 0  # the fewest that any implementation must move
+    dropout_p: float = 0.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    build: Callable[[], Problem]
+    contenders: dict[str, Contender]
+    targets: dict[str, float] = field(default_factory=dict)  # over a contender, BEST or COPY
+    headline: bool = False
+
+    def urgency(self, contender: str) -> tuple[int, bool, bool]:
+        """Lowest first, so that a run that is cut off has what matters most."""
+        if self.targets and (contender in (OURS, STOCK, *self.targets) or BEST in self.targets):
+            rank = 0
+        else:
+            rank = 1 if contender in (OURS, STOCK) else 2
+        return rank, contender == COMPILED, not self.headline
+
+
+def size(on_gpu: Any, in_rehearsal: Any) -> Any:
+    return on_gpu if MACHINE.on_gpu else in_rehearsal
+
+
+def random(*shape: int, scale: float = 1.0, grad: bool = True) -> Tensor:
+    return (torch.randn(shape, device=DEVICE) * scale).bfloat16().requires_grad_(grad)
+
+
+def right_padding(batch: int, length: int, shortest: int) -> Tensor:
+    """A key padding mask, with lengths spread evenly from `length` down to `shortest`."""
+    lengths = torch.linspace(length, shortest, batch, device=DEVICE).round()
+    return torch.arange(length, device=DEVICE) >= lengths[:, None]
+
+
+def calling(function: Callable[..., Any]) -> Contender:
+    """The contender that has nothing to prepare."""
+    return lambda **inputs: partial(function, **inputs)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A rehearsal traces the function and generates no code."""
+    torch.compiler.reset()  # past a few shapes, a function silently runs uncompiled
+    return torch.compile(function, dynamic=False, backend=size("inductor", "eager"))
+
+
+def suite(*workloads: Workload) -> Callable[..., None]:
+    entries = [(workload, name) for workload in workloads for name in workload.contenders]
+    ids = [f"{workload.name}-{name}" for workload, name in entries]
+
+    @pytest.mark.benchmark(timer=_replay)
+    @pytest.mark.parametrize(("workload", "contender"), entries, ids=ids)
+    def test(request: pytest.FixtureRequest, row: dict, workload: Workload, contender: str) -> None:
+        torch.manual_seed(0)
+        with fastattn.use_backend("triton" if MACHINE.interprets else "auto"):
+            if request.config.getoption("compile_only"):
+                _compile(workload, contender)
+            elif (measured := _run(workload, contender, row)) is not None:
+                _report(request.getfixturevalue("benchmark"), workload, measured, row)
+
+    return test
+
+
+def _compile(workload: Workload, contender: str) -> None:
+    if contender not in (OURS, COMPILED, FLEX):
+        pytest.skip("leaves nothing in a cache")
+    problem = workload.build()
+    for dropout_p in {problem.dropout_p, 0.0}:
+        _prepare(workload, contender, problem.inputs, dropout_p)
+
+
+def _run(workload: Workload, contender: str, row: dict) -> timing.Timing | None:
+    """Check the contender, then time it if there is a GPU, and write the figures in `row`."""
+    problem = workload.build()
+    with fastattn.explain() as choices:
+        step, results = _prepare(workload, contender, problem.inputs, 0.0)
+    _check(workload, results, problem.inputs)
+    if problem.dropout_p:
+        with fastattn.explain() as choices:
+            step, _ = _prepare(workload, contender, problem.inputs, problem.dropout_p)
+    row["shapes"] = {n: list(t.shape) for n, t in problem.inputs.items() if isinstance(t, Tensor)}
+    row["dropout_p"] = problem.dropout_p
+    if contender == OURS:
+        row["backends"] = sorted({choice.backend for choice in choices})
+    if not MACHINE.on_gpu:
+        return None
+    measured = timing.measure(step)
+    quantiles = torch.tensor(measured.gpu_samples).quantile(torch.tensor([0.1, 0.9])) * 1000
+    row["wall_ms"], row["gpu_ms"] = measured.wall * 1000, measured.gpu * 1000
+    row["gpu_ms_p10"], row["gpu_ms_p90"] = quantiles.tolist()
+    row["peak_mb"] = measured.peak_bytes / 1e6
+    if problem.flops:
+        row["tflop_s"] = problem.flops / measured.gpu / 1e12
+    if problem.bytes:
+        row["gb_s"] = problem.bytes / measured.gpu / 1e9
+    return measured
+
+
+def _check(workload: Workload, results: Results, inputs: dict[str, Any]) -> None:
+    """The accuracy rule with dropout off. At these sizes float32 stands in for float64."""
+    wide = {name: _in_float32(value) for name, value in inputs.items()}
+    with fastattn.use_backend("reference"):
+        plain, exact = (_prepare(workload, OURS, each, 0.0)[1] for each in (inputs, wide))
+    verdicts = [judge(name, results[name], plain[name], exact[name]) for name in results]
+    if failures := [str(verdict) for verdict in verdicts if not verdict.ok]:
+        pytest.fail(f"disagrees with the reference: {'; '.join(failures)}", pytrace=False)
+
+
+def _prepare(
+    workload: Workload, contender: str, inputs: dict[str, Any], dropout_p: float
+) -> tuple[Callable[[], Results], Results]:
+    """A function that runs the contender once, and what its first call returns."""
+    leaves = {name: t for name, t in inputs.items() if getattr(t, "requires_grad", False)}
+    tensors, names = list(leaves.values()), [f"{name} gradient" for name in leaves]
+    incoming: list[Tensor] = []
+
+    def step() -> Results:
+        outputs = forward()
+        outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
+        results = {f"output {i}": output for i, output in enumerate(outputs)}
+        # The CPU's FlexAttention has no backward to rehearse.
+        if leaves and (MACHINE.on_gpu or contender != FLEX):
+            if not incoming:
+                incoming.extend(_incoming(outputs))
+            results.update(zip(names, torch.autograd.grad(outputs, tensors, incoming), strict=True))
+        return results
+
+    try:
+        forward = workload.contenders[contender](**inputs, dropout_p=dropout_p)
+        return step, step()
+    except RuntimeError as error:  # no kernel for this call, or no memory
+        if contender in (OURS, STOCK):
+            raise
+        pytest.skip(str(error).strip().partition("\n")[0][:200])
+
+
+def _incoming(outputs: tuple[Tensor, ...]) -> list[Tensor]:
+    """The same values for every contender, each laid out as that contender's output."""
+    generator = torch.Generator(DEVICE).manual_seed(1)
+    values = (torch.randn(t.shape, generator=generator, device=DEVICE).bfloat16() for t in outputs)
+    return [torch.empty_like(t).copy_(v) for t, v in zip(outputs, values, strict=True)]
+
+
+def _in_float32(value: Any) -> Any:
+    if isinstance(value, torch.nn.Parameter):
+        return torch.nn.Parameter(value.detach().float())
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.detach().float().requires_grad_(value.requires_grad)
+    return value
+
+
+# pytest-benchmark reads a host clock around each round, which would time the launches and not the
+# GPU. Its clock is therefore this list: the starts and ends of rounds that CUDA events have timed.
+_readings: list[float] = []
+
+
+def _replay() -> float:
+    return _readings.pop(0)
+
+
+def _report(benchmark: Any, workload: Workload, measured: timing.Timing, row: dict) -> None:
+    _readings[:] = accumulate(chain.from_iterable((0.0, each) for each in measured.gpu_samples))
+    benchmark.group = workload.name
+    benchmark.params = {"workload": workload.name, "contender": row["contender"]}
+    benchmark.extra_info.update(row)
+    benchmark.pedantic(lambda: None, rounds=len(measured.gpu_samples))

@@ -1,0 +1,236 @@
+"""`fastattn compare` and `fastattn check`, at small sizes."""
+
+import gzip
+import os
+import re
+import subprocess
+import sys
+from itertools import product
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import torch
+
+import fastattn
+from fastattn import backend
+from fastattn.cli import agreement, cases, check, compare, main, sentences
+from fastattn.cli.translator import Translator
+from fastattn.kernels import feed_forward, layer_norm
+from fastattn.kernels.attention import tiles
+from fastattn.kernels.device import Card, card
+from fastattn.testing.machine import Machine
+from tests import fake_gpu
+from tests.helpers import ARCHITECTURES, DEVICE
+
+ROOT = Path(__file__).parents[1]
+TINY = "compare --layers 1 --width 32 --heads 1 --feed-forward 48 --batch 2".split()
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """The exit status, and what was printed."""
+    monkeypatch.setenv("COLUMNS", "120")
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def figures(label, output):
+    row = re.search(f"^ {label}  (.*)", output, re.MULTILINE)[1]
+    return [float(number.replace(",", "")) for number in re.findall(r"[\d,.]+", row)]
+
+
+def spoil_layer_norm_gradient(monkeypatch):
+    real = layer_norm.sum_columns
+
+    def spoiled(partials, *gradients):
+        real(partials * 1.001, *gradients)
+
+    monkeypatch.setattr(layer_norm, "sum_columns", spoiled)
+
+
+def test_compare_in_a_fresh_process(tmp_path):
+    text = tmp_path / "[val].gz"
+    text.write_bytes(
+        gzip.compress("\r\nDogs run.\r\n \r\nA small cat naps here\r\n".encode("utf-16"))
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "fastattn", *TINY, "--text", text]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"2 x 6 tokens, 17% padding, from {text}" in done.stdout
+    assert "The output and all 37 gradients agree" in done.stdout
+    stock, ours, _ = figures("launches", done.stdout)
+    assert ours < stock
+    assert ("interpreter" in done.stdout) == (DEVICE.type == "cpu")
+    assert ("step time" in done.stdout) == (DEVICE.type == "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_compare_at_full_size(run, dtype):
+    status, output = run("compare", "--dtype", dtype, "--batch", 128)
+    assert status == 0, output
+    assert figures("peak memory, above the weights", output)[2] > 1
+
+
+def test_compare_reports_a_gradient_off_by_a_thousandth(run, kernels, monkeypatch):
+    spoil_layer_norm_gradient(monkeypatch)
+    status, output = run(*TINY, "--dtype", "float32")
+    assert status == 1
+    assert re.search("LayerNorm gradients.*FAIL", output)
+    assert re.search("feed-forward gradients.*ok", output)
+
+
+def test_compare_without_triton(run, monkeypatch):
+    monkeypatch.setattr(backend, "HAS_TRITON", False)
+    with fastattn.explain() as choices:
+        status, output = run(*TINY)
+    assert status == 0
+    assert "No kernel runs, because Triton is not installed" in output
+    assert "launches" not in output
+    assert {choice.backend for choice in choices} == {"reference"}
+    assert run("check")[0] == 2
+
+
+def test_compare_prints_a_gpus_figures(run, monkeypatch):
+    class PlayedGpu(Machine):
+        on_gpu = True
+
+    fake_gpu.install(monkeypatch)
+    monkeypatch.setattr(compare, "prepare", lambda: PlayedGpu("cpu"))
+    monkeypatch.setattr(compare, "describe", lambda machine: {"gpu": "played"})
+    status, output = run(*TINY, "--batch", 70)
+    assert status == 0, output
+    assert "bfloat16" in output and "judged on the first 64" in output
+    assert len(figures("step time", output)) == 3
+    assert figures("peak memory, above the weights", output) == [3.0, 3.0, 1.0]
+
+
+def translators():
+    shape = {"d_model": 32, "nhead": 1, "dim_feedforward": 48, "batch_first": True}
+    shape |= {"num_encoder_layers": 1, "num_decoder_layers": 1}
+    batch = sentences.make_batch(sentences.read(None), 2, 24, DEVICE.type)
+    ours, stock = (
+        Translator(library.Transformer(**shape), batch.vocabulary).to(DEVICE)
+        for library in (fastattn.nn, torch.nn)
+    )
+    ours.load_state_dict(stock.state_dict())
+    return ours, stock, batch
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+@pytest.mark.parametrize(("distance", "agrees"), [(1e-12, True), (0.1, False)])
+def test_a_relu_may_differ_only_within_rounding_of_zero(kernels, distance, agrees):
+    ours, stock, batch = translators()
+    with torch.no_grad():
+        for model, sign in ((ours, 1), (stock, -1)):
+            model.layers()[0].linear1.weight[0] = 0
+            model.layers()[0].linear1.bias[0] = sign * distance
+    assert all(each.ours.ok for each in agreement.measure(ours, stock, batch)) == agrees
+
+
+@pytest.mark.interpreter
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+def test_counts_are_those_of_a_step_that_computes(kernels):
+    ours, _, batch = translators()
+    with compare.count_work.count() as cost:
+        ours.step(batch)
+    assert compare._count(ours, batch) == (cost.launches.total(), cost.saved_bytes)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "required"),
+        ("compare --batch 0", "--batch: must be a whole number from 1, got '0'"),
+        ("compare --layers two", "--layers: must be a whole number"),
+        ("compare --dropout nan", "--dropout: must be at least 0 and below 1"),
+        ("compare --dtype int8", "invalid choice"),
+        ("compare --heads 7", "--heads must divide --width, got 7 and 512"),
+        ("compare --width 8", "--width must be at least 16"),
+        ("compare --width 2048 --heads 1", "heads up to 1024 wide"),
+        ("compare --max-length 1", "--max-length must be at least 2"),
+        ("compare --text absent.txt", "can't read absent.txt: No such file"),
+        ("compare --text .", "can't read .: Is a directory"),
+        ("compare --text blank.txt", "blank.txt holds no text"),
+        ("compare --text latin.txt", "latin.txt, line 2: byte 0xe9 is not valid UTF-8"),
+        ("check --only convolution", "no case has the words 'convolution'"),
+    ],
+)
+def test_bad_flags_and_files(run, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    Path("blank.txt").write_text("\n \t\n")
+    Path("latin.txt").write_bytes(b"tea\ncaf\xe9 au lait\n")
+    status, output = run(*arguments.split())
+    assert status == 2
+    assert message in output
+
+
+def test_version(run):
+    assert run("--version") == (0, f"fastattn {fastattn.__version__}\n")
+
+
+def test_check_passes(run):
+    only = ("d64 25x25 causal", "feed_forward bf16 relu large", "add_layer_norm mixed")
+    status, output = run("check", "--jobs=1", *(f"--only={words}" for words in only))
+    assert status == 0, output
+    assert "3 of 3 cases passed" in output
+    assert re.search(f"torch +{re.escape(torch.__version__)}", output)
+    for kernel in ("attention_grad_key_value", "feed_forward_backward", "layer_norm_backward"):
+        assert figures(kernel, output) == [1, 0]
+
+
+def test_check_reports_a_mismatch_and_a_crash_and_goes_on(run, monkeypatch):
+    spoil_layer_norm_gradient(monkeypatch)
+    monkeypatch.setattr(feed_forward, "backward", lambda *_, **__: 1 / 0)
+    status, output = run("check", "--jobs=1", "--only=fp32 w64", "--only=fp32 gelu small")
+    assert status == 1
+    assert re.search(r"FAIL +feed_forward fp32 gelu small(.|\n)*ZeroDivisionError", output)
+    assert re.search(r"FAIL +add_layer_norm fp32 w64 *\n +weight gradient: error 0\.001", output)
+    assert "2 of 2 cases FAILED" in output
+
+
+class EndsItsProcess(str):
+    def __reduce__(self):
+        return os._exit, (1,)
+
+
+def test_a_worker_that_dies_is_replaced():
+    name = "add_layer_norm bf16 w512"
+    died, after = check._in_workers([EndsItsProcess("fatal"), name], jobs=1)
+    assert (died.ok, died.crash) == (False, "its process died")
+    assert after.ok and after.name == name and "layer_norm_backward" in after.kernels
+
+
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_check_takes_every_tile_setting_of_attention(monkeypatch, family):
+    monkeypatch.setattr(cases, "card", lambda device: Card(family, 100))
+    taken = set()
+    for _, case in cases._attention_tile_cases("cpu"):
+        features, dtype, dim, queries, keys = case.args
+        for kernel in get_args(tiles.Kernel):
+            if kernel != "scores" or "weights" in features:
+                shape = dim, dtype.itemsize, queries, keys, "bias" in features
+                taken.add((kernel, dim, dtype.itemsize, tiles.choose(kernel, family, *shape)))
+    lengths = (1, 32, 33, 64, 65, 128, 129, 5000)
+    for kernel, *shape in product(
+        get_args(tiles.Kernel), (64, 128, 256), (2, 4), lengths, lengths, (False, True)
+    ):
+        if kernel != "scores" or shape[-1]:
+            assert (kernel, *shape[:2], tiles.choose(kernel, family, *shape)) in taken
+
+
+def test_check_takes_every_tile_setting_of_layer_norm(run):
+    listed = [int(width) for width in re.findall(r"bf16 w(\d+)\n", run("check", "--list")[1])]
+    target = card(torch.empty(0, device=DEVICE).device)
+    for backward in (False, True):
+        taken = {layer_norm.choose_tiles(target, width, backward) for width in listed}
+        assert taken == {layer_norm.choose_tiles(target, 2**n, backward) for n in range(16)}

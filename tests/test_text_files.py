@@ -1,0 +1,92 @@
+"""Text files as editors, Windows and archives save them."""
+
+import bz2
+import gzip
+import io
+import lzma
+import tarfile
+import zipfile
+
+import pytest
+
+from fastattn.text_files import read_lines
+
+LINES = ["Ein Mädchen läuft.", "", "Zwei Hunde 🐕 spielen.", "", "Schluß"]
+TEXT = "\n".join(LINES) + "\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data):
+        (tmp_path / "val.de").write_bytes(data)
+        return read_lines(tmp_path / "val.de")
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_encodings(read, encoding, mark, pack):
+    assert read(pack((mark + TEXT).encode(encoding))) == LINES
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize("final", [False, True])
+def test_line_endings(read, ending, final):
+    assert read((ending.join(LINES) + ending * final).encode()) == LINES
+
+
+@pytest.mark.parametrize("inside", ["\u2028", "\u2029", "\x85", "\x0b", "\x0c", "\x1c", "\t"])
+def test_only_line_endings_end_a_line(read, inside):
+    assert read(f"one{inside}two\nthree\n".encode()) == ["one two", "three"]
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("", []),
+        ("\ufeff", []),
+        ("\n", [""]),
+        (" a \xa0b\t\n \t\n ", ["a b", "", ""]),
+        ("a\n\n", ["a", ""]),
+        ("a\rb\nc\r\nd\n", ["a b", "c", "d"]),
+        ("a\rb\rc\n", ["a", "b", "c"]),
+        ("\ufeffa\n\ufeffb\n", ["a", "b"]),
+        ("a\r\n\x1a", ["a"]),
+        ("Ma\u0308dchen", ["Mädchen"]),
+    ],
+)
+def test_edges(read, text, lines):
+    assert read(text.encode()) == lines
+
+
+def archived(kind):
+    buffer = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(buffer, "w") as archive:
+            archive.writestr("val.de", TEXT)
+    else:
+        with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+            archive.addfile(tarfile.TarInfo("val.de"))
+    return buffer.getvalue()
+
+
+BAD_FILES = {
+    r", line 3: byte 0xe4 is not valid UTF-8 .*Windows-1252": "a\r\n\r\nMädchen".encode("cp1252"),
+    r", line 2: byte 0x62 is not valid UTF-16-LE \(truncated": "\ufeffa\nb".encode("utf-16-le")[
+        :-1
+    ],
+    ", line 2: a NUL byte": b"some words\nand then \0 more",
+    ": the gzip data is damaged or cut short": gzip.compress(TEXT.encode())[:-9],
+    r" is an archive \(bzip2": bz2.compress(TEXT.encode()),
+    r" is an archive \(xz": lzma.compress(TEXT.encode()),
+    r" is an archive \(zip": archived("zip"),
+    r" is an archive \(tar": archived("tar"),
+}
+
+
+@pytest.mark.parametrize("message", BAD_FILES)
+def test_errors_name_the_file_and_the_cause(read, message):
+    with pytest.raises(ValueError, match=r"val\.de" + message):
+        read(BAD_FILES[message])
