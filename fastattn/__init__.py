@@ -1,6 +1,6 @@
 """Fused Triton kernels for attention models, as functions and drop-in `torch.nn` layers."""
 
-from fastattn import functional, nn
+from fastattn import functional, models, nn
 from fastattn.backend import explain, use_backend
 from fastattn.functional import (
     add_layer_norm,
@@ -23,6 +23,7 @@ __all__ = [
     "feed_forward",
     "functional",
     "linear_cross_entropy",
+    "models",
     "nn",
     "plot_attention",
     "scaled_dot_product_attention",

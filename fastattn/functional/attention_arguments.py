@@ -64,6 +64,10 @@ def check_options(
     if sinks is not None:
         check_same_float_dtype(sinks=sinks)
         check_shape("sinks", sinks, (heads,), "(query heads,)")
+    check_window(window)
+
+
+def check_window(window: Window | None) -> None:
     if window is not None:
         if not isinstance(window, (tuple, list)) or len(window) != 2:
             raise TypeError(f"window must be a pair (left, right), got {window!r}")

@@ -1,5 +1,7 @@
 """Drop-in replacements for `torch.nn`'s attention and Transformer modules."""
 
+from fastattn.nn.cache import KeyValueCache
+from fastattn.nn.cached_decoder import CachedDecoder
 from fastattn.nn.layers import TransformerDecoderLayer, TransformerEncoderLayer
 from fastattn.nn.memory import AttentionMemory
 from fastattn.nn.multihead import MultiheadAttention
@@ -9,6 +11,8 @@ from fastattn.nn.stacks import Transformer, TransformerDecoder, TransformerEncod
 __all__ = [
     "AttentionMemory",
     "BahdanauAttention",
+    "CachedDecoder",
+    "KeyValueCache",
     "LuongAttention",
     "MultiheadAttention",
     "Transformer",

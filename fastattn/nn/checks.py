@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.functional.arguments import autocast_dtype
+from fastattn.functional.attention_arguments import check_count
 from fastattn.nn.masks import Masks
 
 
@@ -27,6 +28,13 @@ MEMORY = Names("tgt", "memory", "memory", "memory_mask", "memory_key_padding_mas
 def check_is_tensor(name: str, value: Tensor) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def check_positive(**counts: int) -> None:
+    for name, count in counts.items():
+        check_count(name, count)
+        if count == 0:
+            raise ValueError(f"{name} must be 1 or more, got 0")
 
 
 def check_sequences(name: str, tensor: Tensor, width: int) -> None:

@@ -20,10 +20,11 @@ from fastattn.nn.checks import (
     check_shapes,
 )
 from fastattn.nn.masks import Masks, as_floats, spelled_out
-from fastattn.nn.multihead import MultiheadAttention, attend
+from fastattn.nn.multihead import MultiheadAttention, attend, set_window
 from fastattn.nn.nested import nest_like, unnest_keys
 from fastattn.nn.plain import activation_name, dropout_rate, inherits, is_plain, worth_fusing
 from fastattn.nn.residual import Stream, normalize, total
+from fastattn.reference.attention import Window
 
 ATTENTIONS = (MultiheadAttention, nn.MultiheadAttention)
 
@@ -31,7 +32,10 @@ Branch = tuple[Tensor, nn.Module | None]  # a block's output, and the dropout th
 
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
-    """`torch.nn.TransformerEncoderLayer` on the fused kernels: same arguments, same weights."""
+    """`torch.nn.TransformerEncoderLayer` on the fused kernels: same arguments, same weights.
+
+    `window` goes to the self-attention: see `MultiheadAttention`.
+    """
 
     def __init__(
         self,
@@ -46,12 +50,15 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        window: Window | None = None,
     ) -> None:
         super().__init__(
             d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first,
             norm_first, bias, device, dtype,
         )  # fmt: skip
         self.self_attn.__class__ = MultiheadAttention
+        set_window(self.self_attn, window)
 
     def forward(
         self,
@@ -70,7 +77,10 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
 
 
 class TransformerDecoderLayer(nn.TransformerDecoderLayer):
-    """`torch.nn.TransformerDecoderLayer` on the fused kernels: same arguments, same weights."""
+    """`torch.nn.TransformerDecoderLayer` on the fused kernels: same arguments, same weights.
+
+    `window` goes to the self-attention: see `MultiheadAttention`.
+    """
 
     def __init__(
         self,
@@ -85,12 +95,15 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        window: Window | None = None,
     ) -> None:
         super().__init__(
             d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first,
             norm_first, bias, device, dtype,
         )  # fmt: skip
         self.self_attn.__class__ = self.multihead_attn.__class__ = MultiheadAttention
+        set_window(self.self_attn, window)
 
     def forward(
         self,

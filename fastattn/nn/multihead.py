@@ -1,15 +1,19 @@
 """`MultiheadAttention`: one projection, one attention kernel, and only views between them."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import reaches_kernels
 from fastattn.functional.attention import stacked_attention
+from fastattn.functional.attention_arguments import check_window
 from fastattn.nn import native
 from fastattn.nn.checks import MULTIHEAD, check_input, check_shapes
 from fastattn.nn.masks import Masks
 from fastattn.nn.nested import nest_like, unnest, unnest_keys
+from fastattn.reference.attention import Window
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -17,7 +21,34 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     Weights are returned by default, as torch does: pass `need_weights=False` if you don't use them.
     `is_causal=True` needs no `attn_mask`, and doesn't read one.
+
+    With `window=(left, right)`, query `i` sees keys `i - left` to `i + right`, and the kernel skips
+    the tiles outside. None on a side is unbounded.
     """
+
+    window: Window | None = None  # also that of a stock module which has become one of ours
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        window: Window | None = None,
+    ) -> None:
+        super().__init__(
+            embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim,
+            batch_first, device, dtype,
+        )  # fmt: skip
+        set_window(self, window)
 
     def forward(
         self,
@@ -42,6 +73,15 @@ class MultiheadAttention(nn.MultiheadAttention):
             )
         check_shapes(self, query, key, value, masks, MULTIHEAD)
         return attend(self, query, key, value, masks, need_weights, average_attn_weights)
+
+
+def set_window(module: Any, window: Window | None) -> None:
+    if window is None:
+        return
+    check_window(window)
+    if module.bias_k is not None or module.add_zero_attn:
+        raise ValueError("window can't go with add_bias_kv or add_zero_attn: use one or the other")
+    module.window = tuple(window)
 
 
 def attend(
@@ -81,6 +121,7 @@ def attend(
         keys,
         values,
         causal=masks.causal,
+        window=getattr(module, "window", None),
         diagonal=extra,
         key_padding_mask=padding,
         attend_mask=~dense if dense is not None and is_bool else None,

@@ -79,6 +79,7 @@ def _attention_arguments(module: Any) -> tuple | None:
         not module.batch_first
         or module.num_heads % 2
         or module.add_zero_attn
+        or getattr(module, "window", None) is not None
         or module.bias_k is not None
         or (module.training and module.dropout > 0)
     ):

@@ -1,0 +1,173 @@
+"""What the encoder-decoder models share: the embedding, the loss and `generate`."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastattn.functional.arguments import check_number, check_probability
+from fastattn.functional.cross_entropy import linear_cross_entropy
+from fastattn.models.checks import check_choice, check_tokens
+from fastattn.models.config import Seq2SeqConfig
+from fastattn.models.search import BeamSearch, Decoding, Generation, Sampler, Search, SingleSearch
+from fastattn.nn.checks import check_positive
+
+STEPS_BETWEEN_READS = 4  # to ask a GPU whether every sentence has ended drains its queue
+
+
+class Seq2Seq(nn.Module):
+    """Sentences are (batch, length) token ids, padded on the right with `config.pad_id`.
+
+    A target ends with `eos_id` and has no `bos_id`: the model shifts it. One matrix embeds the
+    source, embeds the target and projects the output.
+    """
+
+    def __init__(self, config: Seq2SeqConfig, width: int) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = nn.Embedding(config.vocab_size, width)
+        self.dropout = nn.Dropout(config.dropout)
+        # Unit variance both ways: in the logits, and in embeddings scaled by the root of the width.
+        nn.init.normal_(self.embedding.weight, std=width**-0.5)
+
+    def forward(
+        self,
+        source: Tensor,
+        target: Tensor,
+        *,
+        label_smoothing: float | None = None,
+        reduction: str = "mean",
+    ) -> Tensor:
+        """The same as `loss`, so that `torch.compile` and data-parallel wrappers take that path."""
+        smoothing = self.config.label_smoothing if label_smoothing is None else label_smoothing
+        check_probability("label_smoothing", smoothing)
+        check_choice("reduction", reduction, ("mean", "sum", "none"))
+        return linear_cross_entropy(
+            self._teacher_forced(source, target), self.embedding.weight, target,
+            label_smoothing=smoothing, ignore_index=self.config.pad_id, reduction=reduction,
+        )  # fmt: skip
+
+    def loss(
+        self,
+        source: Tensor,
+        target: Tensor,
+        *,
+        label_smoothing: float | None = None,
+        reduction: str = "mean",
+    ) -> Tensor:
+        """The cross-entropy of the target's real tokens, by `linear_cross_entropy`.
+
+        `label_smoothing` defaults to the config's. `reduction` is "mean", "sum", or "none" for a
+        loss shaped as `target`, with zeros for padding.
+        """
+        return self(source, target, label_smoothing=label_smoothing, reduction=reduction)
+
+    def logits(self, source: Tensor, target: Tensor) -> Tensor:
+        """(batch, length, vocabulary). Position `t` predicts `target[:, t]` from its past."""
+        return self._project(self._teacher_forced(source, target))
+
+    @torch.no_grad()
+    def generate(
+        self,
+        source: Tensor,
+        *,
+        max_length: int | None = None,
+        beams: int = 1,
+        length_penalty: float = 0.6,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        generator: torch.Generator | None = None,
+        need_alignments: bool = False,
+    ) -> Generation:
+        """Decode each sentence, without dropout: greedily, by sampling, or by beam search.
+
+        Args:
+            source: (batch, length) ids.
+            max_length: The most tokens of a result, its `eos_id` included. One that is cut there
+                has no `eos_id`. Defaults to 50 more than `source` is wide.
+            beams: More than 1 is beam search.
+            length_penalty: Beam search divides a log-probability by `((5 + length) / 6)` to this
+                power. More favours longer results.
+            temperature, top_k, top_p: Any of them turns sampling on. The temperature then defaults
+                to 1, and 0 is greedy.
+            generator: The source of sampling's random numbers, on the model's device.
+            need_alignments: Also return each token's attention over the source.
+
+        Returns:
+            `(tokens, scores, alignments)`, also by those names.
+        """
+        check_tokens("source", source, self.embedding.weight)
+        max_length = source.shape[1] + 50 if max_length is None else max_length
+        check_positive(max_length=max_length, beams=beams)
+        check_number("length_penalty", length_penalty)
+        if not math.isfinite(length_penalty):
+            raise ValueError(f"length_penalty must be finite, got {length_penalty}")
+        if temperature is None:
+            temperature = 0.0 if top_k is None and top_p is None else 1.0
+        sampler = Sampler(temperature, top_k, top_p, generator)
+        if beams > 1 and temperature > 0:
+            raise ValueError(
+                f"beams={beams} searches, and temperature, top_k and top_p sample: pass one kind"
+            )
+
+        with _evaluating(self):
+            search = self._search(
+                source, max_length, beams, length_penalty, sampler, bool(need_alignments)
+            )
+            interval = 1 if source.is_cpu else STEPS_BETWEEN_READS
+            for steps in range(1, max_length + 1):
+                search.step()
+                if steps % interval == 0 and search.done.all():
+                    break
+        return search.result()
+
+    def _search(
+        self,
+        source: Tensor,
+        max_length: int,
+        beams: int,
+        length_penalty: float,
+        sampler: Sampler,
+        need_alignments: bool,
+    ) -> Search:
+        decoding = self._decoding(source, max_length, beams)
+        dtype = torch.promote_types(self.embedding.weight.dtype, torch.float32)
+        shared = decoding, self.config, source, max_length, beams, need_alignments, dtype
+        if beams == 1:
+            return SingleSearch(*shared, sampler=sampler)
+        return BeamSearch(*shared, length_penalty=length_penalty)
+
+    def _teacher_forced(self, source: Tensor, target: Tensor) -> Tensor:
+        check_tokens("source", source, self.embedding.weight)
+        check_tokens("target", target, self.embedding.weight)
+        if target.shape[0] != source.shape[0]:
+            raise ValueError(
+                f"target must have source's batch of {source.shape[0]}, got {target.shape[0]}"
+            )
+        return self._states(source, F.pad(target, (1, -1), value=self.config.bos_id))
+
+    def _project(self, states: Tensor) -> Tensor:
+        return F.linear(states, self.embedding.weight)
+
+    def _states(self, source: Tensor, inputs: Tensor) -> Tensor:
+        """The decoder's (batch, length, width) output, given all of its inputs."""
+        raise NotImplementedError
+
+    def _decoding(self, source: Tensor, max_length: int, beams: int) -> Decoding:
+        """Encode `source`, and stand before the first target token."""
+        raise NotImplementedError
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -1,0 +1,142 @@
+"""The encoder-decoder of "Attention Is All You Need"."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastattn.backend import note
+from fastattn.models.checks import check_config
+from fastattn.models.config import Seq2SeqTransformerConfig
+from fastattn.models.search import Decoding, parent_rows
+from fastattn.models.seq2seq import Seq2Seq
+from fastattn.nn import (
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
+from fastattn.nn.cached_decoder import CachedDecoder, why_uncacheable
+
+
+class Seq2SeqTransformer(Seq2Seq):
+    """A Transformer from token ids to a loss or a translation: see `loss` and `generate`.
+
+    Its alignments are the last decoder layer's weights over the source, averaged over the heads.
+    """
+
+    config: Seq2SeqTransformerConfig
+
+    def __init__(self, config: Seq2SeqTransformerConfig) -> None:
+        check_config(config, Seq2SeqTransformerConfig)
+        super().__init__(config, config.d_model)
+        self.encoder = TransformerEncoder(
+            _layer(TransformerEncoderLayer, config),
+            config.num_encoder_layers,
+            _final_norm(config),
+            enable_nested_tensor=False,
+        )
+        self.decoder = TransformerDecoder(
+            _layer(TransformerDecoderLayer, config), config.num_decoder_layers, _final_norm(config)
+        )
+        # A stack's layers begin as copies of one.
+        for weight in (*self.encoder.parameters(), *self.decoder.parameters()):
+            if weight.dim() > 1:
+                nn.init.xavier_uniform_(weight)
+
+    def _states(self, source: Tensor, inputs: Tensor) -> Tensor:
+        return self._decode(inputs, *self._encode(source))
+
+    def _decoding(self, source: Tensor, max_length: int, beams: int) -> Decoding:
+        if reason := why_uncacheable(self.decoder):
+            note("generate", "reference", f"the decoder runs without a cache: {reason}")
+            return _UncachedDecoding(self, source, max_length, beams)
+        return _CachedDecoding(self, source, max_length, beams)
+
+    def _encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        padding = source == self.config.pad_id
+        return self.encoder(self._embed(source), src_key_padding_mask=padding), padding
+
+    def _decode(self, inputs: Tensor, memory: Tensor, padding: Tensor) -> Tensor:
+        # The target needs no padding mask: no real token comes after its padding.
+        return self.decoder(
+            self._embed(inputs), memory, memory_key_padding_mask=padding, tgt_is_causal=True
+        )
+
+    def _embed(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+        width, embedded = self.config.d_model, self.embedding(tokens)
+        if positions is None:
+            positions = sinusoids(tokens.shape[1], width, embedded)
+        return self.dropout(torch.add(positions, embedded, alpha=width**0.5))
+
+
+class _CachedDecoding:
+    def __init__(self, model: Seq2SeqTransformer, source: Tensor, length: int, beams: int) -> None:
+        self.model = model
+        memory, padding = model._encode(source)
+        self.decoder = CachedDecoder(
+            model.decoder, memory, length, memory_key_padding_mask=padding, beams=beams
+        )
+        self.positions = sinusoids(length, model.config.d_model, model.embedding.weight)
+
+    def step(self, tokens: Tensor, need_weights: bool) -> tuple[Tensor, Tensor | None]:
+        position = self.positions.index_select(0, self.decoder.cache.length[None])
+        embedded = self.model._embed(tokens[:, None], position)
+        states, weights = self.decoder(embedded, need_weights=need_weights)
+        return self.model._project(states[:, 0]), None if weights is None else weights[:, 0]
+
+    def reorder(self, parents: Tensor) -> None:
+        self.decoder.cache.reorder(parents)
+
+
+class _UncachedDecoding:
+    """Calls the decoder on all of the target at each step, so that hooks and adapters run."""
+
+    def __init__(self, model: Seq2SeqTransformer, source: Tensor, length: int, beams: int) -> None:
+        self.model = model
+        self.encoded = [part.repeat_interleave(beams, 0) for part in model._encode(source)]
+        self.inputs = torch.zeros(
+            len(source) * beams, length, dtype=torch.long, device=source.device
+        )
+        self.position = self.inputs.new_zeros(1)
+
+    def step(self, tokens: Tensor, need_weights: bool) -> tuple[Tensor, Tensor | None]:
+        if need_weights:
+            reason = why_uncacheable(self.model.decoder)
+            raise ValueError(f"need_alignments needs a decoder that can be cached, but {reason}")
+        self.inputs.index_copy_(1, self.position, tokens[:, None])
+        states = self.model._decode(self.inputs, *self.encoded).index_select(1, self.position)
+        self.position.add_(1)
+        return self.model._project(states[:, 0]), None
+
+    def reorder(self, parents: Tensor) -> None:
+        self.inputs.copy_(self.inputs.index_select(0, parent_rows(parents)))
+
+
+def sinusoids(length: int, width: int, like: Tensor) -> Tensor:
+    """(length, width) positions, with sines in the even columns and cosines in the odd ones.
+
+    They are made for each call, so no length is too long, and `model.half()` rounds no angle.
+    """
+    wide: Any = {"device": like.device, "dtype": torch.promote_types(like.dtype, torch.float32)}
+    rates = 10000.0 ** (torch.arange(0, width, 2, **wide) / -width)
+    angles = torch.arange(length, **wide)[:, None] * rates
+    return torch.stack((angles.sin(), angles.cos()), 2).flatten(1)[:, :width].to(like.dtype)
+
+
+def _layer(kind: type, config: Seq2SeqTransformerConfig) -> Any:
+    layer = kind(
+        config.d_model, config.nhead, config.dim_feedforward, config.dropout, config.activation,
+        batch_first=True, norm_first=config.norm_first,
+        window=None if config.window is None else (config.window, config.window),
+    )  # fmt: skip
+    # Torch's layers have one rate for three dropouts. The paper has only the residual one.
+    layer.dropout.p = config.activation_dropout
+    for module in layer.children():
+        if isinstance(module, nn.MultiheadAttention):
+            module.dropout = config.attention_dropout
+    return layer
+
+
+def _final_norm(config: Seq2SeqTransformerConfig) -> nn.Module | None:
+    return nn.LayerNorm(config.d_model) if config.norm_first else None

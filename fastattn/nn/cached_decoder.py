@@ -1,0 +1,155 @@
+"""A `TransformerDecoder` that takes a target a few tokens at a time, and repeats no work."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastattn.functional.attention import stacked_attention
+from fastattn.nn.cache import KeyValueCache, beams_as_queries, beams_as_rows
+from fastattn.nn.checks import MEMORY, check_input, check_positive, check_shapes
+from fastattn.nn.layers import Branch, _feed_forward, _fuses_attention, _sublayer
+from fastattn.nn.masks import Masks
+from fastattn.nn.multihead import _heads
+from fastattn.nn.plain import is_plain
+from fastattn.nn.residual import Stream
+from fastattn.nn.stacks import DECODER_LAYERS, TransformerDecoder, _finish
+
+
+class CachedDecoder:
+    """Gives what `decoder(tgt, memory, tgt_is_causal=True)` would, one piece of `tgt` a call.
+
+    The memory is projected here, once, and a sentence's beams share it. There are no gradients.
+
+    Args:
+        decoder: Ours or the stock one, in eval mode. Its own weights are used.
+        memory: The encoder's output, batched, in the decoder's layout.
+        capacity: The most tokens that a target can reach.
+        memory_key_padding_mask: (batch, source), as in the decoder's `forward`.
+        beams: Hypotheses of each sentence. Hypothesis `j` of sentence `i` is row `i * beams + j`.
+
+    Attributes:
+        cache: The `KeyValueCache`. Its `length` is the next token's position, and beam search calls
+            its `reorder`.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        decoder: nn.TransformerDecoder,
+        memory: Tensor,
+        capacity: int,
+        *,
+        memory_key_padding_mask: Tensor | None = None,
+        beams: int = 1,
+    ) -> None:
+        if not isinstance(decoder, nn.TransformerDecoder):
+            raise TypeError(f"decoder must be a TransformerDecoder, got {type(decoder).__name__}")
+        if reason := why_uncacheable(decoder):
+            raise ValueError(f"decoder can't be cached: {reason}")
+        check_positive(capacity=capacity, beams=beams)
+        self.decoder, self._layers = decoder, tuple[Any, ...](decoder.layers)
+        own, cross = self._layers[0].self_attn, self._layers[0].multihead_attn
+        check_input(cross, "memory", memory)
+        if memory.is_nested or memory.dim() != 3:
+            raise ValueError(f"memory must be dense, with a batch: 3 axes, got {memory.dim()}")
+        masks = Masks(None, memory_key_padding_mask, False)
+        check_shapes(cross, memory, memory, memory, masks, MEMORY._replace(query="memory"))
+
+        self._padding = memory_key_padding_mask
+        self._memories = [_keys_and_values(layer.multihead_attn, memory) for layer in self._layers]
+        projected = self._memories[0]
+        self.cache = KeyValueCache(
+            len(self._layers), projected.shape[1], own.num_heads, capacity, own.head_dim,
+            beams=beams, device=projected.device, dtype=projected.dtype,
+        )  # fmt: skip
+
+    @torch.no_grad()
+    def __call__(self, tgt: Tensor, *, need_weights: bool = False) -> tuple[Tensor, Tensor | None]:
+        """The output for the next tokens: (batch * beams, tokens, width), in the decoder's layout.
+
+        With `need_weights`, also the last layer's (batch * beams, tokens, source) weights over the
+        memory, averaged over its heads.
+        """
+        self.cache.extend(self._checked_length(tgt))
+        stream = Stream(tgt)
+        weights: list[Tensor] = []
+        for index, layer in enumerate(self._layers):
+            kept = weights if need_weights and index == len(self._layers) - 1 else None
+            stream = _sublayer(layer, stream, layer.norm1, self._self_attention, index)
+            stream = _sublayer(layer, stream, layer.norm2, self._cross_attention, index, kept)
+            stream = _sublayer(layer, stream, layer.norm3, _feed_forward, "dropout3")
+        return _finish(self.decoder, stream), weights[0] if need_weights else None
+
+    def _self_attention(self, layer: Any, x: Tensor, index: int) -> Branch:
+        module = layer.self_attn
+        query, key, value = _heads(
+            module, F.linear(x, module.in_proj_weight, module.in_proj_bias), 3
+        )
+        behind, _ = getattr(module, "window", None) or (None, None)
+        heads = self.cache.attend(index, query, key, value, window=behind)
+        return _output(module, heads), layer.dropout1
+
+    def _cross_attention(
+        self, layer: Any, x: Tensor, index: int, weights: list[Tensor] | None
+    ) -> Branch:
+        module, batch, beams = layer.multihead_attn, self.cache.batch, self.cache.beams
+        query = _heads(module, _project(module, x, slice(module.embed_dim)))
+        heads = stacked_attention(
+            beams_as_queries(query, batch), self._memories[index], None,
+            key_padding_mask=self._padding, need_weights=weights is not None,
+            average_weights=weights is not None,
+        )  # fmt: skip
+        if weights is not None:
+            heads, averaged = heads
+            weights.append(averaged.reshape(batch * beams, query.shape[2], -1))
+        return _output(module, beams_as_rows(heads, beams)), layer.dropout2
+
+    def _checked_length(self, tgt: Tensor) -> int:
+        module, rows = self._layers[0].self_attn, self.cache.batch * self.cache.beams
+        check_input(module, "tgt", tgt)
+        axis = 0 if module.batch_first else 1
+        if tgt.dim() != 3 or tgt.shape[axis] != rows or tgt.shape[2] != module.embed_dim:
+            raise ValueError(
+                f"tgt must have 3 axes, with batch * beams = {rows} on axis {axis} and the last "
+                f"{module.embed_dim} wide, got {tuple(tgt.shape)}"
+            )
+        return tgt.shape[1 - axis]
+
+
+def why_uncacheable(decoder: Any) -> str | None:
+    """A cached step stands in for the calls of the stack, its layers and their attentions."""
+    if not is_plain(decoder, TransformerDecoder, nn.TransformerDecoder):
+        return "it is a subclass, or has hooks (global ones count)"
+    if not decoder.layers:
+        return "it has no layers"
+    for index, layer in enumerate(decoder.layers):
+        if not (
+            is_plain(layer, *DECODER_LAYERS)
+            and _fuses_attention(layer, "_sa_block", "self_attn")
+            and _fuses_attention(layer, "_mha_block", "multihead_attn")
+        ):
+            return f"layer {index} or one of its attentions is replaced, or has hooks"
+        if getattr(layer.multihead_attn, "window", None) is not None:
+            return f"layer {index} has a window over the memory"
+        for module in (layer.self_attn, layer.multihead_attn):
+            if module.training:
+                return "it is in training mode, so call eval() first"
+            if module.in_proj_weight is None or module.bias_k is not None or module.add_zero_attn:
+                return f"layer {index} has kdim, vdim, add_bias_kv or add_zero_attn"
+    return None
+
+
+def _project(module: Any, x: Tensor, rows: slice) -> Tensor:
+    bias = module.in_proj_bias
+    return F.linear(x, module.in_proj_weight[rows], None if bias is None else bias[rows])
+
+
+def _keys_and_values(module: Any, memory: Tensor) -> Tensor:
+    return _heads(module, _project(module, memory, slice(module.embed_dim, None)), 2)
+
+
+def _output(module: Any, heads: Tensor) -> Tensor:
+    heads = heads.transpose(1, 2) if module.batch_first else heads.permute(2, 0, 1, 3)
+    return F.linear(heads.flatten(2), module.out_proj.weight, module.out_proj.bias)
