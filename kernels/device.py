@@ -1,12 +1,19 @@
 """The card that a launch targets, and the one way to launch on it."""
 
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+REMEMBERED_CALLS = 8192
+_compiled: dict[tuple, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -38,10 +45,49 @@ def launch(
     """Launch on the tensors' device, which need not be the current one. An empty grid is fine."""
     if 0 in grid:
         return
-    if device.type != "cuda" and not triton.knobs.runtime.interpret:
-        _driver(device)
     with _made_current(device):
-        kernel[grid](*args, **options, enable_fp_fusion=True)
+        _run(kernel, grid, device, args, options)
+
+
+def _run(
+    kernel: Any, grid: tuple[int, ...], device: torch.device, args: tuple, options: dict[str, Any]
+) -> None:
+    """Triton takes several times as long to find the compiled kernel as to launch it. A call that
+    differs from an earlier one only in its tensors' addresses goes straight to the same kernel."""
+    if not isinstance(kernel, triton.JITFunction):  # interpreted
+        kernel[grid](*args, **options)
+        return
+    key = kernel.fn, device, _driver(device), _key(args), *options, _key(options.values())
+    if (compiled := _compiled.get(key)) is not None:
+        named = [options[name] for name in kernel.arg_names[len(args) :]]
+        compiled[(*grid, 1, 1)](*args, *named)
+        return
+    if len(_compiled) >= REMEMBERED_CALLS:
+        _compiled.clear()
+    _compiled[key] = kernel[grid](*args, **options, enable_fp_fusion=True)
+
+
+def _key(values: Iterable[Any]) -> tuple:
+    """All that Triton could compile differently for: a tensor's dtype and alignment, and the rest."""
+    return tuple([v if v is None or type(v) is int else _KEYS[type(v)](v) for v in values])
+
+
+class _KeysByType(dict[type, Callable[[Any], Any]]):
+    def __missing__(self, kind: type) -> Callable[[Any], Any]:
+        if issubclass(kind, torch.Tensor):
+            self[kind] = lambda tensor: (tensor.dtype, tensor.data_ptr() % 16)
+        elif issubclass(kind, tuple):
+            self[kind] = _key
+        elif issubclass(kind, tl.constexpr):
+            self[kind] = attrgetter("value")
+        elif issubclass(kind, TensorDescriptor):
+            self[kind] = lambda descriptor: (descriptor.base.dtype, *descriptor.block_shape)
+        else:
+            self[kind] = lambda value: (kind, value)  # or 1.0 and True would pass for 1
+        return self[kind]
+
+
+_KEYS = _KeysByType()
 
 
 def dot_precision(dtype: torch.dtype) -> str:
@@ -67,15 +113,20 @@ def _made_current(device: torch.device) -> AbstractContextManager[Any]:
 
 def _driver(device: torch.device) -> Any:
     """Triton's driver, provided that it can reach tensors on `device`."""
-    if device.type == "cuda":
-        return triton.runtime.driver.active
     try:
         driver = triton.runtime.driver.active
-    except RuntimeError:  # no GPU
-        driver = None
-    if driver is None or driver.get_active_torch_device().type != device.type:
+    except RuntimeError:
+        if device.type == "cuda":
+            raise
+        driver = None  # no GPU
+    if driver is None or not _reaches(driver, device):
         raise ValueError(
             f"the triton backend can't run tensors on {device}: move them to an NVIDIA GPU, or "
             "call fastattn.testing.strict_interpreter.install() first to interpret the kernels"
         )
     return driver
+
+
+@cache
+def _reaches(driver: Any, device: torch.device) -> bool:
+    return driver.get_active_torch_device().type == device.type

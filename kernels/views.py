@@ -39,19 +39,19 @@ class View(NamedTuple):
 
 def view(tensor: Tensor, vectors: bool = True) -> View:
     """`vectors=False` gives up vector loads, for one compiled kernel whatever the width."""
-    steps = [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    return View(tensor, *_geometry(tensor.shape, tensor.stride(), tensor.itemsize, vectors))
+
+
+@lru_cache(maxsize=4096)
+def _geometry(
+    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, vectors: bool
+) -> tuple:
+    steps = [step * (size > 1) for size, step in zip(shape, strides, strict=True)]
     batch, head, row, column = [0] * (4 - len(steps)) + steps
-    align = 16 // tensor.element_size()
-    if not vectors or column != 1 or (batch | head | row | tensor.shape[-1]) % align:
+    align = 16 // itemsize
+    if not vectors or column != 1 or (batch | head | row | shape[-1]) % align:
         align = 1
-    return View(
-        tensor,
-        hide(batch // align),
-        hide(head // align),
-        hide(row // align),
-        column,
-        constant(align),
-    )
+    return hide(batch // align), hide(head // align), hide(row // align), column, constant(align)
 
 
 @triton.jit

@@ -107,7 +107,7 @@ def stacked_attention(
         output, weights, _ = ops.attention(
             query, key, value, bias, key_padding_mask, sinks, attend_mask, cache_lengths, None,
             None, dropout_seed(dropout_p, q.device), queries, keys, *_sides(causal, window),
-            diagonal, scale, dropout_p, softcap, weights_form,
+            diagonal, scale, dropout_p, softcap, False, weights_form,
         )  # fmt: skip
         return (output, weights) if need_weights else output
 
@@ -147,6 +147,7 @@ def varlen_attention(
     Checking the offsets would make the host wait for the device, so they are clamped instead: to
     the tokens that exist, and each sequence to its `max_seqlen`.
     """
+    check_tensors({"query": query, "key": key, "value": value}, {})
     return packed_attention(
         query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal=causal,
         window=window, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,
@@ -155,8 +156,8 @@ def varlen_attention(
 
 def packed_attention(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     max_seqlen_q: int,
@@ -169,33 +170,39 @@ def packed_attention(
     dropout_p: float = 0.0,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    has_gaps: bool = True,
 ) -> Tensor:
-    """`varlen_attention`, with the `diagonal` of `stacked_attention`. Internal."""
+    """`varlen_attention`, with the stacks and the `diagonal` of `stacked_attention`. Internal.
+
+    `has_gaps=False` promises that every row belongs to a sequence, which spares zeroing results.
+    """
     check_tensors(
-        {"query": query, "key": key, "value": value,
-         "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k},
-        {"sinks": sinks},
-    )  # fmt: skip
+        {"query": query, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k},
+        {"key": key, "value": value, "sinks": sinks},
+    )
     query, key, value = autocast(query), autocast(key), autocast(value)
-    checks.check_heads(query, key, value, ("tokens", "heads", "dim"))
+    q, k, v = ops.unstack(query, key, value)
+    checks.check_heads(q, k, v, ("tokens", "heads", "dim"))
     checks.check_offsets(cu_seqlens_q, cu_seqlens_k)
     checks.check_count("max_seqlen_q", max_seqlen_q)
     checks.check_count("max_seqlen_k", max_seqlen_k)
-    checks.check_options(query.shape[1], window, scale, dropout_p, softcap, sinks)
+    checks.check_options(q.shape[1], window, scale, dropout_p, softcap, sinks)
 
-    limit = checks.kernel_limit(query.shape[2], value.shape[2], query.shape[0], key.shape[0])
+    limit = checks.kernel_limit(q.shape[2], v.shape[2], q.shape[0], k.shape[0])
     if takes_kernels("varlen_attention", query, limit):
-        q, k, v = (packed.transpose(0, 1).unsqueeze(0) for packed in (query, key, value))
+        batch = [
+            None if t is None else t.transpose(-3, -2).unsqueeze(-4) for t in (query, key, value)
+        ]
         output, _, _ = ops.attention(
-            q, k, v, None, None, sinks, None, None, cu_seqlens_q, cu_seqlens_k,
+            *batch, None, None, sinks, None, None, cu_seqlens_q, cu_seqlens_k,
             dropout_seed(dropout_p, q.device), max_seqlen_q, max_seqlen_k, *_sides(causal, window),
-            diagonal, scale, dropout_p, softcap, "none",
+            diagonal, scale, dropout_p, softcap, has_gaps, "none",
         )  # fmt: skip
         return output.squeeze(0).transpose(0, 1)
 
     with without_autocast(query):
         return reference.varlen_attention(
-            query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
             causal=causal, window=window, diagonal=diagonal, scale=scale, dropout_p=dropout_p,
             softcap=softcap, sinks=sinks,
         )  # fmt: skip

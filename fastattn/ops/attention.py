@@ -39,6 +39,7 @@ def _forward(
     scale: float | None,
     dropout_p: float,
     softcap: float | None,
+    has_gaps: bool,
     weights_form: str,
 ) -> tuple[Tensor, MaybeTensor, Tensor]:
     from fastattn.kernels.attention import Call, forward, write_weights
@@ -46,7 +47,7 @@ def _forward(
     q, k, v = unstack(query, key, value)
     call = Call(
         q, k, v, bias, padding, sinks, attend_mask, cache_lengths, query_offsets, key_offsets, seed,
-        max_queries, max_keys, left, right, diagonal, scale, dropout_p, softcap,
+        max_queries, max_keys, left, right, diagonal, scale, dropout_p, softcap, has_gaps,
     )  # fmt: skip
     output, weights, statistics = _outputs(q, k, v, weights_form)
     forward(call, output, statistics)
@@ -102,6 +103,7 @@ def _backward(
     scale: float | None,
     dropout_p: float,
     softcap: float | None,
+    has_gaps: bool,
     needs: list[bool],
 ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor]:
     from fastattn.kernels.attention import Call, Gradients, backward
@@ -109,7 +111,7 @@ def _backward(
     call = Call(
         *unstack(query, key, value), bias, padding, sinks, attend_mask, cache_lengths,
         query_offsets, key_offsets, seed, max_queries, max_keys, left, right, diagonal, scale,
-        dropout_p, softcap,
+        dropout_p, softcap, has_gaps,
     )  # fmt: skip
     results = _gradients((query, key, value, bias, padding, sinks), needs)
     grad_query, grad_key, grad_value = results[:3]

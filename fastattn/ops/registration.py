@@ -43,11 +43,15 @@ def register(
     forward_op = _define(name, forward, forward_fake)
     backward_op = _define(f"{name}_backward", backward, backward_fake)
     differentiable_inputs = len(backward_op._schema.returns)
+    saved_hints = list(get_type_hints(backward).values())[differentiable_outputs:-2]
+    tensor_places = [i for i, hint in enumerate(saved_hints) if hint in (Tensor, Tensor | None)]
 
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
         saved = save(output, *inputs)
-        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in saved])
-        ctx.constants = [None if isinstance(value, Tensor) else value for value in saved]
+        ctx.save_for_backward(*[saved[place] for place in tensor_places])
+        ctx.constants = constants = list(saved)
+        for place in tensor_places:
+            constants[place] = None
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[t for t in output[differentiable_outputs:] if t is not None])
 
@@ -56,8 +60,9 @@ def register(
         needs = ctx.needs_input_grad
         if all(gradient is None for gradient in incoming):
             return (None,) * len(needs)
-        pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
-        saved = [constant if tensor is None else tensor for tensor, constant in pairs]
+        saved = list(ctx.constants)
+        for place, tensor in zip(tensor_places, ctx.saved_tensors, strict=True):
+            saved[place] = tensor
         arguments = (*incoming, *saved, list(needs[:differentiable_inputs]))
         if torch.is_grad_enabled():  # create_graph=True
             gradients = _Final.apply(name, run, *arguments)

@@ -9,14 +9,14 @@ from unittest import mock
 @contextmanager
 def recorded_launches() -> Iterator[list[str]]:
     """Yield a list that gains the name of each Triton kernel launched in the block."""
-    from triton.runtime.jit import KernelInterface
+    from fastattn.kernels import device
 
     names: list[str] = []
-    bind = KernelInterface.__getitem__
+    run = device._run
 
-    def recording(kernel: Any, grid: Any) -> Any:
+    def recording(kernel: Any, *rest: Any) -> None:
         names.append(kernel.fn.__name__)
-        return bind(kernel, grid)
+        run(kernel, *rest)
 
-    with mock.patch.object(KernelInterface, "__getitem__", recording):
+    with mock.patch.object(device, "_run", recording):
         yield names

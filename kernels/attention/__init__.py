@@ -8,8 +8,8 @@
     softmax   the online softmax, and the weights made again from its statistics
     gradients one tile of the scores' gradient
 
-and the kernels: forward (with decode's merge), weights, backward and bias_gradient. An option that
-is off is None or a constant in the kernels' arguments, so it costs no instruction.
+and the kernels: forward (with decode's merge), weights, and those that backward launches. An option
+that is off is None or a constant in the kernels' arguments, so it costs no instruction.
 """
 
 from fastattn.kernels.attention.backward import Gradients, backward

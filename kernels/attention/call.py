@@ -79,13 +79,14 @@ class Call:
     scale: float | None
     dropout_p: float
     softcap: float | None
+    has_gaps: bool  # whether rows may lie outside every packed sequence, and so need zeroing
 
     def __post_init__(self) -> None:
         batch, self.heads, rows, self.dim = self.query.shape
         self.value_dim = self.value.shape[3]
         self.group = self.heads // self.key.shape[1]
         self.packed = self.query_offsets is not None
-        self.sequences = batch if self.query_offsets is None else len(self.query_offsets) - 1
+        self.sequences = batch if self.query_offsets is None else self.query_offsets.shape[0] - 1
         self.queries, self.keys = min(self.queries, rows), min(self.keys, self.key.shape[2])
         self.decoding = self.queries <= DECODE_QUERIES and self.keys > 64
         self.dense = self.attend is not None or self.bias is not None
@@ -95,6 +96,7 @@ class Call:
         self.width = max(self.block, self.value_block)
         self.chunks = cdiv(self.dim, self.block)
         self.value_chunks = cdiv(self.value_dim, self.value_block)
+        self.wide = self.chunks > 1 or self.value_chunks > 1
         self.card = card(self.query.device)
 
     def tiles(self, kernel: tiles.Kernel) -> Tiles:
@@ -102,6 +104,10 @@ class Call:
             kernel, self.card.family, self.width, self.query.element_size(), self.queries,
             self.keys, self.dense,
         )  # fmt: skip
+
+    def fits(self, tiles: Tiles) -> bool:
+        """Whether one tile holds all of a head."""
+        return self.queries <= tiles.queries and self.keys <= tiles.keys and not self.wide
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **constants: Any
@@ -115,8 +121,7 @@ class Call:
 
     def _problem(self, tiles: Tiles) -> Problem:
         # With one tile there is nothing to skip, and looking would only delay its loads.
-        several = self.keys > tiles.keys or self.queries > tiles.queries
-        survey = several and (self.dense or self.padding is not None)
+        survey = (self.dense or self.padding is not None) and not self.fits(tiles)
         return Problem(
             **self._shared_fields,
             cells=self._cells if survey else (),
@@ -146,7 +151,7 @@ class Call:
             "query": view(self.query),
             "key": view(self.key),
             "value": view(self.value),
-            "padding": None if padding is None else view(padding[:, None, None], vectors=False),
+            "padding": None if padding is None else view(padding, vectors=False),
             "attend": None if self.attend is None else view(self.attend),
             "bias": None if self.bias is None else view(self.bias),
             "sinks": _contiguous(self.sinks),
@@ -167,7 +172,7 @@ class Call:
             "VALUE_DIM": constant(self.value_dim),
             "BLOCK": constant(self.block),
             "VALUE_BLOCK": constant(self.value_block),
-            "WIDE": constant(self.chunks > 1 or self.value_chunks > 1),
+            "WIDE": constant(self.wide),
             "GROUP": constant(self.group),
             "EXACT": constant(exact),
             "PRECISION": constant(dot_precision(self.query.dtype)),

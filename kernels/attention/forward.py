@@ -25,8 +25,8 @@ from fastattn.kernels.views import View, reveal, view
 
 def forward(call: Call, output: Tensor, statistics: Tensor) -> None:
     """Fill `output`, and the (batch, heads, queries, 2) `statistics` that backward needs."""
-    if call.packed:
-        output.zero_()  # no program owns the rows outside every sequence
+    if call.has_gaps:
+        output.zero_()
     # With few queries, the heads of a group share a tile, and so each load of a key.
     sharing = call.group if call.decoding else 1
     rows = call.queries * sharing

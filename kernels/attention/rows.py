@@ -108,7 +108,7 @@ def read_padding(problem: Problem, sequence: Sequence, position: tl.tensor) -> t
     valid = position < sequence.keys
     addend = tl.zeros(position.shape, tl.float32)
     if problem.padding is not None:
-        row = locate(problem.padding, sequence.batch, 0, 0)
+        row = locate(problem.padding, 0, 0, sequence.batch)
         mask = tl.load(row + across(problem.padding, position), valid, other=0)
         if mask.dtype.is_floating():
             addend = mask.to(tl.float32)

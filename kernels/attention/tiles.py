@@ -5,11 +5,12 @@ on. It has not been timed.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from fastattn.kernels.device import next_power_of_2
 
-Kernel = Literal["forward", "grad_query", "grad_key_value", "scores"]
+Kernel = Literal["forward", "grad_query", "grad_key_value", "grad_short", "scores"]
 Row = tuple[int, int, int, int]
 
 
@@ -41,6 +42,10 @@ _HALF: dict[Kernel, dict[int, tuple[Row, Row, Row]]] = {
         90: ((32, 128, 8, 3), (32, 128, 8, 2), (32, 64, 8, 2)),
         100: ((32, 128, 8, 3), (64, 128, 8, 2), (32, 32, 8, 1)),
     },
+    # The longest sequences that take a backward pass of one launch.
+    "grad_short": dict.fromkeys(
+        (80, 86, 90, 100), ((64, 64, 4, 1), (32, 32, 8, 1), (16, 32, 8, 1))
+    ),
     # The kernels that write a tile of scores: weights, and the gradient of a bias.
     "scores": dict.fromkeys((80, 86, 90, 100), ((64, 64, 4, 1), (64, 64, 8, 1), (32, 32, 4, 1))),
 }
@@ -48,13 +53,16 @@ _HALF: dict[Kernel, dict[int, tuple[Row, Row, Row]]] = {
 _FLOAT32: tuple[Row, Row, Row] = ((32, 32, 4, 2), (32, 32, 8, 1), (16, 32, 8, 1))
 
 
+@lru_cache(maxsize=4096)
 def choose(
     kernel: Kernel, family: int, width: int, itemsize: int, queries: int, keys: int, dense: bool
 ) -> Tiles:
     """The tiles for heads `width` wide. `dense` says that a mask or a bias is read with each."""
     column = (width > 64) + (width > 128)
     rows, columns, warps, stages = (_FLOAT32 if itemsize == 4 else _HALF[kernel][family])[column]
-    if dense:  # its tiles are pipelined too, and in float32 outweigh those of keys and values
+    if (
+        dense and kernel != "grad_short"
+    ):  # its tiles are pipelined too, and in float32 outweigh those of keys and values
         stages = min(stages, 2)
         if kernel == "grad_key_value":
             rows = min(rows, 32)
@@ -63,7 +71,7 @@ def choose(
     # A short sentence would leave most of a tile empty.
     short_rows = min(rows, max(32, next_power_of_2(queries)))
     short_columns = min(columns, max(32, next_power_of_2(keys)))
-    if width <= 128 and short_rows * short_columns < rows * columns:
+    if kernel != "grad_short" and width <= 128 and short_rows * short_columns < rows * columns:
         owned = short_columns if kernel == "grad_key_value" else short_rows
         warps = min(warps, max(owned // 16, 4 if width > 64 or itemsize == 4 else 2))
     return Tiles(short_rows, short_columns, warps, stages)

@@ -105,11 +105,19 @@ def test_wide_heads_fit(arch):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_packed_sentences_fit(arch):
-    assert len(dry_launch.compiled(arch, packed_step)) == 3
+    assert len(dry_launch.compiled(arch, packed_step)) == 2
+
+
+@pytest.mark.parametrize("length", [32, 64])
+def test_short_sentences_take_one_backward_launch_that_fits_its_registers(length):
+    padding = blank(2, length, dtype=torch.bool, grad=False)
+    kernels = dry_launch.compiled(90, step, length, 64, key_padding_mask=padding, dropout_p=0.1)
+    assert names(kernels) == {"forward", "grad_short"}
+    assert not any(kernel.stack for kernel in kernels), dry_launch.report(kernels)
 
 
 def test_a_batch_past_the_grid_limits():
-    assert len(dry_launch.compiled(90, step, 2, 16, batch=70_000)) == 3
+    assert len(dry_launch.compiled(90, step, 2, 16, batch=70_000)) == 2
 
 
 def test_lengths_share_a_few_kernels():

@@ -172,7 +172,8 @@ def test_tf32_follows_torchs_setting(kernels):
 def test_a_call_past_the_limits_takes_the_reference_or_raises():
     inputs = qkv(2, 2, 1025)
     with fastattn.explain() as choices:
-        check(inputs)
+        output = fastattn.attention(**inputs)
+    assert_identical([output], [torch.nn.functional.scaled_dot_product_attention(**inputs)])
     assert [choice.backend for choice in choices] == ["reference"]
     with (
         fastattn.use_backend("triton"),

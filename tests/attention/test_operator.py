@@ -13,7 +13,7 @@ def test_opcheck(kernels, stacked):
     inputs = (randn(3, 2, 1, 5, 16), None, None) if stacked else qkv(5, 5, batch=2).values()
     masks = (randn(5, 5), right_padding([5, 2], 5), randn(1), None, None, None, None)
     seed = masks[1].new_ones(1, dtype=torch.int64)
-    options = (5, 5, None, 0, None, None, 0.2, None, "mean" if stacked else "none")
+    options = (5, 5, None, 0, None, None, 0.2, None, False, "mean" if stacked else "none")
     torch.library.opcheck(torch.ops.fastattn.attention.default, (*inputs, *masks, seed, *options))
 
 

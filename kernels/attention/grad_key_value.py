@@ -1,0 +1,116 @@
+"""The gradients of keys and values. A program holds a tile of them, and streams the queries."""
+
+import triton
+import triton.language as tl
+
+from fastattn.kernels.attention import ranges
+from fastattn.kernels.attention.call import Problem
+from fastattn.kernels.attention.gradients import (
+    Incoming,
+    KeySide,
+    QuerySide,
+    load_delta,
+    load_key_side,
+    load_query_side,
+    tile_gradient,
+)
+from fastattn.kernels.attention.rows import (
+    Rows,
+    Sequence,
+    key_rows,
+    open_sequence,
+    query_rows,
+    store_block,
+    with_validity,
+)
+from fastattn.kernels.dropout import Dropout, load_seed
+from fastattn.kernels.views import View, reveal
+
+
+@triton.jit
+def attention_grad_key_value(
+    problem: Problem,
+    dropout: Dropout | None,
+    incoming: Incoming,
+    grad_key: View | None,
+    grad_value: View | None,
+) -> None:
+    tile_count, heads = tl.cdiv(reveal(problem.keys), problem.KEYS), problem.heads // problem.GROUP
+    tile, rest = tl.program_id(0) % tile_count, tl.program_id(0) // tile_count
+    sequence, key_head = open_sequence(problem, rest // heads), rest % heads
+    first = tile * problem.KEYS
+    if problem.key_offsets is not None:
+        if first >= sequence.keys:
+            return
+    keys = key_rows(problem, sequence, key_head, tile, EDGE=True)
+    k = load_key_side(problem, keys)
+    if dropout is not None:
+        dropout = load_seed(dropout)
+    band = ranges.query_span(problem, sequence, first, first + problem.KEYS)
+    band = ranges.for_padding(problem, band, keys)
+
+    totals = zero_totals(problem)
+    for member in range(problem.GROUP):
+        head = key_head * problem.GROUP + member
+        span = ranges.surveyed(problem, sequence, band, keys, head, OWNS_KEYS=True)
+        for query_tile in range(span.plain_first, span.plain_last):
+            queries = query_rows(problem, sequence, head, query_tile, EDGE=False)
+            q, delta = load_query_side(problem, incoming, queries), load_delta(incoming, queries)
+            totals = add_queries(
+                problem, dropout, incoming, sequence, q, delta, k, totals, grad_key, grad_value,
+                EDGE=False,
+            )  # fmt: skip
+        for index in range(ranges.edge_count(span)):
+            edge = ranges.edge_tile(span, index)
+            if ranges.is_live(problem, sequence, edge, keys, head, OWNS_KEYS=True):
+                queries = query_rows(problem, sequence, head, edge, EDGE=True)
+                q, delta = (
+                    load_query_side(problem, incoming, queries),
+                    load_delta(incoming, queries),
+                )
+                totals = add_queries(
+                    problem, dropout, incoming, sequence, q, delta, k, totals, grad_key, grad_value,
+                    EDGE=True,
+                )  # fmt: skip
+    store_totals(problem, dropout, sequence, keys, totals, grad_key, grad_value)
+
+
+@triton.jit
+def zero_totals(problem: Problem) -> tuple:
+    return (
+        tl.zeros((problem.KEYS, problem.BLOCK), tl.float32),
+        tl.zeros((problem.KEYS, problem.VALUE_BLOCK), tl.float32),
+    )
+
+
+@triton.jit
+def store_totals(
+    problem: Problem, dropout: Dropout | None, sequence: Sequence, keys: Rows, totals: tl.tuple,
+    grad_key: View | None, grad_value: View | None,
+) -> None:  # fmt: skip
+    # Plain tiles didn't mask the padding. It spoiled only its own rows, which are zeroed here.
+    real, stored = keys.valid[:, None], with_validity(keys, keys.position < sequence.stored_keys)
+    if grad_key is not None:
+        store_block(problem, grad_key, stored, tl.where(real, totals[0] * problem.scale, 0.0))
+    if grad_value is not None:
+        total = totals[1] if dropout is None else totals[1] * dropout.scale
+        store_block(problem, grad_value, stored, tl.where(real, total, 0.0), VALUES=True)
+
+
+@triton.jit
+def add_queries(
+    problem: Problem, dropout: Dropout | None, incoming: Incoming, sequence: Sequence, q: QuerySide,
+    delta: tl.tensor, k: KeySide, totals: tl.tuple, grad_key: View | None, grad_value: View | None,
+    EDGE: tl.constexpr,
+) -> tuple:  # fmt: skip
+    kept, grad_scores, slope = tile_gradient(
+        problem, dropout, incoming, sequence, q, delta, k, EDGE, TRANSPOSED=True
+    )
+    of_key, of_value = totals
+    if grad_value is not None:
+        kept = kept.to(q.query.dtype)
+        of_value = tl.dot(kept, q.grad_output, of_value, input_precision=problem.PRECISION)
+    if grad_key is not None:
+        grad_products = (grad_scores * slope).to(q.query.dtype)
+        of_key = tl.dot(grad_products, q.query, of_key, input_precision=problem.PRECISION)
+    return of_key, of_value

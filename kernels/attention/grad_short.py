@@ -1,0 +1,65 @@
+"""All three gradients in one launch, for sequences that fit one tile each way."""
+
+import triton
+import triton.language as tl
+
+from fastattn.kernels.attention.call import Problem
+from fastattn.kernels.attention.grad_key_value import add_queries, store_totals, zero_totals
+from fastattn.kernels.attention.grad_query import add_keys, find_delta
+from fastattn.kernels.attention.gradients import (
+    Incoming,
+    load_key_side,
+    load_query_side,
+)
+from fastattn.kernels.attention.ranges import Span
+from fastattn.kernels.attention.rows import (
+    key_rows,
+    open_sequence,
+    query_rows,
+    store_block,
+)
+from fastattn.kernels.dropout import Dropout, load_seed
+from fastattn.kernels.views import View
+
+
+@triton.jit
+def attention_grad_short(
+    problem: Problem,
+    dropout: Dropout | None,
+    incoming: Incoming,
+    output: View,
+    grad_query: View,
+    sink_terms: View | None,
+    grad_key: View | None,
+    grad_value: View | None,
+) -> None:
+    """Every input is read once. The scores are still computed both ways round."""
+    heads = problem.heads // problem.GROUP
+    sequence, key_head = open_sequence(problem, tl.program_id(0) // heads), tl.program_id(0) % heads
+    k = load_key_side(problem, key_rows(problem, sequence, key_head, 0, EDGE=True))
+    if dropout is not None:
+        dropout = load_seed(dropout)
+
+    totals = zero_totals(problem)
+    for member in range(problem.GROUP):
+        queries = query_rows(problem, sequence, key_head * problem.GROUP + member, 0, EDGE=True)
+        q = load_query_side(problem, incoming, queries)
+        only = Span(0, 0, 0, 1)
+        delta = find_delta(problem, dropout, incoming, sequence, output, sink_terms, q, only)
+        total = tl.zeros((problem.QUERIES, problem.BLOCK), tl.float32)
+        total = add_keys(problem, dropout, incoming, sequence, q, delta, k, total, EDGE=True)
+        store_block(problem, grad_query, queries, total * problem.scale)
+        totals = add_queries(
+            problem,
+            dropout,
+            incoming,
+            sequence,
+            q,
+            delta,
+            k,
+            totals,
+            grad_key,
+            grad_value,
+            EDGE=True,
+        )
+    store_totals(problem, dropout, sequence, k.rows, totals, grad_key, grad_value)
