@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 from fastattn.functional.arguments import check_probability
 from fastattn.functional.attention_arguments import check_count
+from fastattn.functional.local_attention import check_half_window
 from fastattn.models.checks import check_choice
 from fastattn.nn.checks import check_positive
 from fastattn.nn.rnn_attention import Alignment, Score
@@ -79,6 +80,7 @@ class Seq2SeqTransformerConfig(Seq2SeqConfig):
                 f"d_model must be a multiple of nhead = {self.nhead}, got {self.d_model}"
             )
         check_choice("activation", self.activation, ("relu", "gelu"))
+        check_choice("norm_first", self.norm_first, (False, True))
         check_probability("attention_dropout", self.attention_dropout)
         check_probability("activation_dropout", self.activation_dropout)
         if self.window is not None:
@@ -129,7 +131,9 @@ class Seq2SeqRNNConfig(Seq2SeqConfig):
         check_choice("cell", self.cell, ("lstm", "gru"))
         check_choice("score", self.score, get_args(Score))
         check_choice("alignment", self.alignment, get_args(Alignment))
-        check_count("half_window", self.half_window)
+        check_half_window(self.half_window, gaussian=self.alignment == "local-p")
+        check_choice("bidirectional", self.bidirectional, (None, False, True))
+        check_choice("input_feeding", self.input_feeding, (False, True))
         if self.attention == "bahdanau":
             for name in ("score", "alignment", "half_window", "input_feeding"):
                 if getattr(self, name) != getattr(Seq2SeqRNNConfig, name):

@@ -1,0 +1,232 @@
+"""Train a translator on two aligned text files, then translate, score and plot with it.
+
+    python examples/translate.py train train.en train.de model.safetensors --valid val.en val.de
+    python examples/translate.py translate model.safetensors news.en > news.de
+    python examples/translate.py score model.safetensors test.en test.de
+    python examples/translate.py plot model.safetensors "A dog runs." alignment.png
+
+It needs `pip install 'fastattn[examples]'`. Running `train` again resumes from the checkpoint.
+"""
+
+import argparse
+import hashlib
+import json
+import math
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fastattn
+from fastattn.text_files import read_lines
+
+try:
+    from sacrebleu import BLEU
+    from translation import checkpoint, corpus, decoding
+    from translation.presets import PRESETS, changed
+    from translation.runtime import console
+    from translation.training import Recipe, Trainer
+except ModuleNotFoundError as missing:
+    sys.exit(f"translate.py needs {missing.name}: pip install 'fastattn[examples]'")
+
+
+def train(args: argparse.Namespace) -> None:
+    config, recipe = PRESETS[args.model]
+    config, pieces = changed(config, args.set), args.vocab_size or config.vocab_size
+    given = {field.name: getattr(args, field.name) for field in fields(Recipe)}
+    recipe = replace(recipe, **{name: value for name, value in given.items() if value is not None})
+    lines = corpus.read_aligned(args.source, args.target)
+    valid_lines = corpus.read_aligned(*args.valid) if args.valid else ([], [])
+    prepare_to_write(args.checkpoint)
+
+    digest = hashlib.sha256(json.dumps(lines).encode()).hexdigest()
+    training = {"step": 0, "recipe": asdict(recipe), "vocab_size": pieces, "text": digest}
+    torch.manual_seed(recipe.seed)
+    if args.checkpoint.exists():
+        state = checkpoint.load(args.checkpoint)
+        check_resumable(args.checkpoint, state, config, training)
+        state.training["recipe"] = training["recipe"]
+    else:
+        vocabulary = corpus.learn_vocabulary([*lines[0], *lines[1]], pieces)
+        kind = next(kind for kind, of in checkpoint.MODELS.values() if isinstance(config, of))
+        model = kind(replace(config, vocab_size=len(vocabulary)))
+        state = checkpoint.Checkpoint(model, vocabulary, training)
+
+    pairs = corpus.encode_pairs(state.vocabulary, *lines, recipe.max_length)
+    if not pairs:
+        raise ValueError(
+            f"every pair of {args.source} and {args.target} is blank or longer than --max-length "
+            f"{recipe.max_length}: they must have one sentence a line"
+        )
+    trainer = Trainer(state, recipe, pairs, args.device)
+    with fastattn.explain() as choices:
+        fastattn.add_layer_norm(torch.zeros(1, 8, device=args.device), None)
+    console.print(
+        f"{len(pairs):,} pairs ({len(lines[0]) - len(pairs):,} blank or too long), "
+        f"{len(state.vocabulary):,} pieces, "
+        f"{sum(weight.numel() for weight in state.model.parameters()):,} parameters\n"
+        f"at step {trainer.step:,} of {trainer.total_steps:,}, on {args.device} with the "
+        f"{choices[0].backend} backend"
+    )
+    valid = corpus.encode_pairs(state.vocabulary, *valid_lines, recipe.max_length)
+    trainer.run(args.checkpoint, valid, args.save_every, args.stop_at)
+
+
+def check_resumable(path: Path, state: Any, config: Any, training: dict[str, Any]) -> None:
+    """Only the number of epochs may change."""
+
+    def settings(config: Any, training: dict[str, Any]) -> dict[str, Any]:
+        pieces = {"vocab_size": training["vocab_size"], "epochs": None}
+        return {"model": type(config).__name__} | asdict(config) | training["recipe"] | pieces
+
+    advice = "give the same arguments to resume, or another checkpoint's name to start afresh"
+    if state.training["text"] != training["text"]:
+        raise ValueError(f"{path} was trained on other text: {advice}")
+    saved = settings(state.model.config, state.training)
+    for name, value in settings(config, training).items():
+        if saved[name] != value:
+            raise ValueError(f"{path} was trained with {name} {saved[name]}, not {value}: {advice}")
+
+
+def translate(args: argparse.Namespace) -> None:
+    lines = read_lines(args.source)
+    translations = translated(args, lines)
+    if not args.output:
+        sys.stdout.buffer.write(as_file(translations))
+
+
+def score(args: argparse.Namespace) -> None:
+    lines, references = corpus.read_aligned(args.source, args.target)
+    metric = BLEU()
+    print(metric.corpus_score(translated(args, lines), [references]))
+    print(metric.get_signature())
+
+
+def plot(args: argparse.Namespace) -> None:
+    state = loaded(args)
+    (source,) = corpus.encode(state.vocabulary, [args.sentence])
+    tokens, _, alignments = decoding.generate(state, [source], need_alignments=True, **search(args))
+    labels = (state.vocabulary.id_to_piece(ids) for ids in (source, tokens[0].tolist()))
+    prepare_to_write(args.picture, args.checkpoint)
+    fastattn.plot_attention(alignments[0], *labels).savefig(args.picture, dpi=130)
+    sys.stdout.buffer.write(as_file([state.vocabulary.decode(tokens[0].tolist())]))
+
+
+def translated(args: argparse.Namespace, lines: list[str]) -> list[str]:
+    if args.output:
+        prepare_to_write(args.output, args.checkpoint, args.source, vars(args).get("target"))
+    translations = decoding.translate_lines(loaded(args), lines, **search(args))
+    if args.output:
+        args.output.write_bytes(as_file(translations))
+    return translations
+
+
+def loaded(args: argparse.Namespace) -> Any:
+    state = checkpoint.load(args.checkpoint)
+    state.model.to(args.device)
+    return state
+
+
+def search(args: argparse.Namespace) -> dict[str, Any]:
+    return {"beams": args.beams, "length_penalty": args.length_penalty}
+
+
+def as_file(lines: list[str]) -> bytes:
+    """UTF-8, whatever the terminal's code page."""
+    return "".join(line + "\n" for line in lines).encode()
+
+
+def prepare_to_write(path: Path, *inputs: Path | None) -> None:
+    """Fail now, and not after hours of work."""
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder: give a file's name")
+    if path.exists():
+        if any(other and other.exists() and path.samefile(other) for other in inputs):
+            raise ValueError(f"{path} is also an input: write to another file")
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+
+
+def positive(kind: type) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
+        return value
+
+    return number
+
+
+def device(text: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=text).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise argparse.ArgumentTypeError(f"can't use {text!r}: {error}") from None
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands, count = parser.add_subparsers(required=True), positive(int)
+
+    def command(run: Callable[..., None], summary: str, *files: str) -> Callable[..., Any]:
+        sub = commands.add_parser(run.__name__, help=summary, description=summary)
+        sub.set_defaults(run=run)
+        add = sub.add_argument
+        for name in files:
+            add(name, type=str if name == "sentence" else Path)
+        add("--device", type=device, default="cuda" if torch.cuda.is_available() else "cpu")
+        add("--backend", choices=["auto", "triton", "reference"], default="auto")
+        add("--threads", type=count, help="CPU threads")
+        if run is not train:
+            add("--beams", type=count, default=4, help="1 is greedy (default: 4)")
+            add("--length-penalty", type=float, default=0.6, help="more is longer (default: 0.6)")
+        if run in (translate, score):
+            add("--output", type=Path, metavar="FILE", help="write the translations here")
+        return add
+
+    add = command(train, "train a model, or resume it", "source", "target", "checkpoint")
+    add("--valid", nargs=2, type=Path, metavar=("SOURCE", "TARGET"), help="scored at each epoch")
+    add("--model", choices=PRESETS, default="small", help="also sets the defaults below")
+    add("--set", nargs="+", action="extend", default=[], metavar="NAME=VALUE", help="in its config")
+    add("--vocab-size", type=count, help="the most pieces, for both languages together")
+    add("--epochs", type=count)
+    add("--batch-tokens", type=count, help="on either side of a batch, with the padding")
+    add("--max-length", type=count, help="skip a pair with more tokens on either side")
+    add("--lr", type=positive(float), help="the peak learning rate")
+    add("--warmup", type=count, help="steps to the peak")
+    add("--decay", choices=["linear", "sqrt"], help="to zero, or as in the paper")
+    add("--seed", type=int)
+    add("--save-every", type=count, default=1000, metavar="STEPS", help="besides each epoch")
+    add("--stop-at", type=count, metavar="STEP", help="save and stop early, to resume later")
+    command(translate, "translate a file, line for line", "checkpoint", "source")
+    command(score, "print the BLEU of a file's translation", "checkpoint", "source", "target")
+    command(plot, "draw one sentence's alignment", "checkpoint", "sentence", "picture")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    try:
+        if args.backend == "triton" and args.device.type == "cpu":
+            from fastattn.testing import strict_interpreter
+
+            strict_interpreter.install()
+        with fastattn.use_backend(args.backend):
+            args.run(args)
+    except (OSError, ValueError, ImportError) as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "interrupted\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The parts of translate.py: its text, its checkpoints, its training and its decoding."""
