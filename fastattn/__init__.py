@@ -1,6 +1,6 @@
 """Fused Triton kernels for attention models, as functions and drop-in `torch.nn` layers."""
 
-from fastattn import functional, models, nn
+from fastattn import functional, integrations, models, nn
 from fastattn.backend import explain, use_backend
 from fastattn.functional import (
     add_layer_norm,
@@ -11,6 +11,7 @@ from fastattn.functional import (
     scaled_dot_product_attention,
     varlen_attention,
 )
+from fastattn.nn.convert import convert, revert
 from fastattn.plot import plot_attention
 
 __version__ = "0.1.0"
@@ -19,13 +20,16 @@ __all__ = [
     "add_layer_norm",
     "additive_attention",
     "attention",
+    "convert",
     "explain",
     "feed_forward",
     "functional",
+    "integrations",
     "linear_cross_entropy",
     "models",
     "nn",
     "plot_attention",
+    "revert",
     "scaled_dot_product_attention",
     "use_backend",
     "varlen_attention",

@@ -1,0 +1,160 @@
+"""Hugging Face transformers: `register()`, and then `attn_implementation="fastattn"`."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastattn.functional.attention import stacked_attention, varlen_attention
+from fastattn.integrations.transformers_masks import Packing, Pattern, make_mask
+
+NAME = "fastattn"
+
+# Models pass on any keyword they are given, so an unknown one is no fault. These change the maths.
+UNSUPPORTED = {
+    "head_mask": "a mask over heads",
+    "indices": "sparse attention",
+    "block_indices": "sparse attention",
+    "sinks": "this model's own kind of sink",
+    "read_index": "a paged cache",
+    "block_table": "a paged cache",
+}
+
+
+def register() -> None:
+    """Make "fastattn" an `attn_implementation` of transformers. Other models are unaffected."""
+    try:
+        import transformers
+        from transformers.masking_utils import sdpa_mask
+    except ImportError as error:
+        raise ImportError(
+            "this integration needs transformers: pip install 'fastattn[transformers]'"
+        ) from error
+    if "q_length" not in inspect.signature(sdpa_mask).parameters:
+        raise ImportError(
+            f"transformers {transformers.__version__} has an older mask interface than fastattn "
+            "needs: pip install --upgrade transformers"
+        )
+    transformers.AttentionInterface.register(NAME, attention_forward)
+    # Without a mask function of the same name, transformers drops the padding without a word.
+    transformers.AttentionMaskInterface.register(NAME, make_mask)
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Pattern | Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    output_attentions: bool | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """transformers' attention interface: (batch, heads, length, dim) in, with heads third out.
+
+    The mask alone decides what a query sees, as in eager attention. `is_causal` and
+    `sliding_window` speak only for a model that makes none.
+    """
+    for name, meaning in UNSUPPORTED.items():
+        if keywords.get(name) is not None:
+            raise ValueError(
+                f"attn_implementation='{NAME}' doesn't support {name}, {meaning}: "
+                "use attn_implementation='eager'"
+            )
+    if output_attentions is None:
+        output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
+
+    dense, diagonal = None, None
+    if isinstance(attention_mask, Pattern):
+        pattern = attention_mask
+    elif attention_mask is None:
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
+        pattern = Pattern(bool(causal), window)
+        diagonal = 0 if query.shape[2] > 1 else None  # as transformers' "sdpa" aligns it
+    else:
+        pattern, dense = _split(attention_mask, query.shape[0], key.shape[2])
+
+    options: dict[str, Any] = {
+        "causal": pattern.causal, "window": pattern.window, "scale": scaling, "dropout_p": dropout,
+        "softcap": softcap, "sinks": s_aux,
+    }  # fmt: skip
+    # A model that is spread over devices moves the tensors among its arguments, but not these.
+    padding, cache_lengths = (
+        None if tensor is None else tensor.to(query.device)
+        for tensor in (pattern.padding, pattern.cache_lengths)
+    )
+    attend_mask, bias = None, position_bias
+    if dense is not None and dense.dtype == torch.bool:
+        attend_mask = dense
+    elif dense is not None:
+        bias = dense if bias is None else bias + dense
+
+    if (packing := _packing(pattern, keywords, query, key)) is not None:
+        if not output_attentions and all(
+            mask is None for mask in (padding, cache_lengths, attend_mask, bias)
+        ):
+            q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+            output = varlen_attention(q, k, v, *packing, **options)
+            return output.unflatten(0, (query.shape[0], query.shape[2])).contiguous(), None
+        together = _numbers(packing.query_offsets, query).mT == _numbers(packing.key_offsets, key)
+        attend_mask = together if attend_mask is None else together & attend_mask
+
+    result = stacked_attention(
+        query, key, value, diagonal=diagonal, key_padding_mask=padding, cache_lengths=cache_lengths,
+        attend_mask=attend_mask, bias=bias, need_weights=bool(output_attentions), **options,
+    )  # fmt: skip
+    output, weights = result if output_attentions else (result, None)
+    return output.transpose(1, 2).contiguous(), weights
+
+
+def _split(mask: Tensor, batch: int, keys: int) -> tuple[Pattern, Tensor | None]:
+    """A tensor mask as padding if it varies over batch and keys alone, and else as it is."""
+    if not isinstance(mask, Tensor) or mask.dim() != 4:
+        got = f"shape {tuple(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
+        raise ValueError(
+            f"attention_mask must reach attention as (batch, heads, queries, keys), got {got}: "
+            "use attn_implementation='eager'"
+        )
+    if mask.shape[1:] != (1, 1, keys):
+        return Pattern(), mask
+    row = mask[:, 0, 0].expand(batch, keys)
+    return Pattern(padding=~row if row.dtype == torch.bool else row), None
+
+
+def _packing(
+    pattern: Pattern, keywords: dict[str, Any], query: Tensor, key: Tensor
+) -> Packing | None:
+    """The sequences that the caller marks out, or else those that transformers has found."""
+    names = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+    given: list[Any] = [keywords.get(name) for name in names]
+    if given[0] is None and given[1] is None:
+        if pattern.packing is None:
+            return None
+        given = list(pattern.packing)
+    if given[0] is None or given[1] is None:
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together, but only one was given")
+    if query.shape[2] != key.shape[2]:
+        raise ValueError(
+            "packed sequences need as many keys as queries, so no filled cache and no "
+            f"cross-attention, got {key.shape[2]} and {query.shape[2]}"
+        )
+    offsets = [tensor.to(query.device) for tensor in given[:2]]
+    longest = [query.shape[2] if length is None else length for length in given[2:]]
+    longest = [int(length) if isinstance(length, Tensor) else length for length in longest]
+    return Packing(*offsets, *longest)
+
+
+def _numbers(offsets: Tensor, heads: Tensor) -> Tensor:
+    """(batch, 1, 1, length): the sequence that each token of `heads` belongs to."""
+    batch, _, length, _ = heads.shape
+    tokens = torch.arange(batch * length, device=offsets.device)
+    return torch.searchsorted(offsets, tokens, right=True).view(batch, 1, 1, length)
