@@ -56,7 +56,7 @@ class _DecoderAttention(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draw `score_weight` as `nn.Linear(attn_dim, 1)` would. The projections reset their own."""
+        """Draw `score_weight` as `nn.Linear(attn_dim, 1)` would. Submodules reset their own."""
         if self.score_weight is not None:
             nn.init.uniform_(self.score_weight, -(self.attn_dim**-0.5), self.attn_dim**-0.5)
 

@@ -30,7 +30,7 @@ from fastattn.kernels.local_attention.call import (
 )
 from fastattn.kernels.local_attention.windows import unpadded
 from fastattn.kernels.matrices import sum_columns
-from fastattn.kernels.views import reveal
+from fastattn.kernels.views import across, locate, reveal
 
 COLUMNS = tl.constexpr(32)
 KEYS_PER_WARP = 32
@@ -48,8 +48,8 @@ def write_gradients(call: Call, grad_scores: Tensor, gradients: Gradients) -> No
         partials = call.scratch(batch * blocks, dim)
     launch(
         additive_gradients, (batch * blocks, cdiv(dim, COLUMNS.value)), grad_scores.device,
-        call.problem(keys, vectors=False), grad_scores, grad_query, gradients.key, partials, KEYS=block,
-        FACTORED=factors(call.query.dtype), num_warps=block // KEYS_PER_WARP,
+        call.problem(keys, vectors=False), grad_scores, grad_query, gradients.key, partials,
+        KEYS=block, FACTORED=factors(call.query.dtype), num_warps=block // KEYS_PER_WARP,
     )  # fmt: skip
     if grad_query is not gradients.query:
         gradients.query.copy_(torch.sum(grad_query, 1))
@@ -105,16 +105,17 @@ def _stream_queries(
     problem: Problem, block: tl.tuple, grad_query: tl.tensor | None, FACTORED: tl.constexpr
 ) -> tuple:
     """Store each query's gradient, and return those of the keys and of score_weight."""
-    batch, columns, key, grad_scores, inside = block
+    columns, key = block[1], block[2]
     queries, scale = reveal(problem.queries), load_score_weight(problem, columns)
     if FACTORED:
         key, scale = falling(key), 4 * scale
 
     key_sums, weight_sums = tl.zeros(key.shape, tl.float32), tl.zeros(key.shape, tl.float32)
+    next_query, next_gradient = _load_query(problem, block, 0)
     for index in range(queries):
-        query = load_rows(problem.query, batch, index, True, columns, problem.DIM)
-        offset = tl.cast(index, tl.int64) * reveal(problem.keys)
-        gradient = tl.load(grad_scores + offset, inside, other=0.0)[:, None]
+        # Few warps fit a multiprocessor, too few to hide a load unless it runs a turn ahead.
+        query, gradient = next_query.to(tl.float32), next_gradient[:, None]
+        next_query, next_gradient = _load_query(problem, block, index + 1)
         if FACTORED:
             query = rising(query)
             inverse = reciprocal(query + key)
@@ -131,3 +132,14 @@ def _stream_queries(
             total = tl.sum(grad_sum, 0, keep_dims=True) * scale
             store_rows(grad_query, row, True, columns, problem.DIM, total)
     return key_sums * scale, tl.sum(weight_sums, 0, keep_dims=True)
+
+
+@triton.jit
+def _load_query(problem: Problem, block: tl.tuple, index: tl.tensor) -> tuple:
+    """A query, not yet cast, which would wait for it, and the gradient of its scores."""
+    batch, columns, _, grad_scores, inside = block
+    exists = index < reveal(problem.queries)
+    pointers = locate(problem.query, 0, batch, index) + across(problem.query, columns)
+    query = tl.load(pointers, exists & (columns < problem.DIM), other=0.0)
+    offset = tl.cast(index, tl.int64) * reveal(problem.keys)
+    return query, tl.load(grad_scores + offset, exists & inside, other=0.0)

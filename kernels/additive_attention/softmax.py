@@ -21,6 +21,8 @@ from fastattn.kernels.local_attention.windows import (
     normaliser,
     shifted_exp,
     unpadded,
+    weighted_mean,
+    widened,
     window_of_row,
 )
 from fastattn.kernels.views import View, across, locate, reveal
@@ -114,12 +116,15 @@ def additive_softmax_backward(
     """A program takes one row. The softmax's gradient is the sum of the two that come in."""
     window, keys = window_of_row(problem, tl.program_id(0)), reveal(problem.keys)
     if grad_scores is not None:
-        means = tl.zeros((ROW_STEP,), tl.float32)
+        means = widened(problem, tl.zeros((ROW_STEP,), tl.float32))
+        sums = means
         for first in range(0, keys, ROW_STEP):
             positions = first + tl.arange(0, ROW_STEP)
             softmax, real = load_softmax(problem, saved, window, positions)
-            means += softmax * _sum_of(through_output, grad_weights, window, positions, real)
-        mean = tl.sum(means, 0)
+            gradient = _sum_of(through_output, grad_weights, window, positions, real)
+            means += widened(problem, softmax) * gradient
+            sums += softmax
+        mean = weighted_mean(means, sums)
     for first in range(0, keys, ROW_STEP):
         positions = first + tl.arange(0, ROW_STEP)
         offsets, inside = window.row * keys + positions, positions < keys
@@ -128,7 +133,7 @@ def additive_softmax_backward(
             tl.store(weights + offsets, softmax, inside)
         if grad_scores is not None:
             gradient = _sum_of(through_output, grad_weights, window, positions, real)
-            tl.store(grad_scores + offsets, softmax * (gradient - mean), inside)
+            tl.store(grad_scores + offsets, softmax * (gradient - mean).to(tl.float32), inside)
 
 
 @triton.jit

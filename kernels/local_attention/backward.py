@@ -31,13 +31,15 @@ from fastattn.kernels.local_attention.windows import (
     load_softmax,
     open_window,
     slots,
+    weighted_mean,
+    widened,
     window_of_row,
 )
 from fastattn.kernels.matrices import sum_columns
 from fastattn.kernels.views import View, reveal, view
 
 GATHERED_KEYS = 16  # about a window: a wider tile would mostly lie outside each query's
-SCANNED_QUERIES = tl.constexpr(128)
+SCANNED_QUERIES = 128
 
 
 class Incoming(NamedTuple):
@@ -83,7 +85,7 @@ def backward(
         grid = (batch * cdiv(call.key.shape[1], GATHERED_KEYS), cdiv(max(widths), columns))
         launch(
             window_gather, grid, call.key.device, call.problem(span), incoming.output, handover,
-            *wanted, KEYS=GATHERED_KEYS, COLUMNS=columns,
+            *wanted, KEYS=GATHERED_KEYS, COLUMNS=columns, QUERIES=SCANNED_QUERIES,
         )  # fmt: skip
 
 
@@ -111,19 +113,20 @@ def window_backward(
             incoming.output, window.batch, window.query, True, value_columns, problem.VALUE_DIM
         )
 
-    # The softmax's backward subtracts this mean. Taken from the rounded output instead, it would
-    # not cancel where one key has nearly all the weight.
+    # The rounded output would give this mean without a pass over the values, but too coarsely.
     if NEEDS_SCORES or gradients.centres is not None:
-        means, pulls = tl.zeros((KEYS,), tl.float32), tl.zeros((KEYS,), tl.float32)
+        means = widened(problem, tl.zeros((KEYS,), tl.float32))
+        sums, pulls = means, means
         for first in range(window.start, window.end, KEYS):
             positions = first + tl.arange(0, KEYS)
             softmax, real = load_softmax(problem, saved, window, positions)
-            terms = softmax * _grad_softmax(
+            terms = widened(problem, softmax) * _grad_softmax(
                 problem, incoming, window, grad_output, positions, real, value_columns
             )
             means += terms
+            sums += softmax
             pulls += terms * (positions - window.centre)
-        mean = tl.sum(means, 0)
+        mean = weighted_mean(means, sums)
         if gradients.centres is not None:
             tl.store(gradients.centres + window.row, 2 * problem.sharpness * tl.sum(pulls, 0))
 
@@ -146,7 +149,7 @@ def window_backward(
             grad_softmax = _grad_softmax(
                 problem, incoming, window, grad_output, positions, real, value_columns
             )
-            grad_scores = softmax * (grad_softmax - mean)
+            grad_scores = softmax * (grad_softmax - mean).to(tl.float32)
             if handover.grad_scores is not None:
                 tl.store(handover.grad_scores + places, grad_scores, inside)
         if READS_KEYS:
@@ -190,9 +193,9 @@ def _grad_softmax(
 @triton.jit
 def window_gather(
     problem: Problem, grad_output: View | None, handover: Handover, grad_key: tl.tensor | None,
-    grad_value: tl.tensor | None, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    grad_value: tl.tensor | None, KEYS: tl.constexpr, COLUMNS: tl.constexpr, QUERIES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program owns some columns of a tile of keys, and visits the queries that saw any of them."""
+    """A program owns some columns of a tile of keys, and visits the queries that saw them."""
     keys = reveal(problem.keys)
     batch = tl.program_id(0) // tl.cdiv(keys, KEYS)
     first = tl.program_id(0) % tl.cdiv(keys, KEYS) * KEYS
@@ -203,7 +206,7 @@ def window_gather(
         tl.zeros((KEYS, COLUMNS), tl.float32),
         tl.zeros((KEYS, COLUMNS), tl.float32),
     )
-    first_query, last_query = _visitors(problem, batch, first, first + KEYS)
+    first_query, last_query = _visitors(problem, batch, first, first + KEYS, QUERIES)
     for index in range(first_query, last_query + 1):
         window = open_window(problem, batch, tl.cast(index, tl.int32))
         if (window.start < first + KEYS) & (window.end > first):
@@ -229,13 +232,15 @@ def window_gather(
 
 
 @triton.jit
-def _visitors(problem: Problem, batch: tl.tensor, start: tl.tensor, end: tl.tensor) -> tuple:
+def _visitors(
+    problem: Problem, batch: tl.tensor, start: tl.tensor, end: tl.tensor, QUERIES: tl.constexpr
+) -> tuple:
     """The first and the last query whose window meets these keys. Alignments mostly run forward,
     so few of those between them miss."""
     queries = reveal(problem.queries)
     first, last = queries, -1
-    for base in range(0, queries, SCANNED_QUERIES):
-        indices = tl.minimum(base + tl.arange(0, SCANNED_QUERIES), queries - 1)
+    for base in range(0, queries, QUERIES):
+        indices = tl.minimum(base + tl.arange(0, QUERIES), queries - 1)
         windows = open_window(problem, batch, indices)
         meets = (windows.start < end) & (windows.end > start)
         first = tl.minimum(first, tl.min(tl.where(meets, indices, queries), 0))

@@ -95,6 +95,20 @@ def normaliser(row_sum: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def widened(problem: Problem, x: tl.tensor) -> tl.tensor:
+    """For the mean that the softmax's backward subtracts. Where one key has nearly all the weight,
+    that cancels, so the mean needs more bits than the inputs have."""
+    return x.to(tl.float64 if problem.query.pointer.dtype.element_ty == tl.float32 else tl.float32)
+
+
+@triton.jit
+def weighted_mean(terms: tl.tensor, softmax: tl.tensor) -> tl.tensor:
+    """A softmax made again misses 1 by a few roundings, and its gradient's sum would miss 0."""
+    total = tl.sum(softmax, 0)
+    return tl.sum(terms, 0) / tl.where(total == 0, 1.0, total)
+
+
+@triton.jit
 def load_softmax(problem: Problem, saved: Saved, window: Window, positions: tl.tensor) -> tuple:
     """The softmax at these positions, made again from the saved scores, and which were attended."""
     pointers = saved.scores + slots(problem, window, positions)
