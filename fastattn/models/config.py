@@ -94,7 +94,12 @@ class Seq2SeqTransformerConfig(Seq2SeqConfig):
     @classmethod
     def big(cls, vocab_size: int, **changes: Any) -> "Seq2SeqTransformerConfig":
         """The paper's big model, with its dropout for English to German."""
-        big = {"d_model": 1024, "nhead": 16, "dim_feedforward": 4096, "dropout": 0.3}
+        big: dict[str, Any] = {
+            "d_model": 1024,
+            "nhead": 16,
+            "dim_feedforward": 4096,
+            "dropout": 0.3,
+        }
         return cls(vocab_size, **big | changes)
 
 

@@ -109,6 +109,11 @@ class Seq2Seq(nn.Module):
         if temperature is None:
             temperature = 0.0 if top_k is None and top_p is None else 1.0
         sampler = Sampler(temperature, top_k, top_p, generator)
+        if generator is not None and generator.device.type != source.device.type:
+            raise ValueError(
+                f"generator is on {generator.device} but the model is on {source.device}: "
+                f"make it with torch.Generator({source.device.type!r})"
+            )
         if beams > 1 and temperature > 0:
             raise ValueError(
                 f"beams={beams} searches, and temperature, top_k and top_p sample: pass one kind"

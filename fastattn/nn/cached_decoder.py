@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from fastattn.functional.attention import stacked_attention
 from fastattn.nn.cache import KeyValueCache, beams_as_queries, beams_as_rows
 from fastattn.nn.checks import MEMORY, check_input, check_positive, check_shapes
-from fastattn.nn.layers import Branch, _feed_forward, _fuses_attention, _sublayer
+from fastattn.nn.layers import Branch, feed_forward_block, fuses_attention, sublayer
 from fastattn.nn.masks import Masks
-from fastattn.nn.multihead import _heads
+from fastattn.nn.multihead import split_heads
 from fastattn.nn.plain import is_plain
 from fastattn.nn.residual import Stream
-from fastattn.nn.stacks import DECODER_LAYERS, TransformerDecoder, _finish
+from fastattn.nn.stacks import DECODER_LAYERS, TransformerDecoder, finish
 
 
 class CachedDecoder:
@@ -77,14 +77,14 @@ class CachedDecoder:
         weights: list[Tensor] = []
         for index, layer in enumerate(self._layers):
             kept = weights if need_weights and index == len(self._layers) - 1 else None
-            stream = _sublayer(layer, stream, layer.norm1, self._self_attention, index)
-            stream = _sublayer(layer, stream, layer.norm2, self._cross_attention, index, kept)
-            stream = _sublayer(layer, stream, layer.norm3, _feed_forward, "dropout3")
-        return _finish(self.decoder, stream), weights[0] if need_weights else None
+            stream = sublayer(layer, stream, layer.norm1, self._self_attention, index)
+            stream = sublayer(layer, stream, layer.norm2, self._cross_attention, index, kept)
+            stream = sublayer(layer, stream, layer.norm3, feed_forward_block, "dropout3")
+        return finish(self.decoder, stream), weights[0] if need_weights else None
 
     def _self_attention(self, layer: Any, x: Tensor, index: int) -> Branch:
         module = layer.self_attn
-        query, key, value = _heads(
+        query, key, value = split_heads(
             module, F.linear(x, module.in_proj_weight, module.in_proj_bias), 3
         )
         behind, _ = getattr(module, "window", None) or (None, None)
@@ -95,7 +95,7 @@ class CachedDecoder:
         self, layer: Any, x: Tensor, index: int, weights: list[Tensor] | None
     ) -> Branch:
         module, batch, beams = layer.multihead_attn, self.cache.batch, self.cache.beams
-        query = _heads(module, _project(module, x, slice(module.embed_dim)))
+        query = split_heads(module, _project(module, x, slice(module.embed_dim)))
         heads = stacked_attention(
             beams_as_queries(query, batch), self._memories[index], None,
             key_padding_mask=self._padding, need_weights=weights is not None,
@@ -127,8 +127,8 @@ def why_uncacheable(decoder: Any) -> str | None:
     for index, layer in enumerate(decoder.layers):
         if not (
             is_plain(layer, *DECODER_LAYERS)
-            and _fuses_attention(layer, "_sa_block", "self_attn")
-            and _fuses_attention(layer, "_mha_block", "multihead_attn")
+            and fuses_attention(layer, "_sa_block", "self_attn")
+            and fuses_attention(layer, "_mha_block", "multihead_attn")
         ):
             return f"layer {index} or one of its attentions is replaced, or has hooks"
         if getattr(layer.multihead_attn, "window", None) is not None:
@@ -147,7 +147,7 @@ def _project(module: Any, x: Tensor, rows: slice) -> Tensor:
 
 
 def _keys_and_values(module: Any, memory: Tensor) -> Tensor:
-    return _heads(module, _project(module, memory, slice(module.embed_dim, None)), 2)
+    return split_heads(module, _project(module, memory, slice(module.embed_dim, None)), 2)
 
 
 def _output(module: Any, heads: Tensor) -> Tensor:

@@ -128,15 +128,15 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
 
 def encode(layer: Any, stream: Stream, masks: Masks) -> Stream:
     """Run an encoder layer, ours or the stock one, on dense arguments that passed the checks."""
-    stream = _sublayer(layer, stream, layer.norm1, _self_attention, masks)
-    return _sublayer(layer, stream, layer.norm2, _feed_forward, "dropout2")
+    stream = sublayer(layer, stream, layer.norm1, _self_attention, masks)
+    return sublayer(layer, stream, layer.norm2, feed_forward_block, "dropout2")
 
 
 def decode(layer: Any, stream: Stream, memory: Tensor, masks: Masks, memory_masks: Masks) -> Stream:
     """Run a decoder layer, likewise."""
-    stream = _sublayer(layer, stream, layer.norm1, _self_attention, masks)
-    stream = _sublayer(layer, stream, layer.norm2, _cross_attention, memory, memory_masks)
-    return _sublayer(layer, stream, layer.norm3, _feed_forward, "dropout3")
+    stream = sublayer(layer, stream, layer.norm1, _self_attention, masks)
+    stream = sublayer(layer, stream, layer.norm2, _cross_attention, memory, memory_masks)
+    return sublayer(layer, stream, layer.norm3, feed_forward_block, "dropout3")
 
 
 def encode_natively(
@@ -146,9 +146,7 @@ def encode_natively(
     if layers[0].training or not native.applies(layers[0].self_attn, src):
         return None
     for layer in layers:
-        if not (
-            _fuses_attention(layer, "_sa_block", "self_attn") and _is_stock(layer, "_ff_block")
-        ):
+        if not (fuses_attention(layer, "_sa_block", "self_attn") and _is_stock(layer, "_ff_block")):
             return None
     if src.is_nested and (masks.dense is not None or masks.padding is not None or masks.causal):
         return None
@@ -158,7 +156,7 @@ def encode_natively(
 
 def check_encoding(layer: Any, src: Tensor, masks: Masks, names: Names) -> None:
     """Raise now for what would fail once kernels are under way."""
-    if _fuses_attention(layer, "_sa_block", "self_attn"):
+    if fuses_attention(layer, "_sa_block", "self_attn"):
         attention = layer.self_attn
         check_shapes(attention, src, src, src, masks, names)
         if not layer.norm_first or type(layer.norm1) is nn.LayerNorm:  # another norm may cast
@@ -169,12 +167,12 @@ def check_decoding(
     layer: Any, tgt: Tensor, memory: Tensor, masks: Masks, memory_masks: Masks
 ) -> None:
     check_encoding(layer, tgt, masks, TARGET)
-    if _fuses_attention(layer, "_mha_block", "multihead_attn"):
+    if fuses_attention(layer, "_mha_block", "multihead_attn"):
         check_shapes(layer.multihead_attn, tgt, memory, memory, memory_masks, MEMORY)
         check_input(layer.multihead_attn, "memory", memory)
 
 
-def _sublayer(
+def sublayer(
     layer: Any, stream: Stream, norm: nn.Module, block: Callable[..., Branch], *arguments: Any
 ) -> Stream:
     if layer.norm_first:
@@ -185,7 +183,7 @@ def _sublayer(
 
 
 def _self_attention(layer: Any, x: Tensor, masks: Masks) -> Branch:
-    if _fuses_attention(layer, "_sa_block", "self_attn"):
+    if fuses_attention(layer, "_sa_block", "self_attn"):
         return attend(layer.self_attn, x, x, x, masks)[0], layer.dropout1
     encodes = isinstance(layer, nn.TransformerEncoderLayer)
     if not _is_ours(layer, "_sa_block", "self_attn"):
@@ -199,7 +197,7 @@ def _self_attention(layer: Any, x: Tensor, masks: Masks) -> Branch:
 
 
 def _cross_attention(layer: Any, x: Tensor, memory: Tensor, masks: Masks) -> Branch:
-    if _fuses_attention(layer, "_mha_block", "multihead_attn"):
+    if fuses_attention(layer, "_mha_block", "multihead_attn"):
         return attend(layer.multihead_attn, x, memory, memory, masks)[0], layer.dropout2
     if not _is_ours(layer, "_mha_block", "multihead_attn"):
         masks = spelled_out(masks, x, memory, layer)
@@ -208,7 +206,7 @@ def _cross_attention(layer: Any, x: Tensor, memory: Tensor, masks: Masks) -> Bra
     return layer._mha_block(x, memory, *masks), None
 
 
-def _feed_forward(layer: Any, x: Tensor, last_dropout: str) -> Branch:
+def feed_forward_block(layer: Any, x: Tensor, last_dropout: str) -> Branch:
     if not _is_stock(layer, "_ff_block"):
         return layer._ff_block(x), None
     first, second, dropout = layer.linear1, layer.linear2, getattr(layer, last_dropout)
@@ -239,7 +237,7 @@ def _is_stock(layer: nn.Module, block: str) -> bool:
     )
 
 
-def _fuses_attention(layer: nn.Module, block: str, attention: str) -> bool:
+def fuses_attention(layer: nn.Module, block: str, attention: str) -> bool:
     return _is_stock(layer, block) and is_plain(getattr(layer, attention), *ATTENTIONS)
 
 

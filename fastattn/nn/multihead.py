@@ -146,11 +146,11 @@ def _project(
     width, weight, bias = module.embed_dim, module.in_proj_weight, module.in_proj_bias
     if weight is not None and key is value:
         if query is key and stack_query:
-            return _heads(module, F.linear(query, weight, bias), 3), None, None
+            return split_heads(module, F.linear(query, weight, bias), 3), None, None
         weights = weight.split_with_sizes((width, 2 * width))
         biases = (None, None) if bias is None else bias.split_with_sizes((width, 2 * width))
-        queries = _heads(module, F.linear(query, weights[0], biases[0]))
-        return queries, _heads(module, F.linear(key, weights[1], biases[1]), 2), None
+        queries = split_heads(module, F.linear(query, weights[0], biases[0]))
+        return queries, split_heads(module, F.linear(key, weights[1], biases[1]), 2), None
     if weight is None:
         weights = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
     else:
@@ -158,11 +158,11 @@ def _project(
     parts = zip(
         (query, key, value), weights, (None,) * 3 if bias is None else bias.chunk(3), strict=True
     )
-    queries, keys, values = (_heads(module, F.linear(*part)) for part in parts)
+    queries, keys, values = (split_heads(module, F.linear(*part)) for part in parts)
     return queries, keys, values
 
 
-def _heads(module: nn.MultiheadAttention, projected: Tensor, stacked: int = 0) -> Tensor:
+def split_heads(module: nn.MultiheadAttention, projected: Tensor, stacked: int = 0) -> Tensor:
     """A view as (batch, heads, length, dim), behind an axis of `stacked` if that isn't 0."""
     batch_first = module.batch_first
     if projected.dim() == 2:

@@ -61,7 +61,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         check_is_tensor("src", src)
         layers = tuple(self.layers)
         if not layers:
-            return _finish(self, Stream(src))
+            return finish(self, Stream(src))
         first = layers[0]
         masks = Masks(mask, src_key_padding_mask, _is_causal(is_causal, mask, src, first))
         plain = [is_plain(layer, *ENCODER_LAYERS) for layer in layers]
@@ -86,7 +86,7 @@ class TransformerEncoder(nn.TransformerEncoder):
                 Stream(layer(total(stream), **keywords, is_causal=masks.causal)),
                 False,
             )
-        return nest_like(_finish(self, stream), src)
+        return nest_like(finish(self, stream), src)
 
 
 class TransformerDecoder(nn.TransformerDecoder):
@@ -116,7 +116,7 @@ class TransformerDecoder(nn.TransformerDecoder):
         check_is_tensor("memory", memory)
         layers = tuple(self.layers)
         if not layers:
-            return _finish(self, Stream(tgt))
+            return finish(self, Stream(tgt))
         first = layers[0]
         own = Masks(tgt_mask, tgt_key_padding_mask, _is_causal(tgt_is_causal, tgt_mask, tgt, first))
         cross = Masks(memory_mask, memory_key_padding_mask, bool(memory_is_causal))
@@ -142,7 +142,7 @@ class TransformerDecoder(nn.TransformerDecoder):
                 memory_is_causal=cross.causal,
             )
             stream, checked = Stream(output), False
-        return nest_like(_finish(self, stream), tgt)
+        return nest_like(finish(self, stream), tgt)
 
 
 class Transformer(nn.Transformer):
@@ -245,5 +245,5 @@ def _is_causal(hint: bool | None, mask: Tensor | None, x: Tensor, layer: nn.Modu
     return is_causal_mask(mask, length(x, layer))
 
 
-def _finish(stack: Any, stream: Stream) -> Tensor:
+def finish(stack: Any, stream: Stream) -> Tensor:
     return total(stream) if stack.norm is None else normalize(stream, stack.norm)

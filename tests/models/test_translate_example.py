@@ -49,9 +49,8 @@ def test_version_1_translates_and_resumes(model, run, example):
 
 
 def test_a_new_model_learns_and_is_scored_and_plotted(run):
-    run(
-        f"train en de new/model {MODELS['small']} d_model=16 dropout=0 --epochs 60 --lr 0.02 --warmup 5 --save-every 60"
-    )
+    recipe = "--epochs 60 --lr 0.02 --warmup 5"
+    run(f"train en de new/model {MODELS['small']} d_model=16 dropout=0 {recipe}")
     assert run("score new/model en de --output out").startswith("BLEU = 100.00")
     assert Path("out").read_text("utf-8").splitlines() == TARGETS
     pytest.importorskip("matplotlib")
