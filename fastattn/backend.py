@@ -31,8 +31,8 @@ _logs: dict[int, list[Choice]] = {}
 def use_backend(backend: Backend) -> Iterator[None]:
     """Choose the backend of every call in the block, on every thread.
 
-    "auto" takes the kernels on NVIDIA cards from Ampere on, and PyTorch elsewhere. "triton" takes
-    the kernels or raises with the reason. "reference" takes PyTorch.
+    "auto" takes the kernels on NVIDIA cards from Ampere on, and PyTorch elsewhere and where it is
+    the faster. "triton" takes the kernels or raises with the reason. "reference" takes PyTorch.
     """
     global _backend
     if backend not in get_args(Backend):
@@ -68,6 +68,11 @@ def takes_kernels(op: str, tensor: Tensor, limit: str | None = None) -> bool:
         raise ValueError(f"{op} can't run on the triton backend: {reason}")
     note(op, "reference", reason)
     return False
+
+
+def may_hand_over(tensor: Tensor) -> bool:
+    """Whether a call that would take the kernels may go to PyTorch where that is the faster."""
+    return _backend == "auto" and reaches_kernels(tensor)
 
 
 def reaches_kernels(tensor: Tensor) -> bool:

@@ -68,7 +68,7 @@ def _run(
 
 
 def _key(values: Iterable[Any]) -> tuple:
-    """All that Triton could compile differently for: a tensor's dtype and alignment, and the rest."""
+    """All that Triton could compile differently for. Of a tensor, its dtype and alignment."""
     return tuple([v if v is None or type(v) is int else _KEYS[type(v)](v) for v in values])
 
 

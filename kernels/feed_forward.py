@@ -25,16 +25,12 @@ from fastattn.kernels.dropout import (
 )
 from fastattn.kernels.matrices import (
     Matrix,
-    addresses,
     load_tile,
     matrix_argument,
     sum_columns,
     vector_argument,
 )
-
-# Fusing saves one pass over the result, whatever the depth, while what a Triton product loses to
-# cuBLAS grows with the depth. By published ratios, the two meet about here.
-CUBLAS_DEPTH = 2048
+from fastattn.kernels.product import descriptors, product, suits_tma, turns
 
 
 class Epilogue(NamedTuple):
@@ -43,6 +39,7 @@ class Epilogue(NamedTuple):
     activation: str
     dropout_p: float
     seed: Tensor | None
+    may_fuse: bool  # with its product
 
 
 @dataclass(frozen=True)
@@ -53,6 +50,7 @@ class Tiles:
     warps: int
     stages: int
     registers: int | None = None  # a thread's allowance
+    resident: int = 0  # programs a multiprocessor that stay, and load by TMA; 0 for one a tile
 
 
 EPILOGUE_ALONE = Tiles(32, 128, 1, 4, 1)
@@ -70,14 +68,15 @@ def choose_tiles(target: Card, dtype: torch.dtype, relu: bool, small: bool) -> T
         return Tiles(64, 64, 2 * depth, 4, 3)
     # A smooth activation's slope and value double what the epilogue holds for each element.
     columns = 128 if relu else 64
-    registers = 128 if target.family >= 90 and dtype != torch.float32 else None
-    return Tiles(128, columns, depth, 8, 3, registers)
+    if target.family >= 90 and dtype != torch.float32:
+        return Tiles(128, columns, depth, 8, 3, registers=128, resident=2)
+    return Tiles(128, columns, depth, 8, 3)
 
 
 def fuses(left: Tensor, right: Tensor) -> bool:
     """Whether a kernel multiplies these. Otherwise cuBLAS does, and the epilogue runs alone."""
     depth = left.shape[1]
-    if depth >= CUBLAS_DEPTH or depth % 16 or left.stride(1) != 1 or min(right.stride()) != 1:
+    if depth % 16 or left.stride(1) != 1 or min(right.stride()) != 1:
         return False
     # Short of this alignment, Triton loads one element at a time and can't pipeline.
     return (left.stride(0) | max(right.stride()) | left.data_ptr() | right.data_ptr()) % 16 == 0
@@ -89,7 +88,7 @@ def forward(
     """The hidden matrix, and the matrix that backward keeps, if there is to be a backward."""
     keeps_pre = for_backward and epilogue.activation != "relu"
     transposed = w1.t()
-    if fuses(x, transposed):
+    if epilogue.may_fuse and fuses(x, transposed):
         hidden = x.new_empty((x.shape[0], w1.shape[0]))
         pre = torch.empty_like(hidden) if keeps_pre else None
         _launch_forward(x, transposed, b1, epilogue, hidden, pre)
@@ -121,11 +120,11 @@ def backward(
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """The pre-activation's gradient, then the hidden matrix and the biases' gradients if needed."""
     (row_count, width), depth = kept.shape, w2.shape[0]
-    relu, fused = epilogue.activation == "relu", fuses(grad_output, w2)
+    relu, fused = epilogue.activation == "relu", epilogue.may_fuse and fuses(grad_output, w2)
     grad_pre = kept.new_empty(kept.shape) if fused else torch.mm(grad_output, w2)
     remade = kept.new_empty(kept.shape) if needs_hidden and not relu else None
     left, right = (grad_output, w2) if fused else (grad_pre, None)
-    tiles, constants = _plan(left, right, epilogue.activation)
+    tiles, programs, operands, constants = _plan(left, right, width, epilogue.activation)
     row_tiles = cdiv(row_count, tiles.rows)
     partials = None
     if needs_b1 or needs_b2:
@@ -133,10 +132,9 @@ def backward(
         partials = kept.new_empty(shape, dtype=torch.float32)
     launch(
         feed_forward_backward,
-        (row_tiles * max(cdiv(width, tiles.columns), 1),),  # b2 has a gradient even at width 0
+        (programs,),
         kept.device,
-        matrix_argument(left),
-        matrix_argument(right),
+        *operands,
         matrix_argument(kept),
         matrix_argument(grad_output) if needs_b2 else None,
         None if relu else dropout_argument(epilogue.dropout_p, epilogue.seed),
@@ -146,7 +144,6 @@ def backward(
         partials,
         row_count,
         depth,
-        WIDTH=width,
         SUMS_B1=needs_b1,
         **constants,
     )
@@ -166,44 +163,55 @@ def _launch_forward(
     pre: Tensor | None,
 ) -> None:
     row_count, width = hidden.shape
-    tiles, constants = _plan(left, right, epilogue.activation)
+    _, programs, operands, constants = _plan(left, right, width, epilogue.activation)
     launch(
         feed_forward_forward,
-        (cdiv(row_count, tiles.rows) * cdiv(width, tiles.columns),),
+        (programs if width else 0,),
         hidden.device,
-        matrix_argument(left),
-        matrix_argument(right),
+        *operands,
         vector_argument(bias),
         dropout_argument(epilogue.dropout_p, epilogue.seed),
         hidden,
         pre,
         row_count,
         left.shape[1],
-        WIDTH=width,
         **constants,
     )
 
 
-def _plan(left: Tensor, right: Tensor | None, activation: str) -> tuple[Tiles, dict[str, Any]]:
-    """The tiles for `left @ right`, or for `left` alone, and the launch options that follow."""
+def _plan(
+    left: Tensor, right: Tensor | None, width: int, activation: str
+) -> tuple[Tiles, int, tuple[Any, Any], dict[str, Any]]:
+    """For `left @ right`, or `left` alone: tiles, programs, the two operands and launch options."""
+    target, relu = card(left.device), activation == "relu"
+
+    def count(tiles: Tiles) -> int:  # b2 has a gradient even at width 0
+        return cdiv(left.shape[0], tiles.rows) * max(cdiv(width, tiles.columns), 1)
+
     tiles = EPILOGUE_ALONE
     if right is not None:
-        target, relu = card(left.device), activation == "relu"
         tiles = choose_tiles(target, left.dtype, relu, small=False)
-        programs = cdiv(left.shape[0], tiles.rows) * cdiv(right.shape[1], tiles.columns)
-        if 2 * programs < target.multiprocessors:
+        if 2 * count(tiles) < target.multiprocessors:
             tiles = choose_tiles(target, left.dtype, relu, small=True)
-    return tiles, {
+    programs, loads = count(tiles), "pointers"
+    operands = matrix_argument(left), matrix_argument(right)
+    if tiles.resident and right is not None and suits_tma(left) and suits_tma(right):
+        programs = min(programs, tiles.resident * target.multiprocessors)
+        loads, operands = descriptors(left, right, tiles.rows, tiles.columns, tiles.depth)
+    constants = {
+        "WIDTH": width,
         "ACTIVATION": activation,
         "ROWS": tiles.rows,
         "COLUMNS": tiles.columns,
         "DEPTH": tiles.depth,
         "RAGGED": left.shape[1] % tiles.depth != 0,
+        "LOADS": loads,
         "PRECISION": dot_precision(left.dtype),
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
         "maxnreg": tiles.registers,
     }
+    return tiles, programs, operands, constants
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -222,33 +230,40 @@ def feed_forward_forward(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
+    LOADS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     # Neighbouring programs share rows, so those are read from memory once. The weight stays in L2.
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    first_column = tl.program_id(0) % ACROSS * COLUMNS
-    rows = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = first_column + tl.arange(0, COLUMNS)
-    inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
-    offsets = rows[:, None] * WIDTH + columns[None, :]
+    tile_count = tl.cdiv(row_count, ROWS) * ACROSS
+    for turn in range(1 if LOADS == "pointers" else turns(tile_count)):
+        tile = tl.program_id(0) + turn * tl.num_programs(0)
+        first_column = tile % ACROSS * COLUMNS
+        rows = (tile // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+        columns = first_column + tl.arange(0, COLUMNS)
+        inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
+        offsets = rows[:, None] * WIDTH + columns[None, :]
 
-    values = _product(left, right, rows, columns, row_count, depth, WIDTH, DEPTH, RAGGED, PRECISION)
-    if bias is not None:
-        values += tl.load(bias + columns, columns < WIDTH, other=0.0).to(tl.float32)[None, :]
-    if ACTIVATION != "relu":  # rounded as backward reads it, so that it remakes the same values
-        values = values.to(hidden.dtype.element_ty)
-    if pre is not None:
-        tl.store(pre + offsets, values, inside)
-    values, _ = activate(values, ACTIVATION)
-    if dropout is not None:
-        # The bits are drawn where the values lie. ReLU's are still in the product's registers,
-        # and the others' have been laid out in rows to store the pre-activation.
-        if ACTIVATION == "relu":
-            keep = keep_for_product(load_seed(dropout), 0, rows, first_column, COLUMNS)
-        else:
-            keep = keep_for_rows(load_seed(dropout), 0, rows, first_column, COLUMNS)
-        values = tl.where(keep, values * dropout.scale, 0.0)
-    tl.store(hidden + offsets, values, inside)
+        values = product(
+            left, right, (tile // ACROSS * ROWS, tile % ACROSS * COLUMNS), rows, columns, row_count,
+            depth, WIDTH, DEPTH, RAGGED, LOADS, PRECISION,
+        )  # fmt: skip
+        if bias is not None:
+            values += tl.load(bias + columns, columns < WIDTH, other=0.0).to(tl.float32)[None, :]
+        if ACTIVATION != "relu":  # rounded as backward reads it, so that it remakes the same values
+            values = values.to(hidden.dtype.element_ty)
+        if pre is not None:
+            tl.store(pre + offsets, values, inside)
+        values, _ = activate(values, ACTIVATION)
+        if dropout is not None:
+            # The bits are drawn where the values lie. ReLU's are still in the product's registers,
+            # and the others' have been laid out in rows to store the pre-activation.
+            if ACTIVATION == "relu":
+                keep = keep_for_product(load_seed(dropout), 0, rows, first_column, COLUMNS)
+            else:
+                keep = keep_for_rows(load_seed(dropout), 0, rows, first_column, COLUMNS)
+            values = tl.where(keep, values * dropout.scale, 0.0)
+        tl.store(hidden + offsets, values, inside)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -271,76 +286,46 @@ def feed_forward_backward(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
+    LOADS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS + (WIDTH == 0)
-    row_tile, column_tile = (tl.program_id(0) // ACROSS).to(tl.int64), tl.program_id(0) % ACROSS
-    rows = row_tile * ROWS + tl.arange(0, ROWS)
-    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-    inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
-    offsets = rows[:, None] * WIDTH + columns[None, :]
+    tile_count = tl.cdiv(row_count, ROWS) * ACROSS
+    for turn in range(1 if LOADS == "pointers" else turns(tile_count)):
+        tile = tl.program_id(0) + turn * tl.num_programs(0)
+        row_tile, column_tile = (tile // ACROSS).to(tl.int64), tile % ACROSS
+        rows = row_tile * ROWS + tl.arange(0, ROWS)
+        columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+        inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
+        offsets = rows[:, None] * WIDTH + columns[None, :]
 
-    grad = _product(left, right, rows, columns, row_count, depth, WIDTH, DEPTH, RAGGED, PRECISION)
-    if ACTIVATION == "relu":  # a hidden unit is zero if either ReLU or dropout stopped it
-        grad = tl.where(load_tile(kept, rows, columns, inside) <= 0, 0.0, grad * keep_scale)
-    else:
-        values, slope = activate(load_tile(kept, rows, columns, inside), ACTIVATION)
-        if dropout is not None:
-            keep = keep_for_rows(load_seed(dropout), 0, rows, column_tile * COLUMNS, COLUMNS)
-            values = tl.where(keep, values * keep_scale, 0.0)
-            slope = tl.where(keep, slope * keep_scale, 0.0)
-        if hidden is not None:
-            tl.store(hidden + offsets, values, inside)
-        # In half precision the slope crosses to the product's layout in half the bytes.
-        grad *= slope.to(grad_pre.dtype.element_ty).to(tl.float32)
-    grad = grad.to(grad_pre.dtype.element_ty)
-    tl.store(grad_pre + offsets, grad, inside)
+        grad = product(
+            left, right, (tile // ACROSS * ROWS, tile % ACROSS * COLUMNS), rows, columns, row_count,
+            depth, WIDTH, DEPTH, RAGGED, LOADS, PRECISION,
+        )  # fmt: skip
+        if ACTIVATION == "relu":  # a hidden unit is zero if either ReLU or dropout stopped it
+            grad = tl.where(load_tile(kept, rows, columns, inside) <= 0, 0.0, grad * keep_scale)
+        else:
+            values, slope = activate(load_tile(kept, rows, columns, inside), ACTIVATION)
+            if dropout is not None:
+                keep = keep_for_rows(load_seed(dropout), 0, rows, column_tile * COLUMNS, COLUMNS)
+                values = tl.where(keep, values * keep_scale, 0.0)
+                slope = tl.where(keep, slope * keep_scale, 0.0)
+            if hidden is not None:
+                tl.store(hidden + offsets, values, inside)
+            # In half precision the slope crosses to the product's layout in half the bytes.
+            grad *= slope.to(grad_pre.dtype.element_ty).to(tl.float32)
+        grad = grad.to(grad_pre.dtype.element_ty)
+        tl.store(grad_pre + offsets, grad, inside)
 
-    if partials is not None:
-        own = partials + row_tile * (SUMS_B1 * WIDTH + (0 if grad_output is None else depth))
-        if SUMS_B1:
-            tl.store(own + columns, tl.sum(grad.to(tl.float32), 0), columns < WIDTH)
-        if grad_output is not None:
-            # These rows have just come through the cache. The programs on them each sum a strip.
-            for first in range(column_tile * 32, depth, ACROSS * 32):
-                strip = first + tl.arange(0, 32)
-                within = (rows < row_count)[:, None] & (strip < depth)[None, :]
-                sums = tl.sum(load_tile(grad_output, rows, strip, within).to(tl.float32), 0)
-                tl.store(own + SUMS_B1 * WIDTH + strip, sums, strip < depth)
-
-
-@triton.jit
-def _product(
-    left: Matrix,
-    right: Matrix,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    row_count: tl.tensor,
-    depth: tl.tensor,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
-    RAGGED: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    """A float32 tile of `left @ right`. Without `right`, `left` is the finished product."""
-    has_row, has_column = (rows < row_count)[:, None], (columns < WIDTH)[None, :]
-    if right is None:
-        product = load_tile(left, rows, columns, has_row & has_column).to(tl.float32)
-    else:
-        steps = tl.arange(0, DEPTH)
-        left_tile, right_tile = addresses(left, rows, steps), addresses(right, steps, columns)
-        product = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
-        for done in range(0, depth, DEPTH):
-            left_mask, right_mask = has_row, has_column
-            if RAGGED:
-                left_mask &= (steps < depth - done)[None, :]
-                right_mask &= (steps < depth - done)[:, None]
-            product = tl.dot(
-                tl.load(left_tile, left_mask, other=0.0),
-                tl.load(right_tile, right_mask, other=0.0),
-                product,
-                input_precision=PRECISION,
-            )
-            left_tile += tl.cast(left.column_stride, tl.int64) * DEPTH
-            right_tile += tl.cast(right.row_stride, tl.int64) * DEPTH
-    return product
+        if partials is not None:
+            own = partials + row_tile * (SUMS_B1 * WIDTH + (0 if grad_output is None else depth))
+            if SUMS_B1:
+                tl.store(own + columns, tl.sum(grad.to(tl.float32), 0), columns < WIDTH)
+            if grad_output is not None:
+                # These rows have just come through the cache. The programs on them each sum a strip.
+                for first in range(column_tile * 32, depth, ACROSS * 32):
+                    strip = first + tl.arange(0, 32)
+                    within = (rows < row_count)[:, None] & (strip < depth)[None, :]
+                    sums = tl.sum(load_tile(grad_output, rows, strip, within).to(tl.float32), 0)
+                    tl.store(own + SUMS_B1 * WIDTH + strip, sums, strip < depth)

@@ -74,16 +74,23 @@ def test_sizes(kernels, sizes, activation):
 
 @pytest.mark.parametrize("activation", BOTH_KINDS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_deep_products_go_to_cublas(kernels, activation, dtype):
-    depth = launchers.CUBLAS_DEPTH
-    check(operands((33,), depth, 40, depth, dtype), activation=activation, dropout_p=0.2)
+def test_unaligned_products_go_to_cublas(kernels, activation, dtype):
+    check(operands((33,), 300, 40, 300, dtype), activation=activation, dropout_p=0.2)
 
 
-def test_only_aligned_shallow_products_are_fused():
+@pytest.mark.parametrize("transposed", [False, True])
+def test_resident_programs_take_several_tiles(kernels, large_tiles, transposed):
+    inputs = operands((300,), 80, 144, 48, torch.float16)
+    if transposed:
+        inputs |= {name: laid_out(inputs[name], "transposed") for name in ("w1", "w2")}
+    check(inputs, activation="silu", dropout_p=0.1)
+
+
+def test_only_aligned_products_are_fused():
     x, weight = randn(5, 32), randn(32, 48)
     assert launchers.fuses(x, weight) and launchers.fuses(x, laid_out(weight, "transposed"))
     assert not any(launchers.fuses(laid_out(x, layout), weight) for layout in LAYOUTS[1:4])
-    assert not any(launchers.fuses(randn(5, depth), randn(depth, 48)) for depth in (300, 2048))
+    assert not launchers.fuses(randn(5, 300), randn(300, 48))
 
 
 def test_float32_follows_torchs_tf32_setting(kernels):
@@ -279,7 +286,7 @@ def test_a_replayed_graph_draws_a_fresh_mask(kernels):
 def test_opcheck(kernels, activation):
     inputs = operands((2, 3)) | ({"b1": None} if activation == "gelu" else {})
     seed = torch.tensor([7], device=DEVICE)
-    arguments = (*inputs.values(), seed, 0.2, activation, True)
+    arguments = (*inputs.values(), seed, 0.2, activation, True, True)
     torch.library.opcheck(torch.ops.fastattn.feed_forward, arguments)
 
 

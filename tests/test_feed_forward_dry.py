@@ -30,13 +30,15 @@ def every_length():
         training_pass(rows, "relu", 0.1)
 
 
-def check_products(kernels, arch):
+def check_products(kernels, arch, large=True):
     products = [kernel for kernel in kernels if kernel.name.startswith("feed_forward")]
     assert len(products) == 2
     for kernel in products:
         (loop,) = kernel.matrix_loops()
         assert dry_launch.spills(loop) == 0, kernel.name
-        assert loop["LDGSTS"], f"{kernel.name} is not pipelined"
+        assert loop["UTMALDG" if large and arch >= 90 else "LDGSTS"], (
+            f"{kernel.name} is not pipelined"
+        )
         assert loop["HGMMA"] or arch != 90, kernel.name
         assert kernel.count("STG.E.128") and not kernel.count("STG.E.U16"), kernel.name
         assert not kernel.count("ATOMG") and not kernel.count("RED."), kernel.name
@@ -56,7 +58,7 @@ def test_the_longest_epilogue_fits_the_register_allowance():
 def test_every_length_shares_its_kernels():
     kernels = dry_launch.compiled(90, every_length)
     assert [kernel.launches for kernel in kernels] == [200] * 3
-    check_products(kernels, 90)
+    check_products(kernels, 90, large=False)
 
 
 def test_more_programs_than_a_grids_second_axis_holds():

@@ -207,7 +207,7 @@ def _run_feed_forward(
     rows, width, hidden = {
         "small": (70, 512, 256) if on_gpu else (70, 136, 72),
         "large": (2100, 512, 2048) if on_gpu else (130, 136, 136),
-        "deep": (300 if on_gpu else 35, feed_forward_kernels.CUBLAS_DEPTH, 136),
+        "deep": (300 if on_gpu else 35, 2056, 136),
     }[size]
     random = partial(_random, device, dtype)
     inputs: dict[str, Any] = {

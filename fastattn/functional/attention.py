@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fastattn.backend import takes_kernels
+from fastattn.backend import may_hand_over, takes_kernels
 from fastattn.functional import attention_arguments as checks
+from fastattn.functional import handovers
 from fastattn.functional.arguments import autocast, check_tensors, dropout_seed, without_autocast
 from fastattn.ops import attention as ops
 from fastattn.reference import attention as reference
@@ -102,7 +103,19 @@ def stacked_attention(
     scores = (batch, heads, queries, keys)
     checks.check_masks(scores, key_padding_mask, cache_lengths, attend_mask, bias)
 
-    if takes_kernels("attention", q, checks.kernel_limit(head_dim, v.shape[3], queries, keys)):
+    limit = checks.kernel_limit(head_dim, v.shape[3], queries, keys)
+    if limit is None and may_hand_over(q):
+        ours_only = need_weights or any(
+            x is not None for x in (window, cache_lengths, softcap, sinks)
+        )
+        masked = any(mask is not None for mask in (key_padding_mask, attend_mask, bias))
+        # PyTorch's own causal mask is top-left. Any other would have to be spelled out.
+        masked = masked or (causal and (keys - queries if diagonal is None else diagonal) != 0)
+        limit = handovers.attention(
+            q, k, v, dense=not masked and dropout_p == 0, stacked=value is None,
+            expressible=not ours_only and not (masked and causal) and (scale is None or scale > 0),
+        )  # fmt: skip
+    if takes_kernels("attention", q, limit):
         weights_form = ("mean" if average_weights else "heads") if need_weights else "none"
         output, weights, _ = ops.attention(
             query, key, value, bias, key_padding_mask, sinks, attend_mask, cache_lengths, None,

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from fastattn.backend import takes_kernels
+from fastattn.backend import may_hand_over, note, takes_kernels
+from fastattn.functional import handovers
 from fastattn.functional.arguments import (
     autocast,
     check_probability,
@@ -46,7 +47,11 @@ def feed_forward(
         tensor is not None and tensor.requires_grad for tensor in (x, w1, b1, w2, b2)
     )
     seed = dropout_seed(dropout_p, x.device)
-    return ops.feed_forward(x, w1, b1, w2, b2, seed, float(dropout_p), activation, for_backward)[0]
+    reason = handovers.feed_forward_products(x, w2.shape[0]) if may_hand_over(x) else None
+    if reason is not None:
+        note("feed_forward products", "reference", reason)
+    options = float(dropout_p), activation, reason is None, for_backward
+    return ops.feed_forward(x, w1, b1, w2, b2, seed, *options)[0]
 
 
 def _check(

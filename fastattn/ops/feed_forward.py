@@ -20,12 +20,13 @@ def _forward(
     seed: Tensor | None,
     dropout_p: float,
     activation: str,
+    may_fuse: bool,
     for_backward: bool,
 ) -> tuple[Tensor, Tensor | None]:
     from fastattn.kernels import feed_forward
     from fastattn.kernels.matrices import as_matrix
 
-    epilogue = feed_forward.Epilogue(activation, dropout_p, seed)
+    epilogue = feed_forward.Epilogue(activation, dropout_p, seed, may_fuse)
     hidden, kept = feed_forward.forward(as_matrix(x), w1, b1, epilogue, for_backward)
     # Written in place of a reshaped result: autograd forbids in-place edits of a view made here.
     output = x.new_empty((*x.shape[:-1], w2.shape[0]))
@@ -45,6 +46,7 @@ def _forward_fake(
     seed: Tensor | None,
     dropout_p: float,
     activation: str,
+    may_fuse: bool,
     for_backward: bool,
 ) -> tuple[Tensor, Tensor | None]:
     rows = 1
@@ -64,9 +66,19 @@ def _save(
     seed: Tensor | None,
     dropout_p: float,
     activation: str,
+    may_fuse: bool,
     for_backward: bool,
 ) -> tuple:
-    return x if w1.requires_grad else None, w1, w2, outputs[1], seed, dropout_p, activation
+    return (
+        x if w1.requires_grad else None,
+        w1,
+        w2,
+        outputs[1],
+        seed,
+        dropout_p,
+        activation,
+        may_fuse,
+    )
 
 
 def _backward(
@@ -78,6 +90,7 @@ def _backward(
     seed: Tensor | None,
     dropout_p: float,
     activation: str,
+    may_fuse: bool,
     needs: list[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     from fastattn.kernels import feed_forward
@@ -86,7 +99,7 @@ def _backward(
     if kept is None:
         raise RuntimeError("feed_forward was traced without gradients: trace it with them on")
     needs_x, needs_w1, needs_b1, needs_w2, needs_b2 = needs
-    epilogue = feed_forward.Epilogue(activation, dropout_p, seed)
+    epilogue = feed_forward.Epilogue(activation, dropout_p, seed, may_fuse)
     # One copy of an expanded or scattered gradient here spares one inside each product.
     grad = as_matrix(grad_output.contiguous())
     grad_x = grad_w1 = grad_b1 = None
@@ -115,6 +128,7 @@ def _backward_fake(
     seed: Tensor | None,
     dropout_p: float,
     activation: str,
+    may_fuse: bool,
     needs: list[bool],
 ) -> tuple[Tensor | None, ...]:
     x_shape = (*grad_output.shape[:-1], w1.shape[1])
