@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 import fastattn
-from benchmarks.summary import BEST, OURS, STOCK
+from benchmarks.summary import BEST, KERNELS, OURS, STOCK
 from fastattn.testing import timing
 from fastattn.testing.accuracy import judge
 from fastattn.testing.machine import prepare
@@ -102,7 +102,7 @@ def suite(*workloads: Workload) -> Callable[..., None]:
 
 
 def _compile(workload: Workload, contender: str) -> None:
-    if contender not in (OURS, COMPILED, FLEX):
+    if contender not in (OURS, KERNELS, COMPILED, FLEX):
         pytest.skip("leaves nothing in a cache")
     problem = workload.build()
     for dropout_p in {problem.dropout_p, 0.0}:
@@ -169,7 +169,7 @@ def _prepare(
         forward = workload.contenders[contender](**inputs, dropout_p=dropout_p)
         return step, step()
     except RuntimeError as error:  # no kernel for this call, or no memory
-        if contender in (OURS, STOCK):
+        if contender in (OURS, KERNELS, STOCK):
             raise
         pytest.skip(str(error).strip().partition("\n")[0][:200])
 

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-OURS, STOCK = "fastattn", "pytorch"
+OURS, KERNELS, STOCK = "fastattn", "kernels", "pytorch"
 BEST, COPY = "best", "copy"  # what else a target can be set over: the fastest rival, and a copy
 
 Rows = dict[str, dict]  # one workload's, by contender
@@ -44,6 +44,7 @@ def summarize(run: dict, every_row: bool = False) -> Iterator[str]:
 def _speed_ups(name: str, entries: Rows, copy_gb_s: float) -> Iterator[str]:
     timed = {contender: row for contender, row in entries.items() if "gpu_ms" in row}
     ours = timed.pop(OURS, None)
+    timed.pop(KERNELS, None)  # not a rival
     if ours is None:
         yield f"{name:<26}  unmeasured"
         return

@@ -18,7 +18,7 @@ from benchmarks.harness import (
     size,
     suite,
 )
-from benchmarks.summary import BEST, OURS, STOCK
+from benchmarks.summary import BEST, KERNELS, OURS, STOCK
 from fastattn.reference.attention import additive_mask
 
 FLOPS_A_PAIR = (
@@ -31,9 +31,15 @@ def with_backends(ours, stock):
     return {OURS: calling(ours), STOCK: stock, **forced}
 
 
+def kernels(**inputs):
+    """Our kernels, on a call that `auto` hands to PyTorch."""
+    return fastattn.use_backend("triton")(partial(fastattn.attention, **inputs))
+
+
 SDPA = with_backends(fastattn.attention, rivals.sdpa)
 UNFUSED = {OURS: calling(fastattn.attention), STOCK: rivals.unfused}
 WITH_FLEX = {FLEX: rivals.flex}  # it has no dropout, no weights, and no head wider than 256
+DENSE = SDPA | WITH_FLEX | {KERNELS: kernels}
 PACKED = with_backends(fastattn.varlen_attention, rivals.jagged)
 PACKED |= {"varlen": rivals.varlen, FLEX: rivals.packed_flex}
 
@@ -106,12 +112,12 @@ test_attention = suite(
     feature("bias", SDPA | WITH_FLEX, (24, 8, 1024, 64), bias, targets={STOCK: 1.5}),
     feature("weights", UNFUSED, (48, 8, 512, 64), {"need_weights": True}, targets={STOCK: 2}),
     feature("window", SDPA | WITH_FLEX, (6, 8, 4096, 64), window, targets={FLEX: 1.1}),
-    Workload("attention_decoding", partial(decoding, False), SDPA | WITH_FLEX, {BEST: 1}),
+    Workload("attention_decoding", partial(decoding, False), DENSE, {BEST: 1}),
     Workload("attention_decoding_ragged", partial(decoding, True), SDPA | WITH_FLEX),
     feature("sentences", SDPA, (782, 8, 32, 64), padding, dropout_p=0.1),
-    feature("causal", SDPA | WITH_FLEX, (6, 8, 4096, 64), CAUSAL),
+    feature("causal", DENSE, (6, 8, 4096, 64), CAUSAL),
     feature("mask", SDPA | WITH_FLEX, (12, 8, 2048, 64), documents),
-    feature("grouped", SDPA | WITH_FLEX, (4, 32, 2048, 128), CAUSAL, key_heads=8),
+    feature("grouped", DENSE, (4, 32, 2048, 128), CAUSAL, key_heads=8),
     Workload("attention_packed", packed, PACKED),
     feature("wide", SDPA, (390, 1, 64, 512), padding),
     feature("softcap", UNFUSED | WITH_FLEX, (12, 8, 2048, 64), CAUSAL | {"softcap": 30.0}),

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from itertools import product
 from pathlib import Path
-from typing import get_args
 
 import pytest
 import torch
@@ -17,11 +16,11 @@ from fastattn import backend
 from fastattn.cli import agreement, cases, check, compare, main, sentences
 from fastattn.cli.translator import Translator
 from fastattn.kernels import feed_forward, layer_norm
-from fastattn.kernels.attention import tiles
+from fastattn.kernels.attention import call
 from fastattn.kernels.device import Card, card
 from fastattn.testing.machine import Machine
 from tests import fake_gpu
-from tests.helpers import ARCHITECTURES, DEVICE
+from tests.helpers import ARCHITECTURES, DEVICE, randn
 
 ROOT = Path(__file__).parents[1]
 TINY = "compare --layers 1 --width 32 --heads 1 --feed-forward 48 --batch 2".split()
@@ -184,7 +183,7 @@ def test_check_passes(run):
     assert status == 0, output
     assert "3 of 3 cases passed" in output
     assert re.search(f"torch +{re.escape(torch.__version__)}", output)
-    for kernel in ("attention_grad_key_value", "feed_forward_backward", "layer_norm_backward"):
+    for kernel in ("attention_grad_short", "feed_forward_backward", "layer_norm_backward"):
         assert figures(kernel, output) == [1, 0]
 
 
@@ -212,20 +211,42 @@ def test_a_worker_that_dies_is_replaced():
 
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_check_takes_every_tile_setting_of_attention(monkeypatch, family):
-    monkeypatch.setattr(cases, "card", lambda device: Card(family, 100))
-    taken = set()
-    for _, case in cases._attention_tile_cases("cpu"):
-        features, dtype, dim, queries, keys = case.args
-        for kernel in get_args(tiles.Kernel):
-            if kernel != "scores" or "weights" in features:
-                shape = dim, dtype.itemsize, queries, keys, "bias" in features
-                taken.add((kernel, dim, dtype.itemsize, tiles.choose(kernel, family, *shape)))
-    lengths = (1, 32, 33, 64, 65, 128, 129, 5000)
-    for kernel, *shape in product(
-        get_args(tiles.Kernel), (64, 128, 256), (2, 4), lengths, lengths, (False, True)
-    ):
-        if kernel != "scores" or shape[-1]:
-            assert (kernel, *shape[:2], tiles.choose(kernel, family, *shape)) in taken
+    for module in (cases, call):
+        monkeypatch.setattr(module, "card", lambda device: Card(family, 100))
+    launched = set()
+
+    def note(self, kernel, grid, sizes, *_, **__):
+        launched.add((kernel.fn.__name__, self.dim, self.query.dtype, self.dense, sizes))
+
+    def settings(shapes):
+        launched.clear()
+        for dense, dtype, dim, queries, keys in shapes:
+            query, key = (randn(1, 1, length, dim, dtype=dtype) for length in (queries, keys))
+            options = {"bias": randn(queries, keys), "need_weights": True} if dense else {}
+            with fastattn.use_backend("triton"):
+                results = fastattn.attention(query, key, key, **options)
+                (results[0] if dense else results).sum().backward()
+        return set(launched)
+
+    monkeypatch.setattr(call.Call, "launch", note)
+    listed = [case.args for _, case in cases._attention_tile_cases("cpu")]
+    taken = settings(("bias" in features, *shape) for features, *shape in listed)
+    lengths = (17, 33, 65, 129)
+    dtypes = torch.bfloat16, torch.float32
+    assert settings(product((False, True), dtypes, (64, 128, 256), lengths, lengths)) <= taken
+
+
+@pytest.mark.parametrize(("size", "rows"), [("small", 64), ("large", 128), ("unfused", 32)])
+def test_feed_forward_cases_take_the_tiles_that_they_name(monkeypatch, size, rows):
+    real, taken = feed_forward.launch, []
+
+    def note(*arguments, **options):
+        taken.append(options["ROWS"])
+        real(*arguments, **options)
+
+    monkeypatch.setattr(feed_forward, "launch", note)
+    assert check.run_case(f"feed_forward bf16 relu {size}").ok
+    assert taken[-2:] == [rows, rows]
 
 
 def test_check_takes_every_tile_setting_of_layer_norm(run):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import cache, partial
 from itertools import accumulate, product
-from typing import Any, get_args
+from typing import Any
 from unittest import mock
 
 import torch
@@ -17,10 +17,13 @@ from torch import Tensor
 
 import fastattn
 from fastattn.functional.attention import stacked_attention
+from fastattn.functional.local_attention import local_attention
 from fastattn.kernels import feed_forward as feed_forward_kernels
 from fastattn.kernels.attention import tiles
 from fastattn.kernels.device import Card, card
 from fastattn.reference import attention, feed_forward, layer_norm
+from fastattn.reference.additive_attention import additive_attention as additive_formula
+from fastattn.reference.local_attention import local_attention as local_formula
 from fastattn.testing.accuracy import Verdict, measure
 from fastattn.testing.revealed_masks import add_layer_norm_keep, feed_forward_keep
 
@@ -41,6 +44,7 @@ def all_cases(device: str) -> dict[str, Case]:
             *_attention_tile_cases(device),
             *_attention_feature_cases(device),
             *_decoding_cases(device),
+            *_rnn_attention_cases(device),
             *_feed_forward_cases(),
             *_layer_norm_cases(),
         ]
@@ -53,11 +57,17 @@ def _attention_tile_cases(device: str) -> Cases:
     seen: set[tuple] = set()
     for dtype, dim, dense in product((FP32, BF16), HEAD_DIMS, (False, True)):
         long = _long(device, dtype)
-        # Only a call with a bias or with weights, which go together here, runs "scores".
-        kernels = [kernel for kernel in get_args(tiles.Kernel) if dense or kernel != "scores"]
-        for queries, keys in product((long, 55, 25), repeat=2):
-            shape = dim, dtype.itemsize, queries, keys, dense
-            settings = {(k, dtype, dim, dense, tiles.choose(k, family, *shape)) for k in kernels}
+        for queries, keys in product((long, 55, 25, 13), repeat=2):
+            if queries == 13 and keys == long:  # that is decoding, which has tiles of its own
+                continue
+            shape = family, dim, dtype.itemsize, queries, keys, dense
+            short = tiles.choose("grad_short", *shape)
+            kernels: list[tiles.Kernel] = ["forward", "grad_query", "grad_key_value"]
+            if queries <= short.queries and keys <= short.keys:
+                kernels = ["forward", "grad_short"]
+            if dense:
+                kernels.append("scores")
+            settings = {(k, dtype, dim, dense, tiles.choose(k, *shape)) for k in kernels}
             if not settings <= seen:
                 seen |= settings
                 features = "bias weights dropout" if dense else "padding dropout"
@@ -91,6 +101,25 @@ def _decoding_cases(device: str) -> Cases:
             yield _attention("decoding causal grouped", dtype, dim, queries, keys)
 
 
+def _rnn_attention_cases(device: str) -> Cases:
+    def case(kind: str, dtype: torch.dtype, dim: int, *lengths: int) -> tuple[str, Case]:
+        name = f"{kind} {DTYPE_NAMES[dtype]} a{dim} {lengths[0]}x{lengths[1]}"
+        return name, partial(_run_rnn_attention, kind, dtype, dim, *lengths)
+
+    many, dim = (70, 512) if device == "cuda" else (9, 40)
+    for keys in (25, 55, 136):  # each block of backward, and several blocks
+        yield case("additive", BF16, dim, many, keys)
+    yield case("additive large-inputs", BF16, dim, many, 25)  # which take the direct tanh
+    yield case("additive", FP16, dim + 1, many, 25)
+    name, strict = case("additive", FP32, dim, many, 25)
+    yield from ((name, strict), (f"{name} tf32", partial(_with_tf32, strict)))
+    for dtype, width in ((BF16, 512), (FP16, 40), (FP32, 1024)):
+        yield case("additive", dtype, width, 1, 55)
+    for kind in ("local-m dot", "local-p dot", "local-m concat", "local-p concat"):
+        yield case(kind, BF16, dim, many, 55)
+    yield case("local-p concat", FP32, 1024, 1, 55)
+
+
 def _feed_forward_cases() -> Cases:
     def case(activation: str, dtype: torch.dtype, size: str) -> tuple[str, Case]:
         name = f"feed_forward {DTYPE_NAMES[dtype]} {activation} {size}"
@@ -100,8 +129,8 @@ def _feed_forward_cases() -> Cases:
         yield case(activation, BF16, size)
     for activation in ("relu", "gelu"):  # the smooth activations share their tiles
         yield case(activation, FP16, "large")
-        yield case(activation, BF16, "deep")
-        yield from (case(activation, FP32, size) for size in ("large", "small", "deep"))
+        yield case(activation, BF16, "unfused")
+        yield from (case(activation, FP32, size) for size in ("large", "small", "unfused"))
     name, large = case("gelu", FP32, "large")
     yield f"{name} tf32", partial(_with_tf32, large)
 
@@ -200,14 +229,39 @@ def _attention_keep(
     return fastattn.attention(query, key, key, dropout_p=DROPOUT, need_weights=True)[1] != 0
 
 
+def _run_rnn_attention(
+    kind: str, dtype: torch.dtype, dim: int, queries: int, keys: int, device: str, seed: int
+) -> list[Verdict]:
+    batch = 16 if device == "cuda" else 2 if queries > 1 else 8
+    random = partial(_random, device, dtype)
+    scale = 10.0 if "large-inputs" in kind else dim**-0.25 if "dot" in kind else 1.0
+    lengths = torch.linspace(keys, keys // 3, batch, device=device).long()
+    inputs: dict[str, Any] = {
+        "query": random(batch, queries, dim, scale=scale),
+        "key": random(batch, keys, dim, scale=scale),
+        "value": random(batch, keys, dim),
+        "score_weight": None if "dot" in kind else random(dim, scale=dim**-0.5),
+    }
+    if "additive" in kind:
+        inputs["key_padding_mask"] = torch.arange(keys, device=device) >= lengths[:, None]
+        fused = partial(fastattn.additive_attention, need_weights=True)
+        return measure(fused, additive_formula, inputs, seed)
+    if "local-p" in kind:
+        centres = torch.rand(batch, queries, device=device) * lengths[:, None]
+        inputs["centres"] = centres.requires_grad_()
+    inputs |= {"lengths": lengths, "half_window": 10, "step": 20, "need_weights": True}
+    return measure(local_attention, local_formula, inputs, seed)
+
+
 def _run_feed_forward(
     activation: str, dtype: torch.dtype, size: str, device: str, seed: int
 ) -> list[Verdict]:
     on_gpu = device == "cuda"
+    # A product is fused if its sizes are multiples of 16, and else goes to cuBLAS.
     rows, width, hidden = {
-        "small": (70, 512, 256) if on_gpu else (70, 136, 72),
-        "large": (2100, 512, 2048) if on_gpu else (130, 136, 136),
-        "deep": (300 if on_gpu else 35, 2056, 136),
+        "small": (70, 512, 256) if on_gpu else (70, 144, 80),
+        "large": (4200, 512, 2048) if on_gpu else (130, 144, 144),
+        "unfused": (300 if on_gpu else 35, 2056, 136),
     }[size]
     random = partial(_random, device, dtype)
     inputs: dict[str, Any] = {
