@@ -33,10 +33,25 @@ def test_cached_greedy_decoding_equals_uncached(kind):
     assert alignments is None
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_reordered_beams_have_the_logits_of_their_own_pasts(kind):
+    model, source = lively(kind), sentences(5, 3)
+    decoding = model._decoding(source, 6, 3)
+    paths = torch.full((6, 1), BOS, device=DEVICE)
+    for _ in range(6):
+        logits, _ = decoding.step(paths[:, -1], False)
+        expected = model.logits(source.repeat_interleave(3, 0), paths.roll(-1, 1))[:, -1]
+        assert_close(logits, expected)
+        decoding.reorder(parents := torch.randint(3, (2, 3), device=DEVICE))
+        paths = paths[torch.cat([parents[0], parents[1] + 3])]
+        paths = torch.cat([paths, torch.randint(3, 11, (6, 1), device=DEVICE)], 1)
+
+
 @pytest.mark.parametrize("power", [0.0, 3.0])
-@pytest.mark.parametrize("kind", ["post-norm", "window", "bahdanau", "local-m"])
+@pytest.mark.parametrize("kind", ["post-norm", "pre-norm", "bahdanau", "local-m"])
 def test_beam_search_equals_exhaustive_search(kind, power):
-    model, source = lively(kind, vocab_size=6), sentences(5, 2, 4, 3, vocab_size=6)
+    model, source = lively(kind, vocab_size=6), sentences(*range(2, 7), *range(2, 7), vocab_size=6)
     words = [list(w) for length in range(5) for w in itertools.product((3, 4, 5), repeat=length)]
     everything = torch.tensor([[*w, EOS, PAD, PAD, PAD][:4] for w in words], device=DEVICE)
     found = model.generate(source, max_length=4, beams=36, length_penalty=power)
@@ -45,6 +60,8 @@ def test_beam_search_equals_exhaustive_search(kind, power):
         best, index = (scores / penalty(everything, power)).max(0)
         assert torch.equal(tokens, everything[index, : len(tokens)])
         assert_close(score, best)
+    greedy = model.generate(source, max_length=4)
+    assert (found.scores > greedy.scores / penalty(greedy.tokens, power) + 1e-6).any()
 
 
 @pytest.mark.parametrize("kind", KINDS)

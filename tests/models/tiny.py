@@ -46,8 +46,8 @@ def lively(kind, **options):
     model = build(kind, **{"dtype": torch.float64} | options).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if "norm" not in name and "embedding" not in name:
-                parameter.normal_(std=0.6)
+            if "embedding" not in name:
+                parameter.copy_(torch.randn(parameter.shape) * (0.05 if "bias" in name else 0.9))
     return model
 
 
