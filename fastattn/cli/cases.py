@@ -102,9 +102,9 @@ def _decoding_cases(device: str) -> Cases:
 
 
 def _rnn_attention_cases(device: str) -> Cases:
-    def case(kind: str, dtype: torch.dtype, dim: int, *lengths: int) -> tuple[str, Case]:
-        name = f"{kind} {DTYPE_NAMES[dtype]} a{dim} {lengths[0]}x{lengths[1]}"
-        return name, partial(_run_rnn_attention, kind, dtype, dim, *lengths)
+    def case(kind: str, dtype: torch.dtype, dim: int, queries: int, keys: int) -> tuple[str, Case]:
+        name = f"{kind} {DTYPE_NAMES[dtype]} a{dim} {queries}x{keys}"
+        return name, partial(_run_rnn_attention, kind, dtype, dim, queries, keys)
 
     many, dim = (70, 512) if device == "cuda" else (9, 40)
     for keys in (25, 55, 136):  # each block of backward, and several blocks
