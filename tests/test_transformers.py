@@ -46,6 +46,7 @@ MODELS = {
         {"vocab_size": 32, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2,
          "dropout_rate": 0.0, "decoder_start_token_id": 0},
     ),
+    "opt": ("CausalLM", SIZES | {"ffn_dim": 16, "dropout": 0.0, "init_std": 0.3}),
     "bloom": ("CausalLM", {"vocab_size": 32, "hidden_size": 16, "n_layer": 1, "n_head": 2}),
     "mpt": ("CausalLM", {"vocab_size": 32, "d_model": 16, "n_layers": 1, "n_heads": 2}),
 }  # fmt: skip
@@ -180,7 +181,8 @@ def test_packed_sequences_give_what_each_gives_alone(backend, marks):
     assert {c.op for c in choices} == {"attention" if "mask" in marks else "varlen_attention"}
 
 
-def test_output_attentions_gives_differentiable_weights(kernels):
+@pytest.mark.parametrize("name", ["llama", "opt"])  # OPT doesn't pass the argument on
+def test_output_attentions_gives_differentiable_weights(kernels, name):
     batch = left_padded()
     real = batch["attention_mask"].bool()
 
@@ -189,7 +191,7 @@ def test_output_attentions_gives_differentiable_weights(kernels):
         weights = output.attentions[0].transpose(1, 2)[real].flatten(1)
         return torch.cat([weights, output.logits[real]], 1)
 
-    assert_as_eager("llama", run)
+    assert_as_eager(name, run)
 
 
 @pytest.mark.parametrize("spelling", ["float", "bool", "overlay"])

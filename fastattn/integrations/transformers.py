@@ -70,7 +70,8 @@ def attention_forward(
                 "use attn_implementation='eager'"
             )
     if output_attentions is None:
-        output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
+        configured = getattr(getattr(module, "config", None), "output_attentions", False)
+        output_attentions = configured or _is_recording_attentions()
 
     dense, diagonal = None, None
     if isinstance(attention_mask, Pattern):
@@ -114,6 +115,14 @@ def attention_forward(
     )  # fmt: skip
     output, weights = result if output_attentions else (result, None)
     return output.transpose(1, 2).contiguous(), weights
+
+
+def _is_recording_attentions() -> bool:
+    """Some models, OPT among them, don't pass `output_attentions` on, yet record the weights."""
+    from transformers.utils import output_capturing
+
+    collector = getattr(output_capturing, "_active_collector", None)
+    return collector is not None and "attentions" in (collector.get() or ())
 
 
 def _split(mask: Tensor, batch: int, keys: int) -> tuple[Pattern, Tensor | None]:

@@ -102,11 +102,14 @@ def _pattern(
 
     cache_lengths = None
     end = q_offset + q_length - kv_offset  # of the queries, counted in keys
-    if causal and isinstance(end, Tensor):
-        cache_lengths = end.expand(batch_size)
+    if isinstance(end, Tensor):
+        if causal:
+            cache_lengths = end.expand(batch_size)
+        elif window is not None:
+            return None
     elif causal and end < kv_length:
         cache_lengths = torch.full((batch_size,), end, device=device)
-    elif (causal or window is not None) and (isinstance(end, Tensor) or end != kv_length):
+    elif (causal or window is not None) and end != kv_length:
         return None
 
     padding = None
@@ -145,7 +148,9 @@ def _closure(function: Any) -> Any:
     return inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
 
 
-def _dense(attention_mask: Tensor | None, *, dtype: torch.dtype, **request: Any) -> Tensor:
+def _dense(
+    attention_mask: Tensor | None, *, dtype: torch.dtype = torch.float32, **request: Any
+) -> Tensor:
     """A float mask, which every model's own code can read, as it can eager attention's.
 
     The kernels skip tiles of -inf, but a whole row of it would be NaN in such code.
