@@ -29,7 +29,8 @@ class Subject(nn.Module):
         self.weights = nn.ParameterList(randn(*s, scale=0.3) for s in parts if not callable(s))
 
     def forward(self, x, padding):
-        return tensors(self.call(x, padding, self.dropout_p, *self.layers, *self.weights))
+        parts = list(self.layers.children()) + list(self.weights.parameters())
+        return tensors(self.call(x, padding, self.dropout_p, *parts))
 
 
 def attention(x, padding, p, weight, sinks):
