@@ -27,7 +27,9 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 
 bench: $(VENV)/installed
-	$(BIN)/python -m pytest benchmarks
+	mkdir -p out
+	$(BIN)/python -m pytest benchmarks --results=out/run.json
+	$(BIN)/python benchmarks/summary.py out/run.json
 
 clean:
 	rm -rf $(VENV) .venvs build dist *.egg-info

@@ -323,7 +323,7 @@ def feed_forward_backward(
             if SUMS_B1:
                 tl.store(own + columns, tl.sum(grad.to(tl.float32), 0), columns < WIDTH)
             if grad_output is not None:
-                # These rows have just come through the cache. The programs on them each sum a strip.
+                # These rows have just come through the cache. Their programs each sum a strip.
                 for first in range(column_tile * 32, depth, ACROSS * 32):
                     strip = first + tl.arange(0, 32)
                     within = (rows < row_count)[:, None] & (strip < depth)[None, :]

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fastattn.kernels.matrices import Matrix, addresses, load_tile
+from fastattn.kernels.matrices import addresses, load_tile
 
 
 def suits_tma(matrix: Tensor) -> bool:
@@ -36,8 +36,8 @@ def turns(tile_count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def product(
-    left: Matrix,
-    right: Matrix,
+    left: tl.tuple | tl.tensor_descriptor,
+    right: tl.tuple | tl.tensor_descriptor | None,
     corner: tl.tuple,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -49,7 +49,10 @@ def product(
     LOADS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """A float32 tile of `left @ right`. Without `right`, `left` is the finished product."""
+    """A float32 tile of `left @ right`. Without `right`, `left` is the finished product.
+
+    Each factor is a `Matrix`, or a descriptor that is read from the tile's `corner`.
+    """
     has_row, has_column = (rows < row_count)[:, None], (columns < WIDTH)[None, :]
     if right is None:
         total = load_tile(left, rows, columns, has_row & has_column).to(tl.float32)

@@ -37,6 +37,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    yield
+    if ON_GPU:  # some tests reserve gigabytes, and the workers share one card
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

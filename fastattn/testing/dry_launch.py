@@ -173,7 +173,12 @@ def compiled(arch: int, function: Callable[..., Any], *args: Any, **kwargs: Any)
 @cache
 def _worker() -> ProcessPoolExecutor:
     worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES=""):
+    settings = {
+        "TRITON_INTERPRET": "0",
+        "CUDA_VISIBLE_DEVICES": "",
+        "TRITON_DISABLE_LINE_INFO": "1",
+    }
+    with mock.patch.dict(os.environ, settings):
         worker.submit(int).result()  # starts the process while that environment holds
     return worker
 

@@ -90,9 +90,10 @@ class Call:
         self.queries, self.keys = min(self.queries, rows), min(self.keys, self.key.shape[2])
         self.decoding = self.queries <= DECODE_QUERIES and self.keys > 64
         self.dense = self.attend is not None or self.bias is not None
-        self.block, self.value_block = (
-            min(max(next_power_of_2(dim), 16), WIDEST_BLOCK) for dim in (self.dim, self.value_dim)
-        )
+        dims, widest = (self.dim, self.value_dim), WIDEST_BLOCK
+        if self.query.itemsize == 4 and max(dims) <= widest:
+            widest //= 2  # whole float32 heads of 256 would overflow the shared memory of sm_86
+        self.block, self.value_block = (min(max(next_power_of_2(d), 16), widest) for d in dims)
         self.width = max(self.block, self.value_block)
         self.chunks = cdiv(self.dim, self.block)
         self.value_chunks = cdiv(self.value_dim, self.value_block)

@@ -5,7 +5,7 @@ import torch
 
 import fastattn
 from fastattn.testing import dry_launch
-from tests.helpers import ARCHITECTURES
+from tests.helpers import ARCHITECTURES, tf32
 
 pytestmark = pytest.mark.dry
 
@@ -114,6 +114,16 @@ def test_short_sentences_take_one_backward_launch_that_fits_its_registers(length
     kernels = dry_launch.compiled(90, step, length, 64, key_padding_mask=padding, dropout_p=0.1)
     assert names(kernels) == {"forward", "grad_short"}
     assert not any(kernel.stack for kernel in kernels), dry_launch.report(kernels)
+
+
+def in_tf32(*args, **options):
+    with tf32():
+        step(*args, **options)
+
+
+def test_the_widest_float32_tiles_fit_the_smallest_card():
+    options = {"dtype": torch.float32, "bias": blank(40, 40, dtype=torch.float32, grad=False)}
+    assert "grad_key_value" in names(dry_launch.compiled(86, in_tf32, 40, 256, **options))
 
 
 def test_a_batch_past_the_grid_limits():
