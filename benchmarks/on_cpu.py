@@ -26,7 +26,6 @@ import fastattn
 from fastattn.testing.machine import Machine, describe
 
 LIMIT = 1.05
-KNOWN_LOSSES = {("subclassed_encoder", "eval")}  # shown as any other: docs/adopting.md says why
 
 Case = tuple[nn.Module, dict]  # a stock model, and the keywords to call it with
 
@@ -56,7 +55,7 @@ def encoder(width: int, heads: int, batch: int, length: int, causal: bool = Fals
 
 
 class OwnLayer(nn.TransformerEncoderLayer):
-    """A user's subclass, which `convert` leaves on torch's slow path so that its attention runs."""
+    """A user's subclass, whose class `convert` leaves alone."""
 
 
 def subclassed_encoder(width: int, heads: int, batch: int, length: int) -> Case:
@@ -151,8 +150,7 @@ def main() -> int:
         options.results.parent.mkdir(parents=True, exist_ok=True)
         run = {"machine": machine, "rounds": options.rounds, "rows": rows}
         options.results.write_text(json.dumps(run, indent=1) + "\n")
-    losses = {(row["workload"], row["mode"]) for row in rows if row["ratio"] > LIMIT}
-    return int(bool(losses - KNOWN_LOSSES))
+    return int(any(row["ratio"] > LIMIT for row in rows))
 
 
 if __name__ == "__main__":

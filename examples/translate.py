@@ -5,7 +5,7 @@
     python examples/translate.py score model.safetensors test.en test.de
     python examples/translate.py plot model.safetensors "A dog runs." alignment.png
 
-It needs `pip install 'fastattn[examples]'`. Running `train` again resumes from the checkpoint.
+It needs `pip install '.[examples]'`. Running `train` again resumes from the checkpoint.
 """
 
 import argparse
@@ -31,7 +31,7 @@ try:
     from translation.runtime import console
     from translation.training import Recipe, Trainer
 except ModuleNotFoundError as missing:
-    sys.exit(f"translate.py needs {missing.name}: pip install 'fastattn[examples]'")
+    sys.exit(f"translate.py needs {missing.name}: pip install '.[examples]' in the clone")
 
 
 def train(args: argparse.Namespace) -> None:

@@ -32,7 +32,7 @@ def plot_attention(
         from matplotlib.figure import Figure
     except ImportError as error:
         raise ImportError(
-            "plot_attention needs matplotlib: pip install 'fastattn[plot]'"
+            "plot_attention needs matplotlib: pip install '.[plot]' in a clone of fastattn"
         ) from error
 
     source, target = (

@@ -100,6 +100,16 @@ def test_the_attention_inside_a_subclass_runs_the_kernels_in_eval(kernels):
     assert_infers(model, stock, source())
 
 
+@pytest.mark.parametrize("overrides", [{}, {"_ff_block": lambda self, x: 2 * x}])
+def test_subclassed_layers_keep_the_cpus_fast_path_unless_they_change_a_block(overrides):
+    layer = type("Own", (nn.TransformerEncoderLayer,), overrides)(8, 2, 16, 0.0, batch_first=True)
+    stock, x = nn.TransformerEncoder(layer, 2), torch.randn(2, 5, 8)
+    expected = stock(x)  # in training, so on the slow path
+    with torch.no_grad(), fastattn.explain() as choices:
+        torch.testing.assert_close(fastattn.convert(stock).eval()(x), expected)
+    assert (choices[0].op == "TransformerEncoderLayer") == (not overrides)
+
+
 def test_a_layer_whose_forward_is_wrapped_keeps_it_and_runs_the_kernels_in_eval(kernels):
     stock = build(nn, "TransformerEncoderLayer").eval()
     model = copy.deepcopy(stock)

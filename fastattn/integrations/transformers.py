@@ -29,7 +29,7 @@ def register() -> None:
         from transformers.masking_utils import sdpa_mask
     except ImportError as error:
         raise ImportError(
-            "this integration needs transformers: pip install 'fastattn[transformers]'"
+            "this integration needs transformers: pip install 'transformers>=5.27'"
         ) from error
     if "q_length" not in inspect.signature(sdpa_mask).parameters:
         raise ImportError(

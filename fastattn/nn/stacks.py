@@ -65,7 +65,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         first = layers[0]
         masks = Masks(mask, src_key_padding_mask, _is_causal(is_causal, mask, src, first))
         plain = [is_plain(layer, *ENCODER_LAYERS) for layer in layers]
-        if all(plain):
+        if all(plain) or all(map(_keeps_stock_forward, layers)):
             may_nest = getattr(self, "use_nested_tensor", False)
             output = encode_natively(layers, src, masks, SOURCE_OF_STACK, may_nest)
             if output is not None:
@@ -223,6 +223,15 @@ def _adopt(built: nn.Module) -> None:
     for module in built.modules():
         if type(module) in DROP_INS:
             module.__class__ = DROP_INS[type(module)]
+
+
+def _keeps_stock_forward(layer: nn.Module) -> bool:
+    """Of a subclass. Torch's own CPU path serves it too, unless it overrides a block."""
+    return (
+        is_plain(layer, type(layer))
+        and inherits(layer, "__call__", nn.Module)
+        and inherits(layer, "forward", nn.TransformerEncoderLayer)
+    )
 
 
 def _is_plain_throughout(model: nn.Transformer) -> bool:

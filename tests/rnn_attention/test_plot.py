@@ -45,5 +45,5 @@ def test_bad_input(weights, source, error, message):
 
 def test_without_matplotlib(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    with pytest.raises(ImportError, match=r"fastattn\[plot\]"):
+    with pytest.raises(ImportError, match=r"\.\[plot\]"):
         plot_attention(torch.ones(2, 4), SOURCE, TARGET)
