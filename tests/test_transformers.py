@@ -31,6 +31,12 @@ MODELS = {
         "CausalLM",
         SLIDING | BOTH | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
     ),
+    "gemma4_text": (
+        "CausalLM",
+        SLIDING | {"num_hidden_layers": 4, "layer_types": BOTH["layer_types"] * 2,
+                   "num_kv_shared_layers": 2, "global_head_dim": 8,
+                   "vocab_size_per_layer_input": 32, "hidden_size_per_layer_input": 4},
+    ),
     "gpt_oss": (
         "CausalLM",
         SLIDING
@@ -140,6 +146,17 @@ def test_generation_gives_eager_attentions_logits(backend, calls, name, cache):
     }  # fmt: skip
     ours, eager = (build(name, way).eval().generate(**options) for way in ("fastattn", "eager"))
     torch.testing.assert_close(ours.logits, eager.logits)
+    assert_no_dense_mask(calls)
+
+
+@pytest.mark.parametrize("cache", [None, "StaticCache"])
+def test_layers_that_share_keys_attend_from_the_last_queries_alone(backend, calls, cache):
+    batch, logits = left_padded(), []
+    for model in (build("gemma4_text"), build("gemma4_text", "eager")):
+        past = cache and transformers.StaticCache(config=model.config, max_cache_len=9)
+        with torch.no_grad():
+            logits.append(model.eval()(**batch, cache=past, logits_to_keep=2).logits)
+    torch.testing.assert_close(*logits)
     assert_no_dense_mask(calls)
 
 

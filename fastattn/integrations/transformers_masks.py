@@ -44,7 +44,13 @@ class Pattern:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{REFUSAL} (it asked for .{name})")
 
-    def __getitem__(self, index: Any) -> NoReturn:
+    def __getitem__(self, index: Any) -> "Pattern":
+        """Gemma 4 keeps only the last queries. A pattern counts from the last, so it holds."""
+        if isinstance(index, tuple) and len(index) == 4 and all(type(i) is slice for i in index):
+            bounds = [(part.start, part.stop, part.step) for part in index]
+            whole = (None, None, None)
+            if bounds == [whole, whole, (index[2].start, None, None), whole]:
+                return self
         raise ValueError(REFUSAL)
 
     @classmethod
