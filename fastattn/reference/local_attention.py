@@ -46,7 +46,8 @@ def local_attention(
     weights = masked_softmax(scores.view(positions.shape), hidden)
     if centres is not None:
         bell = torch.exp((positions - centres[:, :, None]).square() * (-2 / half_window**2))
-        weights = (weights * bell).to(value.dtype)
+        # An entropy's gradient is infinite at a weight of zero, and mustn't reach the centres.
+        weights = (weights * bell.masked_fill(hidden, 0.0)).to(value.dtype)
 
     output = (weights.view(scores.shape) @ value).view(batch, queries, value.shape[2])
     if need_weights and gathers:

@@ -168,6 +168,19 @@ def test_bad_options(options, error, message):
         LuongAttention(4, **options)
 
 
+def test_the_entropy_of_local_weights_trains_the_predictor(backend):
+    layer = build("general local-p")
+    query, keys, padding = batch_for(layer)
+    _, weights = layer(query, keys, key_padding_mask=padding, need_weights=True)
+    gradients = [
+        torch.autograd.grad(
+            torch.special.entr(part).sum(), layer.position_predictor.parameters(), retain_graph=True
+        )
+        for part in (weights, weights[weights > 0])
+    ]
+    torch.testing.assert_close(*gradients)
+
+
 def test_bad_calls():
     layer = build("general local-m")
     query, keys, padding = batch_for(layer)
