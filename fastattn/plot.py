@@ -85,6 +85,10 @@ def _labels(name: str, tokens: Any) -> list[str]:
 def _matrices(weights: Any, targets: int, sources: int) -> torch.Tensor:
     if weights is None:
         raise TypeError("weights must be a tensor, got None: call the layer with need_weights=True")
+    if isinstance(weights, (list, tuple)) and weights and isinstance(weights[0], torch.Tensor):
+        weights = torch.stack(list(weights))  # a decoder loop's rows
+    elif hasattr(weights, "__array_interface__"):
+        weights = weights.tolist()  # torch refuses a flipped array's strides
     matrices = torch.as_tensor(weights).detach().float().cpu()
     if (
         matrices.dim() not in (2, 3)

@@ -19,6 +19,13 @@ def test_a_matrix_with_its_tokens_as_text():
     assert panel.images[0].get_array().tolist() == weights.tolist()
 
 
+def test_a_list_of_steps_and_a_flipped_array():
+    weights = torch.rand(2, 4)
+    for given in (list(weights), weights.flip(1).numpy()[:, ::-1]):
+        image = plot_attention(given, SOURCE, TARGET).axes[0].images[0]
+        assert image.get_array().tolist() == weights.tolist()
+
+
 def test_a_grid_of_heads_shares_one_scale():
     weights = torch.rand(5, 2, 4)
     figure = plot_attention(weights.numpy(), torch.arange(4), TARGET)
