@@ -25,11 +25,11 @@ def dropout_argument(p: float, seed: Tensor | None) -> Dropout | None:
     if seed is None:
         return None
     # As a float, the threshold never becomes part of the kernel's compile key.
-    return Dropout(seed, float(min(round(p * 2**16), 2**16 - 1)), keep_scale(p))
+    return Dropout(seed, float(min(round(float(p) * 2**16), 2**16 - 1)), keep_scale(p))
 
 
 def keep_scale(p: float) -> float:
-    return 1 / (1 - p) if p < 1 else 0.0
+    return 1 / (1 - float(p)) if p < 1 else 0.0
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import fastattn
 from fastattn import backend
 from fastattn.functional import handovers
 from tests.attention.oracle import qkv, right_padding
-from tests.helpers import randn, tf32
+from tests.helpers import laid_out, randn, tf32
 from tests.test_feed_forward import check, operands
 
 HALF = {"dtype": torch.float16, "grad": False}
@@ -56,6 +56,26 @@ def test_strict_float32():
     with tf32():
         assert not reasons(fastattn.attention, **call)
         assert not reasons(fastattn.feed_forward, **operands())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"key_padding_mask": randn(1, 40, grad=False)},
+        {"bias": randn(20, 40)},
+        {"attend_mask": randn(20, 1) > 0},
+        {"dropout_p": 1.0},
+        {"query": laid_out(randn(1, 1, 20, 16), "misaligned")},
+        {"key": randn(1, 1, 40, 17)[..., :16]},
+    ],
+)
+def test_what_pytorch_mishandles_stays_on_the_kernels(change):
+    assert not reasons(fastattn.attention, **(qkv(grad=False) | change))
+
+
+def test_a_batch_past_pytorchs_grid_is_kept():
+    x = randn(1, 1, 1, 8, **HALF).expand(65_536, 1, 1, 8)
+    assert handovers.attention(x, x, x, None, False, 0, None, 0.0, stacked=False, extras=()) is None
 
 
 def test_a_wide_feed_forward_keeps_its_epilogue_kernel(kernels):

@@ -18,6 +18,8 @@ def check_tensors(required: dict[str, Tensor], optional: dict[str, Tensor | None
             continue
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        if tensor.layout is not torch.strided and not tensor.is_nested:
+            raise TypeError(f"{name} must be dense, got {tensor.layout}: call to_dense() on it")
         if tensor.device != required[first].device:
             raise ValueError(
                 f"{name} is on {tensor.device} but {first} is on {required[first].device}: "

@@ -99,21 +99,16 @@ def stacked_attention(
     checks.check_heads(q, k, v, ("batch", "heads", "length", "dim"))
     batch, heads, queries, head_dim = q.shape
     keys = k.shape[2]
-    checks.check_options(heads, window, scale, dropout_p, softcap, sinks)
+    checks.check_options(heads, causal, window, scale, dropout_p, softcap, sinks)
     scores = (batch, heads, queries, keys)
     checks.check_masks(scores, key_padding_mask, cache_lengths, attend_mask, bias)
 
     limit = checks.kernel_limit(head_dim, v.shape[3], queries, keys)
     if limit is None and may_hand_over(q):
-        ours_only = need_weights or any(
-            x is not None for x in (window, cache_lengths, softcap, sinks)
-        )
-        masked = any(mask is not None for mask in (key_padding_mask, attend_mask, bias))
-        # PyTorch's own causal mask is top-left. Any other would have to be spelled out.
-        masked = masked or (causal and (keys - queries if diagonal is None else diagonal) != 0)
         limit = handovers.attention(
-            q, k, v, dense=not masked and dropout_p == 0, stacked=value is None,
-            expressible=not ours_only and not (masked and causal) and (scale is None or scale > 0),
+            q, k, v, key_padding_mask, causal, keys - queries if diagonal is None else diagonal,
+            scale, dropout_p, stacked=value is None,
+            extras=(window, cache_lengths, attend_mask, bias, softcap, sinks, need_weights or None),
         )  # fmt: skip
     if takes_kernels("attention", q, limit):
         weights_form = ("mean" if average_weights else "heads") if need_weights else "none"
@@ -199,7 +194,7 @@ def packed_attention(
     checks.check_offsets(cu_seqlens_q, cu_seqlens_k)
     checks.check_count("max_seqlen_q", max_seqlen_q)
     checks.check_count("max_seqlen_k", max_seqlen_k)
-    checks.check_options(q.shape[1], window, scale, dropout_p, softcap, sinks)
+    checks.check_options(q.shape[1], causal, window, scale, dropout_p, softcap, sinks)
 
     limit = checks.kernel_limit(q.shape[2], v.shape[2], q.shape[0], k.shape[0])
     if takes_kernels("varlen_attention", query, limit):

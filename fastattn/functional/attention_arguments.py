@@ -45,6 +45,7 @@ def check_heads(query: Tensor, key: Tensor, value: Tensor, axes: tuple[str, ...]
 
 def check_options(
     heads: int,
+    causal: bool,
     window: Window | None,
     scale: float | None,
     dropout_p: float,
@@ -52,6 +53,8 @@ def check_options(
     sinks: Tensor | None,
 ) -> None:
     """The options that padded and packed attention share."""
+    if isinstance(causal, (str, Tensor)):
+        raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
     check_probability("dropout_p", dropout_p)
     if scale is not None:
         check_number("scale", scale)

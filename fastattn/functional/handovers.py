@@ -25,19 +25,39 @@ WIDE_DEPTH = 2048
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, *, dense: bool, expressible: bool, stacked: bool
-) -> str | None:
-    """`expressible`: PyTorch's function takes the call. `dense`: with no mask and no dropout."""
-    dim = query.shape[3]
-    if not expressible or dim % 8 or dim > 256 or value.shape[3] != dim:
-        return None  # PyTorch might store the scores
-    if query.stride(3) != 1 or key.stride(3) != 1 or value.stride(3) != 1:
+    query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, causal: bool, diagonal: int,
+    scale: float | None, dropout_p: float, *, stacked: bool, extras: tuple,
+) -> str | None:  # fmt: skip
+    """Any of `extras` that isn't None keeps the call, as does a float mask.
+
+    PyTorch would need those spelled out as one dense mask, and it mishandles rows of `finfo.min`.
+    """
+    if any(extra is not None for extra in extras) or dropout_p == 1:
+        return None
+    if padding is not None and (causal or padding.dtype != torch.bool):
+        return None
+    if (causal and diagonal != 0) or (scale is not None and scale <= 0):
+        return None
+    if not _suit_pytorch(query, key, value):
         return None
     if query.dtype == torch.float32:
         return STRICT_FLOAT32 if _is_strict(query) and query.shape[1] == key.shape[1] else None
-    if not dense or (stacked and min(query.shape[2], key.shape[2]) < STACKED_LENGTH):
-        return None
-    return DENSE_ATTENTION
+    short = stacked and min(query.shape[2], key.shape[2]) < STACKED_LENGTH
+    return None if padding is not None or dropout_p > 0 or short else DENSE_ATTENTION
+
+
+def _suit_pytorch(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Past these bounds its fused kernels fail, or leave the call to one that stores the scores."""
+    batch, heads, _, dim = query.shape
+    if dim % 8 or dim > 256 or value.shape[3] != dim or batch > 65535 or heads > 65535:
+        return False
+    for tensor in (query, key, value):
+        *outer, inner = tensor.stride()
+        if inner != 1 or any(step % 8 for step in outer):
+            return False
+        if not torch.compiler.is_compiling() and tensor.data_ptr() % 16:
+            return False
+    return True
 
 
 def feed_forward_products(x: Tensor, out_width: int) -> str | None:

@@ -24,18 +24,29 @@ def attention(
     **masks: Any,
 ) -> Any:
     """PyTorch's fused operator where it expresses the call, and else the formula."""
-    degenerate = key.numel() == 0 or query.numel() == 0 or (scale is not None and scale <= 0)
-    if need_weights or degenerate or softcap is not None or sinks is not None:
-        return unfused_attention(
+    empty = key.numel() == 0 or query.numel() == 0
+    if (
+        need_weights or softcap is not None or sinks is not None
+        or empty or dropout_p == 1 or (scale is not None and scale <= 0)
+        or _swallows_a_row(query, key, value, **masks)
+    ):  # fmt: skip
+        dtype = query.dtype
+        if dtype == torch.float16:  # whose range is too small for scores
+            query, key, value = query.float(), key.float(), value.float()
+        result = unfused_attention(
             query, key, value, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,
             need_weights=need_weights, average_weights=average_weights, **masks,
         )  # fmt: skip
+        return (result[0].to(dtype), result[1].to(dtype)) if need_weights else result.to(dtype)
     is_causal = _is_top_left_causal(query, key, **masks)
     mask = None if is_causal else additive_mask(query, key, **masks)
-    if mask is not None and not query.is_cpu and mask.dtype != query.dtype:
-        # Only the CPU's kernels take a mask wider than the inputs. Keep finite entries finite.
-        finite = mask.clamp(min=torch.finfo(query.dtype).min)
-        mask = torch.where(mask == -math.inf, mask, finite).to(query.dtype)
+    if mask is not None and not query.is_cpu:
+        # Only the CPU's kernels take a mask wider than the inputs, or one broadcast over the keys.
+        if mask.dtype != query.dtype:
+            finite = mask.clamp(min=torch.finfo(query.dtype).min)
+            mask = torch.where(mask == -math.inf, mask, finite).to(query.dtype)
+        if mask.stride(3) != 1 or mask.shape[3] == 1:
+            mask = mask.expand(*mask.shape[:3], key.shape[2]).contiguous()
     grouped = True if query.shape[1] != key.shape[1] else False  # a plain bool, also when traced
     return F.scaled_dot_product_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
@@ -196,3 +207,21 @@ def _is_top_left_causal(
     if not causal or isinstance(diagonal, Tensor) or any(m is not None for m in others.values()):
         return False
     return True if (key.shape[2] - query.shape[2] if diagonal is None else diagonal) == 0 else False
+
+
+def _swallows_a_row(query: Tensor, key: Tensor, value: Tensor, **masks: Any) -> bool:
+    """Whether all of some row's scores get a huge finite term, such as -1e9 or `finfo.min`.
+
+    PyTorch's fused backward then loses the row's sum to rounding, and its gradients come out as
+    many times too large as there are keys. Looking costs nothing on the CPU, and a wait elsewhere.
+    """
+    padding, bias = masks.get("key_padding_mask"), masks.get("bias")
+    terms = [term for term in (padding, bias) if term is not None and term.is_floating_point()]
+    if not (terms and query.is_cpu and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+        return False
+    wanted = any(tensor.requires_grad for tensor in (query, key, value, *terms))
+    if not wanted or torch._C._are_functorch_transforms_active():
+        return False
+    with torch.no_grad():
+        mask = additive_mask(query, key, **masks)
+        return mask is not None and bool(mask.amax(-1).nan_to_num(0, 0, 0).abs().max() > 1e4)

@@ -1,9 +1,11 @@
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
 import fastattn
+from fastattn.kernels.dropout import dropout_argument
 from tests.attention.oracle import assert_identical, check, dropout_mask, qkv, results
 from tests.helpers import DTYPES
 
@@ -39,6 +41,10 @@ def test_the_seed_decides_the_mask(backend):
     torch.manual_seed(1)
     assert_identical(results(inputs, dropout_p=0.5), first)
     assert not torch.equal(first[0], second[0])
+
+
+def test_a_numpy_probability_reaches_the_kernels_as_a_float():
+    assert {type(x) for x in dropout_argument(np.float32(0.1), torch.ones(1))[1:]} == {float}
 
 
 def test_dropping_everything(backend):

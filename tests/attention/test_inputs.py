@@ -195,6 +195,8 @@ def test_a_call_past_the_limits_takes_the_reference_or_raises():
         ({"query": torch.ones(2, 2, 3, 8)}, ValueError, "must agree in batch"),
         ({"query": torch.ones(1, 2, 3, 9)}, ValueError, "must agree in dim"),
         ({"query": torch.ones(1, 3, 3, 8)}, ValueError, "multiple of key's, got 3 and 2"),
+        ({"causal": "no"}, TypeError, "causal must be True or False, got str"),
+        ({"bias": torch.ones(3, 4).to_sparse()}, TypeError, "bias must be dense"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p must be between 0 and 1, got 1.5"),
         ({"dropout_p": float("nan")}, ValueError, "dropout_p must be between"),
         ({"scale": float("inf")}, ValueError, "scale must be finite"),

@@ -106,13 +106,31 @@ def test_a_row_with_every_key_masked(backend, name, need_weights):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", ["key_padding_mask", "bias"])
 def test_a_row_of_finfo_min_gives_the_mean(backend, name, dtype):
+    if backend == "reference" and DEVICE.type == "cuda":
+        pytest.skip("there the reference is PyTorch's kernel, which overflows")
     inputs = qkv(3, 40, dtype=dtype)
     inputs[name] = torch.full((1, 40), torch.finfo(dtype).min, dtype=dtype, device=DEVICE)
     output, *gradients = results(inputs)
     torch.testing.assert_close(output, inputs["value"].mean(2, keepdim=True).expand_as(output))
     assert all(gradient.isfinite().all() for gradient in gradients)
-    if backend == "triton":  # torch's fused backward loses the row's sum to rounding here
-        check(inputs)
+    check(inputs)
+
+
+def test_a_row_under_a_huge_mask_still_has_weights_that_sum_to_one(backend):
+    inputs = qkv(3, 40) | {"bias": torch.full((3, 40), -1e9, device=DEVICE)}
+    if backend == "reference":
+        inputs = {name: t.cpu() for name, t in inputs.items()}
+    (gradient,) = torch.autograd.grad(fastattn.attention(**inputs).sum(), inputs["value"])
+    assert gradient.sum().item() == pytest.approx(3 * 16)
+
+
+def test_float16_scores_past_its_range(backend):
+    query = torch.full((1, 1, 2, 16), 200.0, dtype=torch.float16, device=DEVICE)
+    padding = torch.full((1, 2), torch.finfo(torch.float16).min).to(query)
+    _, weights = fastattn.attention(
+        query, -query, query, key_padding_mask=padding, need_weights=True
+    )
+    assert weights.dtype == torch.float16 and (weights == 0.5).all()
 
 
 @pytest.mark.parametrize("name", ["key_padding_mask", "cache_lengths"])
