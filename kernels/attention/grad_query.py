@@ -25,7 +25,7 @@ from fastattn.kernels.attention.rows import (
     load_step,
     open_sequence,
     query_rows,
-    row_pointers,
+    scalar_pointers,
     store_block,
 )
 from fastattn.kernels.dropout import Dropout, load_seed
@@ -83,10 +83,10 @@ def find_delta(
     if incoming.grad_weights is not None:
         delta += _delta_of_weights(problem, dropout, incoming, sequence, q, span)
     mine = queries.valid & (tl.program_id(1) == 0)
-    tl.store(row_pointers(incoming.delta, queries), delta, mine)
+    tl.store(scalar_pointers(incoming.delta, queries, 1), delta, mine)
     if sink_terms is not None:
         terms = -delta * softmax.sink_weights(problem, q.statistics, queries)
-        tl.store(row_pointers(sink_terms, queries), terms, mine)
+        tl.store(scalar_pointers(sink_terms, queries, 1), terms, mine)
     return delta
 
 

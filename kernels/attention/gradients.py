@@ -14,7 +14,13 @@ import triton.language as tl
 from fastattn.kernels.attention import softmax
 from fastattn.kernels.attention.call import Problem
 from fastattn.kernels.attention.masks import by_query, dropout_mask, load_like_scores, masked_scores
-from fastattn.kernels.attention.rows import Rows, Sequence, inner_products, load_block, row_pointers
+from fastattn.kernels.attention.rows import (
+    Rows,
+    Sequence,
+    inner_products,
+    load_block,
+    scalar_pointers,
+)
 from fastattn.kernels.dropout import Dropout
 
 
@@ -59,7 +65,7 @@ def load_key_side(problem: Problem, keys: Rows) -> KeySide:
 
 @triton.jit
 def load_delta(incoming: Incoming, queries: Rows) -> tl.tensor:
-    return tl.load(row_pointers(incoming.delta, queries), queries.valid, other=0.0)
+    return tl.load(scalar_pointers(incoming.delta, queries, 1), queries.valid, other=0.0)
 
 
 @triton.jit

@@ -129,6 +129,12 @@ def row_pointers(view: View, rows: Rows) -> tl.tensor:
 
 
 @triton.jit
+def scalar_pointers(view: View, rows: Rows, WIDTH: tl.constexpr) -> tl.tensor:
+    """Into our own buffer of WIDTH numbers a row. A constant stride spares a register a row."""
+    return locate(view, rows.batch, rows.head, rows.start) + rows.steps * WIDTH
+
+
+@triton.jit
 def _address(view: View, rows: Rows, columns: tl.tensor, DIM: tl.constexpr) -> tuple:
     """Pointers and their mask. DIM is None where the columns can't overhang the row."""
     pointers = row_pointers(view, rows)[:, None] + across(view, columns)[None, :]

@@ -14,7 +14,7 @@ import triton.language as tl
 from fastattn.kernels.activations import LOG2_E
 from fastattn.kernels.attention.call import Problem
 from fastattn.kernels.attention.masks import by_query
-from fastattn.kernels.attention.rows import Rows, row_pointers
+from fastattn.kernels.attention.rows import Rows, scalar_pointers
 from fastattn.kernels.views import View
 
 
@@ -78,14 +78,14 @@ def finish(problem: Problem, row_max: tl.tensor, row_sum: tl.tensor) -> tuple:
 @triton.jit
 def store_statistics(view: View, queries: Rows, statistics: Statistics) -> None:
     """Of the programs that share a wide head, the first stores."""
-    pointers, mine = row_pointers(view, queries), queries.valid & (tl.program_id(1) == 0)
+    pointers, mine = scalar_pointers(view, queries, 2), queries.valid & (tl.program_id(1) == 0)
     tl.store(pointers, statistics.row_max, mine)
     tl.store(pointers + 1, statistics.log2_sum, mine)
 
 
 @triton.jit
 def load_statistics(view: View, queries: Rows) -> Statistics:
-    pointers = row_pointers(view, queries)
+    pointers = scalar_pointers(view, queries, 2)
     row_max = tl.load(pointers, queries.valid, other=0.0)
     return Statistics(row_max, tl.load(pointers + 1, queries.valid, other=float("inf")))
 
