@@ -26,10 +26,12 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# A benchmark that fails is in the report, and then fails the target.
 bench: $(VENV)/installed
-	mkdir -p out
-	$(BIN)/python -m pytest benchmarks --results=out/run.json
-	$(BIN)/python benchmarks/summary.py out/run.json
+	mkdir -p out && rm -f out/run.json
+	$(BIN)/python -m pytest benchmarks --results=out/run.json; status=$$?; \
+	$(BIN)/python benchmarks/summary.py out/run.json && \
+	$(BIN)/python -m benchmarks.report out/run.json out && exit $$status
 
 clean:
 	rm -rf $(VENV) .venvs build dist *.egg-info

@@ -1,4 +1,4 @@
-"""PyTorch's ways to make a call of `fastattn.attention`, each as a user would write it.
+"""Other ways to make a call of `fastattn.attention`, each as a user would write it.
 
 Masks are merged, and block masks built, outside the timed function: a model does that once for
 all its layers.
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.harness import DEVICE, MACHINE, compiled
+from benchmarks.harness import DEVICE, MACHINE, compiled, installed
 from fastattn.reference.attention import additive_mask
 
 BACKENDS = {
@@ -126,6 +126,23 @@ def varlen(query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seql
 
     offsets = cu_seqlens_q, cu_seqlens_k
     return partial(varlen_attn, query, key, value, *offsets, max_seqlen_q, max_seqlen_k)
+
+
+def flash_attn(module, query, key, value, dropout_p, cache_lengths=None, window=None, **options):
+    """FlashAttention 2 or 3, which share these arguments. No call here has dropout."""
+    tokens_first = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+    name = "flash_attn_func"
+    if window is not None:
+        options["window_size"] = window
+    if query.shape[2] == 1:
+        name = "flash_attn_with_kvcache"
+        options["cache_seqlens"] = None if cache_lengths is None else cache_lengths.int()
+    attend = installed(module, name)
+    return lambda: attend(*tokens_first, **options).transpose(1, 2)
+
+
+def packed_flash_attn(module, query, key, value, dropout_p, **offsets):
+    return partial(installed(module, "flash_attn_varlen_func"), query, key, value, **offsets)
 
 
 def packed_flex(query, key, value, cu_seqlens_q, dropout_p, **_):

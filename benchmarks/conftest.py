@@ -4,17 +4,21 @@ import json
 import subprocess
 from datetime import datetime, timezone
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
 
 from benchmarks.harness import MACHINE
+from benchmarks.summary import ceiling_share
 from fastattn.testing import timing
 from fastattn.testing.machine import describe
 
 ROW = pytest.StashKey[dict]()
+RIVAL_PACKAGES = "flash-attn", "flash-attn-3", "liger-kernel"
 _rows: list[dict] = []
+_plan: dict[str, dict] = {}  # so that a run that is cut off still lists every target
 
 
 def pytest_addoption(parser):
@@ -37,11 +41,17 @@ def pytest_collection_modifyitems(config, items):
         entry = getattr(getattr(item, "callspec", None), "params", {})
         if "workload" not in entry or "contender" not in entry:
             return ()
-        if config.getoption("compile_only"):  # the compiled layer takes longest, so it starts first
+        if config.getoption("compile_only"):  # the compiled model takes longest, so it starts first
             return (not entry["workload"].headline,)
         return entry["workload"].urgency(entry["contender"])
 
     items.sort(key=urgency)
+
+
+def pytest_collection_finish(session):
+    for item in session.items:
+        if workload := getattr(getattr(item, "callspec", None), "params", {}).get("workload"):
+            _plan[workload.name] = {"subject": workload.subject, "targets": workload.targets}
 
 
 def pytest_benchmark_update_machine_info(machine_info):
@@ -51,7 +61,7 @@ def pytest_benchmark_update_machine_info(machine_info):
 @pytest.fixture
 def row(request, workload, contender):
     """This benchmark's entry in the results."""
-    entry = {"workload": workload.name, "contender": contender, "targets": workload.targets}
+    entry = {"workload": workload.name, "contender": contender}
     request.node.stash[ROW] = entry
     yield entry
     if MACHINE.on_gpu and request.config.getoption("compile_only"):
@@ -66,11 +76,14 @@ def pytest_runtest_makereport(item, call):
         entry = item.stash[ROW] | {"outcome": report.outcome}
         if call.excinfo is not None:
             entry["reason"] = str(call.excinfo.value).strip().partition("\n")[0][:300]
+        if (share := ceiling_share(entry, _machine())) is not None:
+            entry["ceiling_share"] = share
         _rows.append(entry)
         # pytest-benchmark writes its own file at the end, which a run that is killed never reaches.
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(".draft")
-        draft.write_text(json.dumps({"machine": _machine(), "rows": _rows}, indent=1) + "\n")
+        run = {"machine": _machine(), "workloads": _plan, "rows": _rows}
+        draft.write_text(json.dumps(run, indent=1) + "\n")
         draft.replace(path)
     return report
 
@@ -78,6 +91,11 @@ def pytest_runtest_makereport(item, call):
 @cache
 def _machine():
     facts = describe(MACHINE)
+    for package in RIVAL_PACKAGES:
+        try:
+            facts[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            facts[package] = "not installed"
     facts["date"] = datetime.now(timezone.utc).date().isoformat()
     command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
     try:

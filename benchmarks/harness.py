@@ -13,11 +13,13 @@ returns the function to time. Inputs that require a gradient make that a forward
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from itertools import accumulate, chain
 from typing import Any
 
 import pytest
 import torch
+import torch._functorch.config
 from torch import Tensor
 
 import fastattn
@@ -47,16 +49,22 @@ class Workload:
     name: str
     build: Callable[[], Problem]
     contenders: dict[str, Contender]
-    targets: dict[str, float] = field(default_factory=dict)  # over a contender, BEST or COPY
+    targets: dict[str, float] = field(
+        default_factory=dict
+    )  # over a contender, BEST, COPY or MEMORY
     headline: bool = False
+    subject: str = OURS  # the contender that the targets are set for
+    backward_only: bool = False
+    optimizer: Callable[[list[Tensor]], torch.optim.Optimizer] | None = None  # steps when timed
 
-    def urgency(self, contender: str) -> tuple[int, bool, bool]:
+    def urgency(self, contender: str) -> tuple[bool, int, bool]:
         """Lowest first, so that a run that is cut off has what matters most."""
-        if self.targets and (contender in (OURS, STOCK, *self.targets) or BEST in self.targets):
+        judged = OURS, STOCK, self.subject, *self.targets
+        if self.targets and (contender in judged or BEST in self.targets):
             rank = 0
         else:
             rank = 1 if contender in (OURS, STOCK) else 2
-        return rank, contender == COMPILED, not self.headline
+        return not self.headline, rank, contender == COMPILED
 
 
 def size(on_gpu: Any, in_rehearsal: Any) -> Any:
@@ -78,10 +86,23 @@ def calling(function: Callable[..., Any]) -> Contender:
     return lambda **inputs: partial(function, **inputs)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
     """A rehearsal traces the function and generates no code."""
     torch.compiler.reset()  # past a few shapes, a function silently runs uncompiled
-    return torch.compile(function, dynamic=False, backend=size("inductor", "eager"))
+    return torch.compile(function, dynamic=dynamic, backend=size("inductor", "eager"))
+
+
+def compiling(contender: Contender) -> Contender:
+    """The same contender, with what it returns under `torch.compile`."""
+    return lambda **inputs: compiled(contender(**inputs))
+
+
+def installed(module: str, name: str) -> Any:
+    """`from module import name`, for a rival that is skipped where it is missing."""
+    try:
+        return getattr(import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        pytest.skip(f"{module}.{name} is not installed: {error}")
 
 
 def suite(*workloads: Workload) -> Callable[..., None]:
@@ -118,7 +139,11 @@ def _run(workload: Workload, contender: str, row: dict) -> timing.Timing | None:
     if problem.dropout_p:
         with fastattn.explain() as choices:
             step, _ = _prepare(workload, contender, problem.inputs, problem.dropout_p)
-    row["shapes"] = {n: list(t.shape) for n, t in problem.inputs.items() if isinstance(t, Tensor)}
+    tensors = {n: t for n, t in problem.inputs.items() if isinstance(t, Tensor) and "." not in n}
+    if workload.optimizer is not None:
+        step = _updating(step, workload.optimizer, problem.inputs)
+        step()  # makes the optimizer's state
+    row["shapes"] = {name: list(tensor.shape) for name, tensor in tensors.items()}
     row["dropout_p"] = problem.dropout_p
     if contender == OURS:
         row["backends"] = sorted({choice.backend for choice in choices})
@@ -150,7 +175,7 @@ def _prepare(
     workload: Workload, contender: str, inputs: dict[str, Any], dropout_p: float
 ) -> tuple[Callable[[], Results], Results]:
     """A function that runs the contender once, and what its first call returns."""
-    leaves = {name: t for name, t in inputs.items() if getattr(t, "requires_grad", False)}
+    leaves, again = _leaves(inputs), workload.backward_only
     tensors, names = list(leaves.values()), [f"{name} gradient" for name in leaves]
     incoming: list[Tensor] = []
 
@@ -162,16 +187,42 @@ def _prepare(
         if leaves and (MACHINE.on_gpu or contender != FLEX):
             if not incoming:
                 incoming.extend(_incoming(outputs))
-            results.update(zip(names, torch.autograd.grad(outputs, tensors, incoming), strict=True))
+            gradients = torch.autograd.grad(outputs, tensors, incoming, retain_graph=again)
+            results.update(zip(names, gradients, strict=True))
         return results
 
     try:
         forward = workload.contenders[contender](**inputs, dropout_p=dropout_p)
-        return step, step()
+        # A compiled backward pass that runs again can't overwrite what forward saved.
+        with torch._functorch.config.patch(donated_buffer=not again):
+            if again:
+                forward = partial(lambda outputs: outputs, forward())
+            return step, step()
     except RuntimeError as error:  # no kernel for this call, or no memory
         if contender in (OURS, KERNELS, STOCK):
             raise
         pytest.skip(str(error).strip().partition("\n")[0][:200])
+
+
+def _leaves(inputs: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: t for name, t in inputs.items() if getattr(t, "requires_grad", False)}
+
+
+def _updating(
+    step: Callable[[], Results], make: Callable[..., torch.optim.Optimizer], inputs: dict[str, Any]
+) -> Callable[[], Results]:
+    leaves = _leaves(inputs)
+    optimizer = make(list(leaves.values()))
+
+    def update() -> Results:
+        results = step()
+        for name, leaf in leaves.items():
+            leaf.grad = results.pop(f"{name} gradient")
+        optimizer.step()
+        optimizer.zero_grad()
+        return results
+
+    return update
 
 
 def _incoming(outputs: tuple[Tensor, ...]) -> list[Tensor]:

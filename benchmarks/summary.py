@@ -5,35 +5,110 @@ python3 benchmarks/summary.py RESULTS.json [--all]
 
 import argparse
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 OURS, KERNELS, STOCK = "fastattn", "kernels", "pytorch"
-BEST, COPY = "best", "copy"  # what else a target can be set over: the fastest rival, and a copy
+# What else a target can be set over: the fastest rival, a copy's rate, and STOCK's peak memory.
+BEST, COPY, MEMORY = "best", "copy", "memory"
+NEVER_SLOWER = 0.95  # over STOCK, for every workload that sets no higher target
+COLUMNS = {
+    "gpu_ms": ".3f",
+    "wall_ms": ".3f",
+    "tflop_s": ".1f",
+    "gb_s": ".0f",
+    "peak_mb": ".0f",
+    "ceiling_share": ".0%",
+}
 
-Rows = dict[str, dict]  # one workload's, by contender
+Rows = dict[str, dict]  # one workload's timed rows, by contender
+
+
+class Comparison(NamedTuple):
+    workload: str
+    subject: str
+    rival: str
+    ratios: list[float]  # in GPU time and in wall time; one for COPY and MEMORY; none if unmeasured
+    target: float | None
+
+    @property
+    def over(self) -> str:
+        return self.rival if self.subject == OURS else f"{self.rival} (by {self.subject})"
+
+    @property
+    def verdict(self) -> str:
+        if self.target is None or not self.ratios:
+            return ""
+        reached = [ratio >= self.target for ratio in self.ratios]
+        if all(reached) or not any(reached):
+            return "met" if reached[0] else "MISSED"
+        return "MISSED in wall time" if reached[0] else "MISSED in GPU time"
+
+
+def ceiling_share(row: dict, machine: dict) -> float | None:
+    """A row's rate over the card's, in whichever of products and copies it comes nearer to."""
+    ceilings = {"tflop_s": "product_tflop_s", "gb_s": "copy_gb_s"}
+    return max(
+        (row[rate] / machine[c] for rate, c in ceilings.items() if rate in row), default=None
+    )
+
+
+def timed_rows(run: dict) -> dict[str, Rows]:
+    workloads: dict[str, Rows] = {name: {} for name in run["workloads"]}
+    for row in run["rows"]:
+        if "gpu_ms" in row:
+            workloads[row["workload"]][row["contender"]] = row
+    return workloads
+
+
+def comparisons(run: dict) -> Iterator[Comparison]:
+    """For each workload: over STOCK, over the fastest rival, and over whatever has a target."""
+    for name, timed in timed_rows(run).items():
+        rivals = [contender for contender in timed if contender not in (OURS, KERNELS)]
+        best = min(rivals, key=lambda contender: timed[contender]["gpu_ms"], default=BEST)
+        plan = run["workloads"][name]
+        targets: dict[tuple[str, str], float | None] = {(OURS, STOCK): NEVER_SLOWER}
+        if rivals:
+            targets.setdefault((OURS, best), None)
+        for rival, target in plan["targets"].items():
+            targets[plan["subject"], best if rival == BEST else rival] = target
+        for (subject, rival), target in targets.items():
+            ratios = _ratios(timed, subject, rival, run["machine"])
+            yield Comparison(name, subject, rival, ratios, target)
+
+
+def _ratios(timed: Rows, subject: str, rival: str, machine: dict) -> list[float]:
+    ours, theirs = timed.get(subject), timed.get(STOCK if rival == MEMORY else rival)
+    if ours is not None and rival == COPY:
+        return [ours["gb_s"] / machine["copy_gb_s"]]
+    if ours is None or theirs is None:
+        return []
+    fields = ["peak_mb"] if rival == MEMORY else ["gpu_ms", "wall_ms"]
+    return [theirs[field] / ours[field] for field in fields]
 
 
 def summarize(run: dict, every_row: bool = False) -> Iterator[str]:
-    machine, rows = run["machine"], run["rows"]
+    machine, rows, workloads = run["machine"], run["rows"], timed_rows(run)
     yield ", ".join(f"{name} {machine[name]}" for name in ("gpu", "torch", "triton", "commit"))
-    workloads: dict[str, Rows] = defaultdict(dict)
-    for row in rows:
-        workloads[row["workload"]][row["contender"]] = row
-
-    if not any("gpu_ms" in row for row in rows):
-        yield "Nothing was timed." + (
-            " Without a GPU, a run rehearses." * (machine["gpu"] == "none")
-        )
-    else:
+    if any(workloads.values()):
         ceilings = machine["copy_gb_s"], machine["product_tflop_s"]
         yield "Ceilings: a copy {:,.0f} GB/s, a product {:,.0f} TFLOP/s".format(*ceilings)
-        yield f"{'speed-up':<26}{'GPU ms':>8}  {'over':<18}{'GPU':>6}{'wall':>6}{'target':>8}"
-        for name, entries in workloads.items():
-            yield from _speed_ups(name, entries, machine["copy_gb_s"])
-        if every_row:
-            yield from _figures(workloads)
+    else:
+        yield "Nothing was timed." + " Without a GPU, a run rehearses." * (machine["gpu"] == "none")
+    yield f"{'speed-up':<26}{'GPU ms':>8}{'ceiling':>8}  {'over':<20}{'GPU':>6}{'wall':>6}  target"
+    for name, group in groupby(comparisons(run), lambda comparison: comparison.workload):
+        ours = workloads[name].get(OURS, {})
+        lead = f"{name:<26}{cell(ours, 'gpu_ms'):>8}{cell(ours, 'ceiling_share'):>8}"
+        for each in group:
+            figures = "".join(f"{ratio:>6.2f}" for ratio in each.ratios) or "  unmeasured"
+            target = "" if each.target is None else f"{each.target:>8.2f}"
+            yield f"{lead:<42}  {each.over:<20}{figures:<12}{target}  {each.verdict}".rstrip()
+            lead = ""
+    if every_row and any(workloads.values()):
+        yield from _figures(workloads)
 
     for row in rows:
         if row["outcome"] == "failed" or (every_row and row["outcome"] == "skipped"):
@@ -41,49 +116,27 @@ def summarize(run: dict, every_row: bool = False) -> Iterator[str]:
     yield ", ".join(f"{n} {outcome}" for outcome, n in Counter(r["outcome"] for r in rows).items())
 
 
-def _speed_ups(name: str, entries: Rows, copy_gb_s: float) -> Iterator[str]:
-    timed = {contender: row for contender, row in entries.items() if "gpu_ms" in row}
-    ours = timed.pop(OURS, None)
-    timed.pop(KERNELS, None)  # not a rival
-    if ours is None:
-        yield f"{name:<26}  unmeasured"
-        return
-    targets = ours["targets"]
-    best = min(timed, key=lambda contender: timed[contender]["gpu_ms"], default=STOCK)
-    rivals = dict.fromkeys((STOCK, best)) | {
-        best if r == BEST else r: t for r, t in targets.items()
-    }
-    lead = f"{name:<26}{ours['gpu_ms']:>8.3f}"
-    for rival, target in rivals.items():
-        if rival == COPY:
-            ratios = [ours["gb_s"] / copy_gb_s]
-        elif rival in timed:
-            ratios = [timed[rival][clock] / ours[clock] for clock in ("gpu_ms", "wall_ms")]
-        else:
-            ratios = []
-        figures = "".join(f"{ratio:>6.2f}" for ratio in ratios) or "  unmeasured"
-        verdict = "" if target is None else f"{target:>8.2f}  {_verdict(ratios, target)}"
-        yield f"{lead:<34}  {rival:<18}{figures:<12}{verdict}".rstrip()
-        lead = ""
-
-
-def _verdict(ratios: list[float], target: float) -> str:
-    reached = [ratio >= target for ratio in ratios]
-    if all(reached):
-        return "met" if reached else ""
-    if not any(reached):
-        return "MISSED"
-    return "MISSED in wall time" if reached[0] else "MISSED in GPU time"
+def cell(row: dict, column: str) -> str:
+    return format(row[column], COLUMNS[column]) if column in row else ""
 
 
 def _figures(workloads: dict[str, Rows]) -> Iterator[str]:
-    columns = {"gpu_ms": ".3f", "wall_ms": ".3f", "tflop_s": ".1f", "gb_s": ".0f", "peak_mb": ".0f"}
-    yield f"\n{'':<38}" + "".join(f"{column:>9}" for column in columns)
-    for name, entries in workloads.items():
-        for contender, row in entries.items():
-            if "gpu_ms" in row:
-                cells = (format(row[c], form) if c in row else "" for c, form in columns.items())
-                yield f"{name:<26}{contender:<12}" + "".join(f"{cell:>9}" for cell in cells)
+    yield f"\n{'':<40}" + "".join(f" {column:>9}" for column in COLUMNS)
+    for name, timed in workloads.items():
+        for contender, row in timed.items():
+            yield f"{name:<26}{contender:<14}" + "".join(f" {cell(row, c):>9}" for c in COLUMNS)
+
+
+def read(parser: argparse.ArgumentParser, path: Path) -> dict:
+    """The run in a results file, or a usage error."""
+    try:
+        run = json.loads(path.read_text())
+        list(summarize(run, every_row=True))
+    except OSError as error:
+        parser.error(f"can't read {path}: {error.strerror}")
+    except (ValueError, KeyError, TypeError):
+        parser.error(f"{path} was not written by pytest benchmarks --results=FILE")
+    return run
 
 
 def main() -> None:
@@ -91,13 +144,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="written by pytest benchmarks --results=FILE")
     parser.add_argument("--all", action="store_true", help="add every contender's figures")
     options = parser.parse_args()
-    try:
-        lines = list(summarize(json.loads(options.results.read_text()), options.all))
-    except OSError as error:
-        parser.error(f"can't read {options.results}: {error.strerror}")
-    except (ValueError, KeyError, TypeError):
-        parser.error(f"{options.results} was not written by pytest benchmarks --results=FILE")
-    print("\n".join(lines))
+    print("\n".join(summarize(read(parser, options.results), options.all)))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,9 @@
-"""Each feature of attention, forward and backward. Decoding is forward alone."""
+"""Each feature of attention, forward and backward. Decoding is forward alone.
 
+The dense causal kernels are also timed each way by themselves, at lengths from 2k to 16k.
+"""
+
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -8,11 +12,13 @@ import torch
 import fastattn
 from benchmarks import attention_rivals as rivals
 from benchmarks.harness import (
+    COMPILED,
     DEVICE,
     FLEX,
     Problem,
     Workload,
     calling,
+    compiling,
     random,
     right_padding,
     size,
@@ -21,14 +27,15 @@ from benchmarks.harness import (
 from benchmarks.summary import BEST, KERNELS, OURS, STOCK
 from fastattn.reference.attention import additive_mask
 
-FLOPS_A_PAIR = (
-    14  # for each head dim: 2 products forward, and 5 backward with the scores made again
-)
+# For each head dim: 2 products forward, and 5 backward with the scores made again.
+FLOPS_BY_PASS = {"forward": 4, "backward": 10}
+FLOPS_A_PAIR = sum(FLOPS_BY_PASS.values())
+FLASH_MODULES = {"flash-attn": "flash_attn", "flash-attn-3": "flash_attn_interface"}
 
 
 def with_backends(ours, stock):
     forced = {name: partial(rivals.on_backend, b, stock) for name, b in rivals.BACKENDS.items()}
-    return {OURS: calling(ours), STOCK: stock, **forced}
+    return {OURS: calling(ours), STOCK: stock, COMPILED: compiling(stock), **forced}
 
 
 def kernels(**inputs):
@@ -38,10 +45,14 @@ def kernels(**inputs):
 
 SDPA = with_backends(fastattn.attention, rivals.sdpa)
 UNFUSED = {OURS: calling(fastattn.attention), STOCK: rivals.unfused}
+UNFUSED |= {COMPILED: compiling(rivals.unfused)}
+WITH_FLASH = {name: partial(rivals.flash_attn, module) for name, module in FLASH_MODULES.items()}
 WITH_FLEX = {FLEX: rivals.flex}  # it has no dropout, no weights, and no head wider than 256
-DENSE = SDPA | WITH_FLEX | {KERNELS: kernels}
+EVERYONE = SDPA | WITH_FLEX | WITH_FLASH
+DENSE = EVERYONE | {KERNELS: kernels}
 PACKED = with_backends(fastattn.varlen_attention, rivals.jagged)
 PACKED |= {"varlen": rivals.varlen, FLEX: rivals.packed_flex}
+PACKED |= {name: partial(rivals.packed_flash_attn, m) for name, m in FLASH_MODULES.items()}
 
 
 def training(shape, options, key_heads=None, dropout_p=0.0):
@@ -106,20 +117,39 @@ def feature(name, contenders, *problem, targets=None, **keywords):
     return Workload(f"attention_{name}", build, contenders, targets or {})
 
 
-CAUSAL = {"causal": True}
+def one_pass(which, length):
+    problem = training((32_768 // length, 8, length, 64), CAUSAL)
+    for name in ("query", "key", "value"):
+        problem.inputs[name].requires_grad_(which == "backward")
+    return replace(problem, flops=problem.flops // FLOPS_A_PAIR * FLOPS_BY_PASS[which])
+
+
+def against_cudnn(which, length, target):
+    # Unfused scores of 16k by 16k would fill the card.
+    contenders = {name: contender for name, contender in DENSE.items() if name != "math"}
+    return Workload(
+        f"causal_{which}_{length // 1024}k", partial(one_pass, which, length), contenders,
+        {"cudnn": target}, subject=KERNELS, backward_only=which == "backward",
+    )  # fmt: skip
+
+
+CAUSAL, SOFTCAP = {"causal": True}, {"causal": True, "softcap": 30.0}
+LENGTHS = 2048, 4096, 8192, 16_384
 test_attention = suite(
     feature("padding_dropout", SDPA, (98, 8, 256, 64), padding, dropout_p=0.1, targets={STOCK: 2}),
     feature("bias", SDPA | WITH_FLEX, (24, 8, 1024, 64), bias, targets={STOCK: 1.5}),
     feature("weights", UNFUSED, (48, 8, 512, 64), {"need_weights": True}, targets={STOCK: 2}),
-    feature("window", SDPA | WITH_FLEX, (6, 8, 4096, 64), window, targets={FLEX: 1.1}),
+    feature("window", EVERYONE, (6, 8, 4096, 64), window, targets={FLEX: 1.1}),
     Workload("attention_decoding", partial(decoding, False), DENSE, {BEST: 1}),
-    Workload("attention_decoding_ragged", partial(decoding, True), SDPA | WITH_FLEX),
+    Workload("attention_decoding_ragged", partial(decoding, True), EVERYONE),
     feature("sentences", SDPA, (782, 8, 32, 64), padding, dropout_p=0.1),
     feature("causal", DENSE, (6, 8, 4096, 64), CAUSAL),
     feature("mask", SDPA | WITH_FLEX, (12, 8, 2048, 64), documents),
     feature("grouped", DENSE, (4, 32, 2048, 128), CAUSAL, key_heads=8),
     Workload("attention_packed", packed, PACKED),
     feature("wide", SDPA, (390, 1, 64, 512), padding),
-    feature("softcap", UNFUSED | WITH_FLEX, (12, 8, 2048, 64), CAUSAL | {"softcap": 30.0}),
+    feature("softcap", UNFUSED | WITH_FLEX | WITH_FLASH, (12, 8, 2048, 64), SOFTCAP),
     feature("sinks", UNFUSED | WITH_FLEX, (12, 8, 2048, 64), sinks),
+    *(against_cudnn("forward", length, 1.0) for length in LENGTHS),
+    *(against_cudnn("backward", length, 0.8) for length in LENGTHS),
 )

@@ -57,19 +57,18 @@ def contender(library, kind, wrap, x, padding, dropout_p, memory=None, **paramet
     return partial(layer, x, memory, future, memory_key_padding_mask=padding, tgt_is_causal=True)
 
 
-def workload(name, kind, length, shortest, headline=False, targets=None):
+def workload(name, kind, length, shortest, targets=None):
     contenders = {
         OURS: partial(contender, fastattn.nn, kind, lambda layer: layer),
         STOCK: partial(contender, torch.nn, kind, lambda layer: layer),
+        COMPILED: partial(contender, torch.nn, kind, compiled),
     }
-    if headline:
-        contenders[COMPILED] = partial(contender, torch.nn, kind, compiled)
     problem = partial(build, kind, length, shortest)
-    return Workload(name, problem, contenders, targets or {}, headline)
+    return Workload(name, problem, contenders, targets or {})
 
 
 test_layer = suite(
-    workload("encoder_layer", ENCODER, 50, 40, headline=True, targets={STOCK: 1.5}),
+    workload("encoder_layer", ENCODER, 50, 40, targets={STOCK: 1.5}),
     workload("encoder_layer_long", ENCODER, 500, 250),
     workload("decoder_layer", DECODER, 50, 40),
     workload("multihead_weights", MULTIHEAD, 200, 100),

@@ -2,30 +2,57 @@
 
 from functools import partial
 
+import torch.nn.functional as F
+
 import fastattn
-from benchmarks.harness import COMPILED, Problem, Workload, calling, compiled, random, size, suite
+from benchmarks.harness import (
+    COMPILED,
+    Problem,
+    Workload,
+    calling,
+    compiled,
+    installed,
+    random,
+    size,
+    suite,
+)
 from benchmarks.summary import COPY, OURS, STOCK
 from fastattn.reference.layer_norm import add_layer_norm as stock  # dropout, +, layer_norm
+
+
+def liger(x, residual, weight, bias, dropout_p):
+    norm = installed("liger_kernel.transformers.functional", "liger_layer_norm")
+    return lambda: norm(residual + F.dropout(x, dropout_p), weight, bias, 1e-5)
+
 
 CONTENDERS = {
     OURS: calling(fastattn.add_layer_norm),
     STOCK: calling(stock),
     COMPILED: lambda **inputs: partial(compiled(stock), **inputs),
+    "liger": liger,
 }
+# Forward reads two tensors and writes one. Training also writes their sum, and backward reads that
+# and a gradient to write two more.
+TENSORS_MOVED = {"forward": 3, "backward": 4, "training": 8}
 
 
-def build(width, training):
+def build(width, which):
+    training = which != "forward"
     tokens, width = size((25_000, width), (9, 32))
     inputs = {name: random(tokens, width, grad=training) for name in ("x", "residual")}
     inputs |= {name: random(width, grad=training) for name in ("weight", "bias")}
-    # Forward reads two tensors and writes one. Training also writes their sum, and backward reads
-    # that and a gradient to write two more.
-    passes = 8 if training else 3
-    return Problem(inputs, bytes=passes * inputs["x"].nbytes, dropout_p=0.1)
+    return Problem(inputs, bytes=TENSORS_MOVED[which] * inputs["x"].nbytes, dropout_p=0.1)
 
 
 test_layer_norm = suite(
-    Workload("layer_norm_forward", partial(build, 512, False), CONTENDERS, targets={COPY: 0.9}),
-    Workload("layer_norm_training", partial(build, 512, True), CONTENDERS, targets={COPY: 0.9}),
-    Workload("layer_norm_training_4096", partial(build, 4096, True), CONTENDERS),
+    Workload("layer_norm_forward", partial(build, 512, "forward"), CONTENDERS, {COPY: 0.9}),
+    Workload(
+        "layer_norm_backward",
+        partial(build, 512, "backward"),
+        CONTENDERS,
+        {COPY: 0.9},
+        backward_only=True,
+    ),
+    Workload("layer_norm_training", partial(build, 512, "training"), CONTENDERS, {COPY: 0.9}),
+    Workload("layer_norm_training_4096", partial(build, 4096, "training"), CONTENDERS),
 )

@@ -5,13 +5,16 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks import harness
 from benchmarks.harness import Problem, Workload, calling
-from benchmarks.summary import BEST, COPY, OURS, STOCK, summarize
+from benchmarks.summary import BEST, COPY, KERNELS, MEMORY, OURS, STOCK, ceiling_share, summarize
 from fastattn.testing import timing
 from fastattn.testing.machine import Machine
 from tests import fake_gpu
@@ -27,23 +30,27 @@ def on_gpu(folder, *arguments, **variables):
 
 
 def test_rehearsal(tmp_path):
-    done = on_gpu(tmp_path, "a run", BUDGET="5000")
+    # At a rehearsal's sizes, these repeat another workload's code.
+    repeats = "_4k or _8k or _16k or encoding_bucketed or (compiled and not step_bucketed)"
+    done = on_gpu(tmp_path, "a run", BUDGET="5000", PYTEST_ADDOPTS=f"-k 'not ({repeats})'")
     assert done.returncode == 0, done.stdout + done.stderr
     stages = ("check", "tests", "compile", "compare", "benchmarks")
     files = {"benchmarks.json", "summary.txt", *(f"{stage}.log" for stage in stages)}
     assert {path.name for path in (tmp_path / "a run").iterdir()} == files
     assert done.stdout.endswith((tmp_path / "a run/summary.txt").read_text())
     assert "Nothing was timed" in done.stdout
+    assert re.search(r"step_bucketed +pytorch +unmeasured +2.00", done.stdout)
     assert re.search(r"tests: passed in \d+ s, 1 passed, 0 failed", done.stdout)
 
     rows = json.loads((tmp_path / "a run/benchmarks.json").read_text())["rows"]
     assert [(row["workload"], row["contender"]) for row in rows[:2]] == [
-        ("encoder_layer", OURS),
-        ("encoder_layer", STOCK),
+        ("step_bucketed", OURS),
+        ("step_bucketed", STOCK),
     ]
     assert not any("_ms" in field for row in rows for field in row)
     assert all(row["backends"] == ["triton"] for row in rows if row["contender"] == OURS)
     only_on_gpus = {"cudnn", "flash", "efficient", "varlen"}
+    only_on_gpus |= {"flash-attn", "flash-attn-3", "liger"}
     assert {row["contender"] for row in rows if row["outcome"] != "passed"} <= only_on_gpus
 
 
@@ -107,29 +114,92 @@ def test_a_rival_with_a_wrong_gradient_is_not_timed():
         harness._run(workload, "rival", {})
 
 
-def test_summary_shows_wins_losses_and_gaps():
-    def row(workload, contender, gpu_ms, wall_ms, **targets):
-        figures = {"gpu_ms": gpu_ms, "wall_ms": wall_ms, "gb_s": 800, "outcome": "passed"}
-        return {"workload": workload, "contender": contender, "targets": targets, **figures}
+def test_a_backward_workload_runs_forward_once():
+    forwards = []
 
+    def rival(x, dropout_p):
+        forwards.append(x)
+        return x * x
+
+    workload = replace(doubling(calling(rival)), backward_only=True)
+    step, first = harness._prepare(workload, "rival", workload.build().inputs, 0.0)
+    assert torch.equal(step()["x gradient"], first["x gradient"]) and len(forwards) == 1
+
+
+def test_a_step_with_an_optimizer_updates_and_keeps_no_gradient():
+    workload = doubling(None)
+    inputs = workload.build().inputs
+    step, first = harness._prepare(workload, OURS, inputs, 0.0)
+    expected = inputs["x"].detach() - first["x gradient"]
+    results = harness._updating(step, partial(torch.optim.SGD, lr=1.0), inputs)()
+    assert torch.equal(inputs["x"], expected)
+    assert inputs["x"].grad is None and list(results) == ["output 0"]
+
+
+def played_run():
     machine = dict.fromkeys(("gpu", "torch", "triton", "commit"), "played")
+    machine |= {"copy_gb_s": 1000, "product_tflop_s": 100}
+
+    def row(workload, contender, gpu_ms, wall_ms):
+        figures = {"gpu_ms": gpu_ms, "wall_ms": wall_ms, "peak_mb": 10 * gpu_ms}
+        figures |= {"gb_s": 800 / gpu_ms, "tflop_s": 50 / gpu_ms}
+        figures["ceiling_share"] = ceiling_share(figures, machine)
+        return {"workload": workload, "contender": contender, "outcome": "passed", **figures}
+
+    workloads = {
+        "wins": {"subject": OURS, "targets": {STOCK: 1.5, COPY: 0.9, "flex": 1.1, MEMORY: 2}},
+        "waits": {"subject": OURS, "targets": {BEST: 1}},
+        "causal_forward_2k": {"subject": KERNELS, "targets": {"cudnn": 1}},
+        "breaks": {"subject": OURS, "targets": {}},
+        "cut_off": {"subject": OURS, "targets": {STOCK: 5}},
+    }
     rows = [
-        row("wins", OURS, 1, 1, **{STOCK: 1.5, COPY: 0.9, "flex": 1.1}),
+        row("wins", OURS, 1, 1),
         row("wins", STOCK, 2, 3),
-        row("waits", OURS, 1, 4, **{BEST: 1}),
+        row("waits", OURS, 1, 4),
         row("waits", STOCK, 5, 5),
         row("waits", "cudnn", 2, 2),
+        row("causal_forward_2k", OURS, 1, 1),
+        row("causal_forward_2k", KERNELS, 2, 2),
+        row("causal_forward_2k", STOCK, 0.9, 0.9),
+        row("causal_forward_2k", "cudnn", 1, 1),
         {"workload": "breaks", "contender": OURS, "outcome": "failed", "reason": "disagrees"},
     ]
-    run = {"machine": machine | {"copy_gb_s": 1000, "product_tflop_s": 1}, "rows": rows}
-    lines = [" ".join(line.split()) for line in summarize(run, every_row=True)]
-    assert lines[3:9] == [
-        "wins 1.000 pytorch 2.00 3.00 1.50 met",
+    return {"machine": machine, "workloads": workloads, "rows": rows}
+
+
+def test_summary_shows_wins_losses_and_gaps():
+    lines = [" ".join(line.split()) for line in summarize(played_run(), every_row=True)]
+    assert lines[3:13] == [
+        "wins 1.000 80% pytorch 2.00 3.00 1.50 met",
         "copy 0.80 0.90 MISSED",
         "flex unmeasured 1.10",
-        "waits 1.000 pytorch 5.00 1.25",
+        "memory 2.00 2.00 met",
+        "waits 1.000 80% pytorch 5.00 1.25 0.95 met",
         "cudnn 2.00 0.50 1.00 MISSED in wall time",
-        "breaks unmeasured",
+        "causal_forward_2k 1.000 80% pytorch 0.90 0.90 0.95 MISSED",
+        "cudnn (by kernels) 0.50 0.50 1.00 MISSED",
+        "breaks pytorch unmeasured 0.95",
+        "cut_off pytorch unmeasured 5.00",
     ]
-    assert "waits cudnn 2.000 2.000 800" in lines
-    assert lines[-2:] == ["FAILED breaks, fastattn: disagrees", "5 passed, 1 failed"]
+    assert "waits cudnn 2.000 2.000 25.0 400 20 40%" in lines
+    assert lines[-2:] == ["FAILED breaks, fastattn: disagrees", "9 passed, 1 failed"]
+
+
+def test_report_puts_losses_first_and_draws_them_as_long_as_wins(tmp_path):
+    pytest.importorskip("matplotlib")
+    from benchmarks import report
+
+    run = played_run()
+    bars = report.speed_ups(run).axes[0].patches
+    assert [bar.get_x() + bar.get_width() for bar in bars] == pytest.approx(
+        [2, 0.8, 2, 1.25, 0.5, 0.9, 0.5]
+    )
+    assert bars[0].get_facecolor() == bars[3].get_facecolor() != bars[4].get_facecolor()
+    page, *plots = report.write(run, tmp_path)
+    losses = page.read_text().partition("## Speed-ups")[0]
+    assert "| waits | cudnn | 2.00 | 0.50 | 1.00 | MISSED in wall time |" in losses
+    assert "| wins | pytorch" not in losses and len(plots) == 2
+
+    assert report.write(run | {"rows": []}, tmp_path) == [page] == list(tmp_path.iterdir())
+    assert "| wins | pytorch | unmeasured |" in page.read_text()
