@@ -27,6 +27,8 @@ from fastattn.testing.machine import Machine, describe
 
 LIMIT = 1.05
 KNOWN_LOSSES = {("subclassed_encoder", "eval")}  # shown as any other: docs/adopting.md says why
+UNPADDED = {"half_padding_unpadded"}  # converted with unpad=True
+UNPADDED_LIMIT = 1 / 1.5  # in training. In eval, torch's encoder skips padding too
 
 Case = tuple[nn.Module, dict]  # a stock model, and the keywords to call it with
 
@@ -55,6 +57,13 @@ def encoder(width: int, heads: int, batch: int, length: int, causal: bool = Fals
     return nn.TransformerEncoder(layer, 2), {"src": x} | masks
 
 
+def half_padding(width: int, heads: int, batch: int, length: int) -> Case:
+    """Lengths spread evenly from nearly `length` to nearly nothing."""
+    model, inputs = encoder(width, heads, batch, length)
+    lengths = torch.linspace(length - 1, 1, batch).round()
+    return model, inputs | {"src_key_padding_mask": torch.arange(length) >= lengths[:, None]}
+
+
 class OwnLayer(nn.TransformerEncoderLayer):
     """A user's subclass, which `convert` leaves on torch's slow path so that its attention runs."""
 
@@ -76,6 +85,7 @@ WORKLOADS: dict[str, Callable[[], Case]] = {
     "transformer": lambda: translation(256, 4, 4, 32, batch_first=True),
     "transformer_length_first": lambda: translation(256, 4, 4, 32, batch_first=False),
     "encoder": lambda: encoder(512, 8, 4, 32),
+    "half_padding_unpadded": lambda: half_padding(512, 8, 8, 64),
     "subclassed_encoder": lambda: subclassed_encoder(512, 8, 4, 32),
     "causal_encoder": lambda: encoder(128, 2, 1, 256, causal=True),
     "multihead_weights": lambda: multihead(256, 4, 4, 64),
@@ -101,7 +111,8 @@ def compare(name: str, training: bool, rounds: int) -> dict:
     model, inputs = WORKLOADS[name]()
     # Both share their weights, so neither is luckier in where they lie in memory.
     shared = {id(parameter): parameter for parameter in model.train(training).parameters()}
-    models = {"stock": model, "converted": fastattn.convert(copy.deepcopy(model, shared))}
+    converted = fastattn.convert(copy.deepcopy(model, shared), unpad=name in UNPADDED or None)
+    models = {"stock": model, "converted": converted}
     once = min(seconds(each, inputs, 2) for each in models.values())
     calls = max(1, round(0.02 / max(once, 1e-5)))
     times: dict[str, list[float]] = {contender: [] for contender in models}
@@ -113,6 +124,11 @@ def compare(name: str, training: bool, rounds: int) -> dict:
     row = {"workload": name, "mode": "training" if training else "eval"}
     row |= {f"{who}_ms": round(1000 * statistics.median(each), 3) for who, each in times.items()}
     return row | {"ratio": median, "ratio_p25": low, "ratio_p75": high}
+
+
+def is_over(row: dict) -> bool:
+    must_gain = row["workload"] in UNPADDED and row["mode"] == "training"
+    return row["ratio"] > (UNPADDED_LIMIT if must_gain else LIMIT)
 
 
 def processor() -> str:
@@ -144,14 +160,14 @@ def main() -> int:
         for training in (True, False):
             rows.append(row := compare(name, training, options.rounds))
             spread = f"{row['ratio_p25']:.2f} to {row['ratio_p75']:.2f}"
-            print(line.format(**row), "", spread + "  OVER" * (row["ratio"] > LIMIT), flush=True)
+            print(line.format(**row), "", spread + "  OVER" * is_over(row), flush=True)
     if options.results is not None:
         today = datetime.now(timezone.utc).date().isoformat()
         machine = describe(Machine("cpu")) | {"cpu": processor(), "date": today}
         options.results.parent.mkdir(parents=True, exist_ok=True)
         run = {"machine": machine, "rounds": options.rounds, "rows": rows}
         options.results.write_text(json.dumps(run, indent=1) + "\n")
-    losses = {(row["workload"], row["mode"]) for row in rows if row["ratio"] > LIMIT}
+    losses = {(row["workload"], row["mode"]) for row in rows if is_over(row)}
     return int(bool(losses - KNOWN_LOSSES))
 
 

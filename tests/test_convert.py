@@ -170,9 +170,7 @@ def test_unpad_false_computes_the_padded_positions_until_it_is_undone():
 
 def test_bad_arguments_change_nothing():
     model = build(nn, "TransformerEncoderLayer")
-    with pytest.raises(ValueError, match="unpad=True is not supported"):
-        fastattn.convert(model, unpad=True)
-    with pytest.raises(TypeError, match="unpad must be None or False, got 'no'"):
+    with pytest.raises(TypeError, match="unpad must be None, True or False, got 'no'"):
         fastattn.convert(model, unpad="no")
     assert type(model) is nn.TransformerEncoderLayer
     for function in (fastattn.convert, fastattn.revert):

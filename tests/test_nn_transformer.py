@@ -235,9 +235,9 @@ def test_a_pre_norm_stack_fuses_every_sum_into_a_norm(kernels):
 def test_the_cost_of_training_a_base_encoder_layer(kernels):
     layer = fastattn.nn.TransformerEncoderLayer(512, 8, 2048, 0.1, batch_first=True).half()
     cost = count_work.training_cost(layer)
-    assert cost["launches"] <= 36
+    assert cost["launches"] <= 28
     assert cost["saved bytes a token"] <= 12_600
-    assert cost["other bytes a token"] <= 56_000
+    assert cost["other bytes a token"] <= 40_000
     assert cost["host reads"] == 0
 
 

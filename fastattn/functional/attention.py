@@ -81,13 +81,15 @@ def stacked_attention(
     need_weights: bool = False,
     average_weights: bool = False,
     dirty_padding: bool = False,
+    seed: Tensor | None = None,
 ) -> Any:
     """`attention`, with what the layers need besides. Internal.
 
     Without `key`, `query` stacks all three on a leading axis; without `value`, `key` stacks two.
     A stack's gradient is written as one buffer. With `diagonal`, query `i` lines up with key
     `i + diagonal`. `average_weights` takes the weights' mean over heads. `dirty_padding` says that
-    padding may hold NaN, which costs the kernels nothing and the reference a copy.
+    padding may hold NaN, which costs the kernels nothing and the reference a copy. `seed` is one
+    of `dropout_seeds`.
     """
     check_tensors(
         {"query": query},
@@ -119,7 +121,7 @@ def stacked_attention(
         weights_form = ("mean" if average_weights else "heads") if need_weights else "none"
         output, weights, _ = ops.attention(
             query, key, value, bias, key_padding_mask, sinks, attend_mask, cache_lengths, None,
-            None, dropout_seed(dropout_p, q.device), queries, keys, *_sides(causal, window),
+            None, dropout_seed(dropout_p, q.device, seed), queries, keys, *_sides(causal, window),
             diagonal, scale, dropout_p, softcap, False, weights_form,
         )  # fmt: skip
         return (output, weights) if need_weights else output
@@ -184,8 +186,9 @@ def packed_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     has_gaps: bool = True,
+    seed: Tensor | None = None,
 ) -> Tensor:
-    """`varlen_attention`, with the stacks and the `diagonal` of `stacked_attention`. Internal.
+    """`varlen_attention`, with the stacks, `diagonal` and `seed` of `stacked_attention`. Internal.
 
     `has_gaps=False` promises that every row belongs to a sequence, which spares zeroing results.
     """
@@ -208,8 +211,8 @@ def packed_attention(
         ]
         output, _, _ = ops.attention(
             *batch, None, None, sinks, None, None, cu_seqlens_q, cu_seqlens_k,
-            dropout_seed(dropout_p, q.device), max_seqlen_q, max_seqlen_k, *_sides(causal, window),
-            diagonal, scale, dropout_p, softcap, has_gaps, "none",
+            dropout_seed(dropout_p, q.device, seed), max_seqlen_q, max_seqlen_k,
+            *_sides(causal, window), diagonal, scale, dropout_p, softcap, has_gaps, "none",
         )  # fmt: skip
         return output.squeeze(0).transpose(0, 1)
 

@@ -38,6 +38,20 @@ def feed_forward(
 
     The tensors share one dtype, or are cast to one by autocast. The result is (..., out).
     """
+    return seeded_feed_forward(x, w1, b1, w2, b2, activation, dropout_p, None)
+
+
+def seeded_feed_forward(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    activation: str,
+    dropout_p: float,
+    seed: Tensor | None,
+) -> Tensor:
+    """`feed_forward`, with one of `dropout_seeds` or None. Internal."""
     _check(x, w1, b1, w2, b2, activation, dropout_p)
     x, w1, b1, w2, b2 = autocast(x), autocast(w1), autocast(b1), autocast(w2), autocast(b2)
     check_same_float_dtype(x=x, w1=w1, b1=b1, w2=w2, b2=b2)
@@ -46,7 +60,7 @@ def feed_forward(
     for_backward = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in (x, w1, b1, w2, b2)
     )
-    seed = dropout_seed(dropout_p, x.device)
+    seed = dropout_seed(dropout_p, x.device, seed)
     reason = handovers.feed_forward_products(x, w2.shape[0]) if may_hand_over(x) else None
     if reason is not None:
         note("feed_forward products", "reference", reason)

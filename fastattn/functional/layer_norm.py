@@ -69,6 +69,20 @@ def add_layer_norm(
 
     The result has the sum's dtype, or float32 where autocast gives that to torch's LayerNorm.
     """
+    return seeded_add_layer_norm(x, residual, weight, bias, eps, dropout_p, return_sum, None)
+
+
+def seeded_add_layer_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    dropout_p: float,
+    return_sum: bool,
+    seed: Tensor | None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`add_layer_norm`, with one of `dropout_seeds` or None. Internal."""
     _check(x, residual, weight, bias, eps, dropout_p)
     if not takes_kernels("add_layer_norm", x, _limit(x, residual)):
         return reference.add_layer_norm(
@@ -82,7 +96,7 @@ def add_layer_norm(
         residual,
         weight,
         bias,
-        dropout_seed(dropout_p, x.device),
+        dropout_seed(dropout_p, x.device, seed),
         float(dropout_p),
         float(eps),
         reference.autocast_widens(x),

@@ -9,6 +9,7 @@ from fastattn.functional.local_attention import check_half_window
 from fastattn.models.checks import check_choice
 from fastattn.nn.checks import check_positive
 from fastattn.nn.rnn_attention import Alignment, Score
+from fastattn.nn.unpad import check_unpad
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Seq2SeqTransformerConfig(Seq2SeqConfig):
         attention_dropout: On the attention weights.
         activation_dropout: Inside the feed-forward block.
         window: Self-attention sees this many tokens on each side, or behind it in the decoder.
+        unpad: True spends no work on padding, in the stacks or in the loss. It changes no result.
     """
 
     d_model: int = 512
@@ -70,6 +72,7 @@ class Seq2SeqTransformerConfig(Seq2SeqConfig):
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
     window: int | None = None
+    unpad: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,6 +88,7 @@ class Seq2SeqTransformerConfig(Seq2SeqConfig):
         check_probability("activation_dropout", self.activation_dropout)
         if self.window is not None:
             check_count("window", self.window)
+        check_unpad(self.unpad)
 
     @classmethod
     def base(cls, vocab_size: int, **changes: Any) -> "Seq2SeqTransformerConfig":

@@ -8,12 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastattn.backend import note
 from fastattn.functional.arguments import check_number, check_probability
 from fastattn.functional.cross_entropy import linear_cross_entropy
+from fastattn.models import replay
 from fastattn.models.checks import check_choice, check_tokens
 from fastattn.models.config import Seq2SeqConfig
 from fastattn.models.search import BeamSearch, Decoding, Generation, Sampler, Search, SingleSearch
 from fastattn.nn.checks import check_positive
+from fastattn.nn.packing import HostLengths, Packing, check_lengths, pack, unpack
 
 STEPS_BETWEEN_READS = 4  # to ask a GPU whether every sentence has ended drains its queue
 
@@ -40,15 +43,24 @@ class Seq2Seq(nn.Module):
         *,
         label_smoothing: float | None = None,
         reduction: str = "mean",
+        source_lengths: HostLengths | None = None,
+        target_lengths: HostLengths | None = None,
     ) -> Tensor:
         """The same as `loss`, so that `torch.compile` and data-parallel wrappers take that path."""
         smoothing = self.config.label_smoothing if label_smoothing is None else label_smoothing
         check_probability("label_smoothing", smoothing)
         check_choice("reduction", reduction, ("mean", "sum", "none"))
-        return linear_cross_entropy(
-            self._teacher_forced(source, target), self.embedding.weight, target,
-            label_smoothing=smoothing, ignore_index=self.config.pad_id, reduction=reduction,
+        inputs = self._decoder_inputs(source, target)
+        check_lengths("source_lengths", source_lengths, "source", source)
+        check_lengths("target_lengths", target_lengths, "target", target)
+        states, scored = self._scored_states(source, inputs, target, source_lengths, target_lengths)
+        if scored is not None:
+            states, target = pack(states, scored), pack(target, scored)
+        loss = linear_cross_entropy(
+            states, self.embedding.weight, target, label_smoothing=smoothing,
+            ignore_index=self.config.pad_id, reduction=reduction,
         )  # fmt: skip
+        return unpack(loss, scored) if scored is not None and reduction == "none" else loss
 
     def loss(
         self,
@@ -57,17 +69,23 @@ class Seq2Seq(nn.Module):
         *,
         label_smoothing: float | None = None,
         reduction: str = "mean",
+        source_lengths: HostLengths | None = None,
+        target_lengths: HostLengths | None = None,
     ) -> Tensor:
         """The cross-entropy of the target's real tokens, by `linear_cross_entropy`.
 
         `label_smoothing` defaults to the config's. `reduction` is "mean", "sum", or "none" for a
-        loss shaped as `target`, with zeros for padding.
+        loss shaped as `target`, with zeros for padding. A model that unpads reads each side's
+        lengths from the device, unless it is given them here, as lists or CPU tensors.
         """
-        return self(source, target, label_smoothing=label_smoothing, reduction=reduction)
+        return self(
+            source, target, label_smoothing=label_smoothing, reduction=reduction,
+            source_lengths=source_lengths, target_lengths=target_lengths,
+        )  # fmt: skip
 
     def logits(self, source: Tensor, target: Tensor) -> Tensor:
         """(batch, length, vocabulary). Position `t` predicts `target[:, t]` from its past."""
-        return self._project(self._teacher_forced(source, target))
+        return self._project(self._states(source, self._decoder_inputs(source, target)))
 
     @torch.no_grad()
     def generate(
@@ -82,6 +100,7 @@ class Seq2Seq(nn.Module):
         top_p: float | None = None,
         generator: torch.Generator | None = None,
         need_alignments: bool = False,
+        cuda_graph: bool = True,
     ) -> Generation:
         """Decode each sentence, without dropout: greedily, by sampling, or by beam search.
 
@@ -96,6 +115,7 @@ class Seq2Seq(nn.Module):
                 to 1, and 0 is greedy.
             generator: The source of sampling's random numbers, on the model's device.
             need_alignments: Also return each token's attention over the source.
+            cuda_graph: On a GPU, greedy and beam search capture one step and replay it.
 
         Returns:
             `(tokens, scores, alignments)`, also by those names.
@@ -124,11 +144,21 @@ class Seq2Seq(nn.Module):
                 source, max_length, beams, length_penalty, sampler, bool(need_alignments)
             )
             interval = 1 if source.is_cpu else STEPS_BETWEEN_READS
-            for steps in range(1, max_length + 1):
-                search.step()
-                if steps % interval == 0 and search.done.all():
+            steps = self._steps(search, source.device, bool(cuda_graph), samples=temperature > 0)
+            for taken in range(1, max_length + 1):
+                next(steps)
+                if taken % interval == 0 and search.done.all():
                     break
         return search.result()
+
+    def _steps(
+        self, search: Search, device: torch.device, cuda_graph: bool, samples: bool
+    ) -> Iterator[None]:
+        if cuda_graph and replay.can_capture(device):
+            if (reason := replay.why_not_replayed(self, samples)) is None:
+                return replay.replayed_steps(search.step, device)
+            note("generate", "reference", f"the steps run without a CUDA graph: {reason}")
+        return replay.eager_steps(search.step)
 
     def _search(
         self,
@@ -146,14 +176,14 @@ class Seq2Seq(nn.Module):
             return SingleSearch(*shared, sampler=sampler)
         return BeamSearch(*shared, length_penalty=length_penalty)
 
-    def _teacher_forced(self, source: Tensor, target: Tensor) -> Tensor:
+    def _decoder_inputs(self, source: Tensor, target: Tensor) -> Tensor:
         check_tokens("source", source, self.embedding.weight)
         check_tokens("target", target, self.embedding.weight)
         if target.shape[0] != source.shape[0]:
             raise ValueError(
                 f"target must have source's batch of {source.shape[0]}, got {target.shape[0]}"
             )
-        return self._states(source, F.pad(target, (1, -1), value=self.config.bos_id))
+        return F.pad(target, (1, -1), value=self.config.bos_id)
 
     def _project(self, states: Tensor) -> Tensor:
         return F.linear(states, self.embedding.weight)
@@ -161,6 +191,12 @@ class Seq2Seq(nn.Module):
     def _states(self, source: Tensor, inputs: Tensor) -> Tensor:
         """The decoder's (batch, length, width) output, given all of its inputs."""
         raise NotImplementedError
+
+    def _scored_states(
+        self, source: Tensor, inputs: Tensor, target: Tensor, *lengths: HostLengths | None
+    ) -> tuple[Tensor, Packing | None]:
+        """`_states` for the loss, and which of them it has to look at, if not all."""
+        return self._states(source, inputs), None
 
     def _decoding(self, source: Tensor, max_length: int, beams: int) -> Decoding:
         """Encode `source`, and stand before the first target token."""

@@ -17,6 +17,8 @@ from fastattn.nn import (
     TransformerEncoderLayer,
 )
 from fastattn.nn.cached_decoder import CachedDecoder, why_uncacheable
+from fastattn.nn.packing import HostLengths, Packing, Padded
+from fastattn.nn.stacks import share_packings, unpads
 
 
 class Seq2SeqTransformer(Seq2Seq):
@@ -35,9 +37,13 @@ class Seq2SeqTransformer(Seq2Seq):
             config.num_encoder_layers,
             _final_norm(config),
             enable_nested_tensor=False,
+            unpad=config.unpad,
         )
         self.decoder = TransformerDecoder(
-            _layer(TransformerDecoderLayer, config), config.num_decoder_layers, _final_norm(config)
+            _layer(TransformerDecoderLayer, config),
+            config.num_decoder_layers,
+            _final_norm(config),
+            unpad=config.unpad,
         )
         # A stack's layers begin as copies of one.
         for weight in (*self.encoder.parameters(), *self.decoder.parameters()):
@@ -45,7 +51,21 @@ class Seq2SeqTransformer(Seq2Seq):
                 nn.init.xavier_uniform_(weight)
 
     def _states(self, source: Tensor, inputs: Tensor) -> Tensor:
-        return self._decode(inputs, *self._encode(source))
+        return self._scored_states(source, inputs, None, None, None)[0]
+
+    def _scored_states(
+        self, source: Tensor, inputs: Tensor, target: Tensor | None, *lengths: HostLengths | None
+    ) -> tuple[Tensor, Packing | None]:
+        padding, ended = source == self.config.pad_id, None
+        if target is not None and unpads(self.decoder) and not torch.compiler.is_compiling():
+            # A pad_id before a real token isn't scored, but the tokens after it attend to it.
+            ended = (target != self.config.pad_id).flip(1).cumsum(1).flip(1) == 0
+        encoding, decoding = share_packings(self, True, padding, ended, padding, *lengths)
+        memory = self.encoder(self._embed(source), src_key_padding_mask=padding, **encoding)
+        if not isinstance(scored := decoding.get("tgt_lengths"), Packing):
+            ended, scored = None, None
+            decoding.pop("tgt_lengths", None)
+        return self._decode(inputs, memory, padding, tgt_key_padding_mask=ended, **decoding), scored
 
     def _decoding(self, source: Tensor, max_length: int, beams: int) -> Decoding:
         if reason := why_uncacheable(self.decoder):
@@ -57,11 +77,12 @@ class Seq2SeqTransformer(Seq2Seq):
         padding = source == self.config.pad_id
         return self.encoder(self._embed(source), src_key_padding_mask=padding), padding
 
-    def _decode(self, inputs: Tensor, memory: Tensor, padding: Tensor) -> Tensor:
-        # The target needs no padding mask: no real token comes after its padding.
+    def _decode(self, inputs: Tensor, memory: Tensor, padding: Tensor, **packing: Any) -> Tensor:
+        # Only to unpad does the target need a mask: no real token comes after its padding.
         return self.decoder(
-            self._embed(inputs), memory, memory_key_padding_mask=padding, tgt_is_causal=True
-        )
+            self._embed(inputs), memory, memory_key_padding_mask=padding, tgt_is_causal=True,
+            **packing,
+        )  # fmt: skip
 
     def _embed(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
         width, embedded = self.config.d_model, self.embedding(tokens)
@@ -99,13 +120,17 @@ class _UncachedDecoding:
             len(source) * beams, length, dtype=torch.long, device=source.device
         )
         self.position = self.inputs.new_zeros(1)
+        unread = {"memory_lengths": Padded("a decoding step reads nothing back to the host")}
+        self.keywords = unread if unpads(model.decoder) else {}
 
     def step(self, tokens: Tensor, need_weights: bool) -> tuple[Tensor, Tensor | None]:
         if need_weights:
             reason = why_uncacheable(self.model.decoder)
             raise ValueError(f"need_alignments needs a decoder that can be cached, but {reason}")
         self.inputs.index_copy_(1, self.position, tokens[:, None])
-        states = self.model._decode(self.inputs, *self.encoded).index_select(1, self.position)
+        memory, padding = self.encoded
+        states = self.model._decode(self.inputs, memory, padding, **self.keywords)
+        states = states.index_select(1, self.position)
         self.position.add_(1)
         return self.model._project(states[:, 0]), None
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from fastattn.functional.attention import stacked_attention
 from fastattn.nn.cache import KeyValueCache, beams_as_queries, beams_as_rows
 from fastattn.nn.checks import MEMORY, check_input, check_positive, check_shapes
-from fastattn.nn.layers import Branch, feed_forward_block, fuses_attention, sublayer
+from fastattn.nn.layers import DECODER_LAYERS, Branch, feed_forward_block, fuses_attention, sublayer
 from fastattn.nn.masks import Masks
 from fastattn.nn.multihead import split_heads
 from fastattn.nn.plain import is_plain
 from fastattn.nn.residual import Stream
-from fastattn.nn.stacks import DECODER_LAYERS, TransformerDecoder, finish
+from fastattn.nn.stacks import TransformerDecoder, finish
 
 
 class CachedDecoder:
@@ -82,7 +82,7 @@ class CachedDecoder:
             stream = sublayer(layer, stream, layer.norm3, feed_forward_block, "dropout3")
         return finish(self.decoder, stream), weights[0] if need_weights else None
 
-    def _self_attention(self, layer: Any, x: Tensor, index: int) -> Branch:
+    def _self_attention(self, layer: Any, x: Tensor, _seed: None, index: int) -> Branch:
         module = layer.self_attn
         query, key, value = split_heads(
             module, F.linear(x, module.in_proj_weight, module.in_proj_bias), 3
@@ -92,7 +92,7 @@ class CachedDecoder:
         return _output(module, heads), layer.dropout1
 
     def _cross_attention(
-        self, layer: Any, x: Tensor, index: int, weights: list[Tensor] | None
+        self, layer: Any, x: Tensor, _seed: None, index: int, weights: list[Tensor] | None
     ) -> Branch:
         module, batch, beams = layer.multihead_attn, self.cache.batch, self.cache.beams
         query = split_heads(module, _project(module, x, slice(module.embed_dim)))

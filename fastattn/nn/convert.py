@@ -10,13 +10,15 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fastattn.nn.stacks import DROP_INS
+from fastattn.nn.stacks import DROP_INS, TransformerDecoder, TransformerEncoder
+from fastattn.nn.unpad import check_unpad
 
 Model = TypeVar("Model", bound=nn.Module)
 
 logger = logging.getLogger("fastattn")
 
 _STOCK = {ours: stock for stock, ours in DROP_INS.items()}
+_STACKS = (TransformerEncoder, TransformerDecoder)
 # What `convert` has overwritten is kept on the module, so that a copy or a pickle can revert too.
 _OVERWRITTEN = "_fastattn_overwritten"
 
@@ -29,16 +31,11 @@ def convert(model: Model, *, unpad: bool | None = None) -> Model:
 
     Args:
         model: Any module. It is also what is returned.
-        unpad: False makes encoders compute every position, padding included. With None they skip
-            trailing padding where torch does so on the CPU. True is not supported.
+        unpad: True makes encoders and decoders skip their padding, and False makes them compute
+            it. With None an encoder skips it where torch's would. See `TransformerEncoder`.
     """
     _check_model(model)
-    if unpad is not None and not isinstance(unpad, bool):
-        raise TypeError(f"unpad must be None or False, got {unpad!r}")
-    if unpad:
-        raise ValueError(
-            "unpad=True is not supported: pass None or False. Attention skips padding either way"
-        )
+    check_unpad(unpad)
     _change_classes(model, DROP_INS, "convert")
     for module in model.modules():
         _restore(module)
@@ -49,6 +46,9 @@ def convert(model: Model, *, unpad: bool | None = None) -> Model:
             _overwrite(module, "activation_relu_or_gelu", 0)
         if isinstance(module, nn.TransformerEncoder) and (unpad is False or not is_ours):
             _overwrite(module, "use_nested_tensor", False)
+        if isinstance(module, _STACKS) and unpad is not None:
+            vars(module).setdefault("unpad", None)
+            _overwrite(module, "unpad", unpad)
     if not any(isinstance(module, tuple(DROP_INS)) for module in model.modules()):
         logger.warning(
             "convert found no torch.nn attention or Transformer module in %s. For a Hugging Face "
@@ -70,6 +70,8 @@ def revert(model: Model) -> Model:
     _change_classes(model, _STOCK, "revert")
     for module in model.modules():
         _restore(module)
+        if type(module) in DROP_INS:
+            vars(module).pop("unpad", None)
     return model
 
 
@@ -120,3 +122,8 @@ def _overwrite(module: nn.Module, name: str, value: object) -> None:
 
 def _restore(module: nn.Module) -> None:
     vars(module).update(vars(module).pop(_OVERWRITTEN, {}))
+    if (
+        isinstance(module, (nn.TransformerEncoder, nn.TransformerDecoder))
+        and vars(module).get("unpad", False) is None
+    ):
+        del module.unpad  # the class's default

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.backend import note
-from fastattn.functional.feed_forward import feed_forward
+from fastattn.backend import note, reaches_kernels
+from fastattn.functional.arguments import dropout_seeds
+from fastattn.functional.feed_forward import seeded_feed_forward
 from fastattn.nn import native
 from fastattn.nn.checks import (
     MEMORY,
@@ -20,9 +21,17 @@ from fastattn.nn.checks import (
     check_shapes,
 )
 from fastattn.nn.masks import Masks, as_floats, spelled_out
-from fastattn.nn.multihead import MultiheadAttention, attend, set_window
+from fastattn.nn.multihead import MultiheadAttention, attend, attend_packed, set_window
 from fastattn.nn.nested import nest_like, unnest_keys
-from fastattn.nn.plain import activation_name, dropout_rate, inherits, is_plain, worth_fusing
+from fastattn.nn.packing import Sequences
+from fastattn.nn.plain import (
+    activation_name,
+    dropout_rate,
+    inherits,
+    is_plain,
+    is_plain_norm,
+    worth_fusing,
+)
 from fastattn.nn.residual import Stream, normalize, total
 from fastattn.reference.attention import Window
 
@@ -126,17 +135,51 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         return nest_like(total(decode(self, Stream(x), memory, masks, memory_masks)), tgt)
 
 
-def encode(layer: Any, stream: Stream, masks: Masks) -> Stream:
-    """Run an encoder layer, ours or the stock one, on dense arguments that passed the checks."""
-    stream = sublayer(layer, stream, layer.norm1, _self_attention, masks)
-    return sublayer(layer, stream, layer.norm2, feed_forward_block, "dropout2")
+ENCODER_LAYERS = (TransformerEncoderLayer, nn.TransformerEncoderLayer)
+DECODER_LAYERS = (TransformerDecoderLayer, nn.TransformerDecoderLayer)
 
 
-def decode(layer: Any, stream: Stream, memory: Tensor, masks: Masks, memory_masks: Masks) -> Stream:
+def encode(layer: Any, stream: Stream, masks: Masks | Sequences) -> Stream:
+    """Run an encoder layer, ours or the stock one, on arguments that passed the checks."""
+    seeds = _seeds(layer, stream.residual, 4)
+    stream = sublayer(layer, stream, layer.norm1, _self_attention, masks, seeds=seeds[:2])
+    return sublayer(layer, stream, layer.norm2, feed_forward_block, "dropout2", seeds=seeds[2:])
+
+
+def decode(
+    layer: Any, stream: Stream, memory: Tensor, own: Masks | Sequences, cross: Masks | Sequences
+) -> Stream:
     """Run a decoder layer, likewise."""
-    stream = sublayer(layer, stream, layer.norm1, _self_attention, masks)
-    stream = sublayer(layer, stream, layer.norm2, _cross_attention, memory, memory_masks)
-    return sublayer(layer, stream, layer.norm3, feed_forward_block, "dropout3")
+    seeds = _seeds(layer, stream.residual, 6)
+    stream = sublayer(layer, stream, layer.norm1, _self_attention, own, seeds=seeds[:2])
+    stream = sublayer(layer, stream, layer.norm2, _cross_attention, memory, cross, seeds=seeds[2:4])
+    return sublayer(layer, stream, layer.norm3, feed_forward_block, "dropout3", seeds=seeds[4:])
+
+
+def is_tokenwise(layer: Any, first: Any) -> bool:
+    """Whether nothing in `layer` could tell packed tokens from a batch in the `first`'s layout."""
+    decodes = is_plain(layer, *DECODER_LAYERS)
+    if not (decodes or is_plain(layer, *ENCODER_LAYERS)):
+        return False
+    blocks = [("_sa_block", "self_attn")] + [("_mha_block", "multihead_attn")] * decodes
+    for block, name in blocks:
+        module = getattr(layer, name)
+        if not fuses_attention(layer, block, name) or module.bias_k is not None:
+            return False
+        if module.add_zero_attn or module.batch_first != first.self_attn.batch_first:
+            return False
+    norms = [layer.norm1, layer.norm2] + ([layer.norm3] if decodes else [])
+    dropouts = [layer.dropout, layer.dropout1, layer.dropout2] + (
+        [layer.dropout3] if decodes else []
+    )
+    return (
+        _is_stock(layer, "_ff_block")
+        and is_plain(layer.linear1, nn.Linear)
+        and is_plain(layer.linear2, nn.Linear)
+        and activation_name(layer.activation) is not None
+        and all(is_plain_norm(norm) for norm in norms)
+        and all(dropout_rate(dropout) is not None for dropout in dropouts)
+    )
 
 
 def encode_natively(
@@ -173,18 +216,36 @@ def check_decoding(
 
 
 def sublayer(
-    layer: Any, stream: Stream, norm: nn.Module, block: Callable[..., Branch], *arguments: Any
+    layer: Any,
+    stream: Stream,
+    norm: nn.Module,
+    block: Callable[..., Branch],
+    *arguments: Any,
+    seeds: Sequence[Tensor | None] = (None, None),
 ) -> Stream:
+    """`seeds` are for the dropout inside the block, and for the one on its output."""
+    inner, outer = seeds
     if layer.norm_first:
         normed, x = normalize(stream, norm, return_sum=True)
-        return Stream(x, *block(layer, normed, *arguments))
+        return Stream(x, *block(layer, normed, inner, *arguments), outer)
     x = total(stream)
-    return Stream(normalize(Stream(x, *block(layer, x, *arguments)), norm))
+    return Stream(normalize(Stream(x, *block(layer, x, inner, *arguments), outer), norm))
 
 
-def _self_attention(layer: Any, x: Tensor, masks: Masks) -> Branch:
+def _seeds(layer: Any, x: Tensor, count: int) -> Sequence[Tensor | None]:
+    """One draw for all of a layer's dropouts. An operation that gets None draws for itself."""
+    if layer.training and reaches_kernels(x):
+        for module in layer._modules.values():
+            if dropout_rate(module):
+                return dropout_seeds(count, x.device)
+    return (None,) * count
+
+
+def _self_attention(layer: Any, x: Tensor, seed: Tensor | None, masks: Masks | Sequences) -> Branch:
+    if isinstance(masks, Sequences):
+        return attend_packed(layer.self_attn, x, x, masks, seed), layer.dropout1
     if fuses_attention(layer, "_sa_block", "self_attn"):
-        return attend(layer.self_attn, x, x, x, masks)[0], layer.dropout1
+        return attend(layer.self_attn, x, x, x, masks, seed=seed)[0], layer.dropout1
     encodes = isinstance(layer, nn.TransformerEncoderLayer)
     if not _is_ours(layer, "_sa_block", "self_attn"):
         masks = spelled_out(masks, x, x, layer)
@@ -196,9 +257,13 @@ def _self_attention(layer: Any, x: Tensor, masks: Masks) -> Branch:
     return layer._sa_block(x, *masks), None
 
 
-def _cross_attention(layer: Any, x: Tensor, memory: Tensor, masks: Masks) -> Branch:
+def _cross_attention(
+    layer: Any, x: Tensor, seed: Tensor | None, memory: Tensor, masks: Masks | Sequences
+) -> Branch:
+    if isinstance(masks, Sequences):
+        return attend_packed(layer.multihead_attn, x, memory, masks, seed), layer.dropout2
     if fuses_attention(layer, "_mha_block", "multihead_attn"):
-        return attend(layer.multihead_attn, x, memory, memory, masks)[0], layer.dropout2
+        return attend(layer.multihead_attn, x, memory, memory, masks, seed=seed)[0], layer.dropout2
     if not _is_ours(layer, "_mha_block", "multihead_attn"):
         masks = spelled_out(masks, x, memory, layer)
     if _is_stock(layer, "_mha_block"):
@@ -206,7 +271,7 @@ def _cross_attention(layer: Any, x: Tensor, memory: Tensor, masks: Masks) -> Bra
     return layer._mha_block(x, memory, *masks), None
 
 
-def feed_forward_block(layer: Any, x: Tensor, last_dropout: str) -> Branch:
+def feed_forward_block(layer: Any, x: Tensor, seed: Tensor | None, last_dropout: str) -> Branch:
     if not _is_stock(layer, "_ff_block"):
         return layer._ff_block(x), None
     first, second, dropout = layer.linear1, layer.linear2, getattr(layer, last_dropout)
@@ -219,7 +284,7 @@ def feed_forward_block(layer: Any, x: Tensor, last_dropout: str) -> Branch:
             and is_plain(second, nn.Linear)
         ):
             weights = first.weight, first.bias, second.weight, second.bias
-            return feed_forward(x, *weights, activation=activation, dropout_p=rate), dropout
+            return seeded_feed_forward(x, *weights, activation, rate, seed), dropout
         note("feed_forward", "reference", "a submodule or the activation has to be called")
     return second(layer.dropout(layer.activation(first(x)))), dropout
 

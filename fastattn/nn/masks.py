@@ -50,17 +50,26 @@ def is_causal_mask(mask: Tensor, size: int) -> bool:
     Where the host can't read, or the mask is being learned, the answer is False: it is then applied
     like any other mask, with the same result.
     """
-    if (
-        torch.compiler.is_compiling()
-        or type(mask) not in (Tensor, torch.nn.Parameter)
-        or mask.shape != (size, size)
-        or not (mask.dtype == torch.bool or mask.is_floating_point())
-        or mask.requires_grad
-        or mask.is_meta
-        or (mask.is_cuda and torch.cuda.is_current_stream_capturing())
-    ):
+    if why_unreadable(mask) or mask.shape != (size, size):
         return False
     return torch.equal(mask, future((size, size), mask.dtype, mask.device))
+
+
+def why_unreadable(mask: Tensor) -> str | None:
+    """Why the host may not choose a path by the values of `mask`."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return "a traced call can't read a mask"
+    if type(mask) not in (Tensor, torch.nn.Parameter) or mask.is_meta:
+        return "the mask is not an ordinary tensor"
+    if torch._C._functorch.is_functorch_wrapped_tensor(mask):
+        return "the mask is under a torch.func transform"
+    if not (mask.dtype == torch.bool or mask.is_floating_point()):
+        return "the mask is neither bool nor floating-point"
+    if mask.requires_grad:
+        return "the mask requires a gradient"
+    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
+        return "a CUDA graph capture can't read a mask"
+    return None
 
 
 def future(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:

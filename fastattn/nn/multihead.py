@@ -1,5 +1,6 @@
 """`MultiheadAttention`: one projection, one attention kernel, and only views between them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import reaches_kernels
-from fastattn.functional.attention import stacked_attention
+from fastattn.functional.attention import packed_attention, stacked_attention
 from fastattn.functional.attention_arguments import check_window
 from fastattn.nn import native
 from fastattn.nn.checks import MULTIHEAD, check_input, check_shapes
 from fastattn.nn.masks import Masks
 from fastattn.nn.nested import nest_like, unnest, unnest_keys
+from fastattn.nn.packing import Sequences
 from fastattn.reference.attention import Window
 
 
@@ -92,6 +94,7 @@ def attend(
     masks: Masks,
     need_weights: bool = False,
     average_weights: bool = False,
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """What `module` returns for dense arguments that have passed the checks."""
     if query is key and key is value and native.applies(module, query):
@@ -99,7 +102,7 @@ def attend(
         if (done := native.self_attention(module, query, masks, *options)) is not None:
             return done
     extra = (module.bias_k is not None) + bool(module.add_zero_attn)
-    queries, keys, values = _project(module, query, key, value, stack_query=not extra)
+    queries, keys, values = _project(module, query, key, value, split_heads, stack_query=not extra)
     dense, padding = None if masks.causal else masks.dense, masks.padding
     batched = query.dim() == 3
     if padding is not None and not batched:
@@ -129,6 +132,7 @@ def attend(
         dropout_p=module.dropout if module.training else 0.0,
         need_weights=bool(need_weights),
         average_weights=bool(need_weights and average_weights),
+        seed=seed,
     )
     heads, weights = result if isinstance(result, tuple) else (result, None)
     if weights is not None:
@@ -139,18 +143,41 @@ def attend(
     return F.linear(heads.reshape(query.shape), out_proj.weight, out_proj.bias), weights
 
 
+def attend_packed(
+    module: nn.MultiheadAttention,
+    x: Tensor,
+    memory: Tensor,
+    sequences: Sequences,
+    seed: Tensor | None,
+) -> Tensor:
+    """The output for (tokens, width) inputs, of a module that adds no keys of its own."""
+    queries, keys, causal = sequences
+    heads = packed_attention(
+        *_project(module, x, memory, memory, _split_packed, stack_query=True),
+        queries.offsets, keys.offsets, queries.longest, keys.longest, causal=causal,
+        window=getattr(module, "window", None), diagonal=0,
+        dropout_p=module.dropout if module.training else 0.0, has_gaps=False, seed=seed,
+    )  # fmt: skip
+    return F.linear(heads.flatten(1), module.out_proj.weight, module.out_proj.bias)
+
+
 def _project(
-    module: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Tensor, stack_query: bool
+    module: nn.MultiheadAttention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    split: Callable[..., Tensor],
+    stack_query: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The inputs of `stacked_attention`, from one product for each distinct input."""
     width, weight, bias = module.embed_dim, module.in_proj_weight, module.in_proj_bias
     if weight is not None and key is value:
         if query is key and stack_query:
-            return split_heads(module, F.linear(query, weight, bias), 3), None, None
+            return split(module, F.linear(query, weight, bias), 3), None, None
         weights = weight.split_with_sizes((width, 2 * width))
         biases = (None, None) if bias is None else bias.split_with_sizes((width, 2 * width))
-        queries = split_heads(module, F.linear(query, weights[0], biases[0]))
-        return queries, split_heads(module, F.linear(key, weights[1], biases[1]), 2), None
+        queries = split(module, F.linear(query, weights[0], biases[0]))
+        return queries, split(module, F.linear(key, weights[1], biases[1]), 2), None
     if weight is None:
         weights = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
     else:
@@ -158,7 +185,7 @@ def _project(
     parts = zip(
         (query, key, value), weights, (None,) * 3 if bias is None else bias.chunk(3), strict=True
     )
-    queries, keys, values = (split_heads(module, F.linear(*part)) for part in parts)
+    queries, keys, values = (split(module, F.linear(*part)) for part in parts)
     return queries, keys, values
 
 
@@ -173,6 +200,13 @@ def split_heads(module: nn.MultiheadAttention, projected: Tensor, stacked: int =
         return split.permute(2, 0, 3, 1, 4) if batch_first else split.permute(2, 1, 3, 0, 4)
     split = projected.view(outer, inner, module.num_heads, module.head_dim)
     return split.transpose(1, 2) if batch_first else split.permute(1, 2, 0, 3)
+
+
+def _split_packed(module: nn.MultiheadAttention, projected: Tensor, stacked: int = 0) -> Tensor:
+    """A view as (tokens, heads, dim), likewise."""
+    if stacked:
+        return projected.unflatten(1, (stacked, module.num_heads, -1)).transpose(0, 1)
+    return projected.unflatten(1, (module.num_heads, -1))
 
 
 def _with_extra_keys(

@@ -49,6 +49,10 @@ def is_plain(module: Any, *types: type) -> bool:
     return True
 
 
+def is_plain_norm(norm: Any) -> bool:
+    return is_plain(norm, nn.LayerNorm) and len(norm.normalized_shape) == 1
+
+
 def inherits(module: nn.Module, method: str, owner: type) -> bool:
     """Whether `module`'s method is still `owner`'s: neither overridden nor set on the instance."""
     return getattr(type(module), method) is getattr(owner, method) and method not in module.__dict__

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastattn.functional.layer_norm import add_layer_norm
-from fastattn.nn.plain import dropout_rate, is_plain, worth_fusing
+from fastattn.functional.layer_norm import seeded_add_layer_norm
+from fastattn.nn.plain import dropout_rate, is_plain_norm, worth_fusing
 
 
 class Stream(NamedTuple):
@@ -14,10 +14,11 @@ class Stream(NamedTuple):
     residual: Tensor
     branch: Tensor | None = None
     dropout: Any = None  # a module, or None if the branch has had its dropout
+    seed: Tensor | None = None  # for that dropout, if it is fused and the layer has drawn one
 
 
 def total(stream: Stream) -> Tensor:
-    residual, branch, dropout = stream
+    residual, branch, dropout, _ = stream
     if branch is None:
         return residual
     return residual + (branch if dropout is None else dropout(branch))
@@ -25,18 +26,12 @@ def total(stream: Stream) -> Tensor:
 
 def normalize(stream: Stream, norm: Any, return_sum: Any = False) -> Any:
     """`norm(total(stream))`. With `return_sum` also the total, which flows past a pre-norm."""
-    residual, branch, dropout = stream
-    if not (
-        worth_fusing("add_layer_norm", residual)
-        and is_plain(norm, nn.LayerNorm)
-        and len(norm.normalized_shape) == 1
-    ):
+    residual, branch, dropout, seed = stream
+    if not (worth_fusing("add_layer_norm", residual) and is_plain_norm(norm)):
         summed = total(stream)
         return (norm(summed), summed) if return_sum else norm(summed)
     rate = 0.0 if dropout is None else dropout_rate(dropout)
     if rate is None:
         branch, rate = dropout(branch), 0.0
     x, skip = (residual, None) if branch is None else (branch, residual)
-    return add_layer_norm(
-        x, skip, norm.weight, norm.bias, eps=norm.eps, dropout_p=rate, return_sum=return_sum
-    )
+    return seeded_add_layer_norm(x, skip, norm.weight, norm.bias, norm.eps, rate, return_sum, seed)

@@ -1,7 +1,8 @@
 """The encoder, the decoder and the Transformer that holds both.
 
 One residual stream runs through all the plain layers of a stack, so a pre-norm layer's last sum is
-fused with the next layer's first norm, or with the stack's own.
+fused with the next layer's first norm, or with the stack's own. A stack that unpads packs the
+real tokens into that stream at its entrance, and spreads them out again at its exit.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from fastattn.nn.checks import (
     check_sequences,
 )
 from fastattn.nn.layers import (
+    DECODER_LAYERS,
+    ENCODER_LAYERS,
     TransformerDecoderLayer,
     TransformerEncoderLayer,
     check_decoding,
@@ -30,15 +33,30 @@ from fastattn.nn.layers import (
 from fastattn.nn.masks import Masks, as_floats, is_causal_mask, length, spelled_out
 from fastattn.nn.multihead import MultiheadAttention
 from fastattn.nn.nested import nest_like, unnest_keys
-from fastattn.nn.plain import inherits, is_plain
+from fastattn.nn.packing import (
+    SEEN_BY_DECODER,
+    Lengths,
+    Packing,
+    Sequences,
+    check_lengths,
+    find_packing,
+    pack,
+    unpack,
+)
+from fastattn.nn.plain import inherits, is_plain, is_plain_norm
 from fastattn.nn.residual import Stream, normalize, total
-
-ENCODER_LAYERS = (TransformerEncoderLayer, nn.TransformerEncoderLayer)
-DECODER_LAYERS = (TransformerDecoderLayer, nn.TransformerDecoderLayer)
+from fastattn.nn.unpad import blanked, check_unpad, plan_decoding, plan_encoding, torch_would_nest
 
 
 class TransformerEncoder(nn.TransformerEncoder):
-    """`torch.nn.TransformerEncoder` on the fused kernels. Its layer may be the stock one."""
+    """`torch.nn.TransformerEncoder` on the fused kernels. Its layer may be the stock one.
+
+    With `unpad=True` no work is spent on padding, whose outputs are zero before the final norm.
+    None does so where torch's encoder would, and False never does. It takes one host read, unless
+    `forward` is given `src_lengths` on the host, beside a mask that pads each sequence after them.
+    """
+
+    unpad: bool | None = None  # also that of a stock module which has become one of ours
 
     def __init__(
         self,
@@ -47,9 +65,12 @@ class TransformerEncoder(nn.TransformerEncoder):
         norm: nn.Module | None = None,
         enable_nested_tensor: bool = True,
         mask_check: bool = True,
+        *,
+        unpad: bool | None = None,
     ) -> None:
         super().__init__(encoder_layer, num_layers, norm, enable_nested_tensor, mask_check)
         _adopt(self.layers)
+        _set_unpad(self, unpad)
 
     def forward(
         self,
@@ -57,21 +78,36 @@ class TransformerEncoder(nn.TransformerEncoder):
         mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
+        *,
+        src_lengths: Lengths = None,
     ) -> Tensor:
         check_is_tensor("src", src)
+        check_lengths("src_lengths", src_lengths, "src_key_padding_mask", src_key_padding_mask)
         layers = tuple(self.layers)
         if not layers:
             return finish(self, Stream(src))
         first = layers[0]
         masks = Masks(mask, src_key_padding_mask, _is_causal(is_causal, mask, src, first))
         plain = [is_plain(layer, *ENCODER_LAYERS) for layer in layers]
-        if all(plain):
-            may_nest = getattr(self, "use_nested_tensor", False)
+        if all(plain) and not (self.unpad and masks.padding is not None):
+            may_nest = self.unpad is None and getattr(self, "use_nested_tensor", False)
             output = encode_natively(layers, src, masks, SOURCE_OF_STACK, may_nest)
             if output is not None:
                 return output if self.norm is None else self.norm(output)
 
         x, masks = unnest_keys("src", src, masks, first)
+        blanks = None
+        if masks.padding is not None and (
+            torch_would_nest(self, x, masks) if self.unpad is None else self.unpad
+        ):
+            plan = plan_encoding(layers, x, masks, src_lengths, demanded=bool(self.unpad))
+            if isinstance(plan, Sequences):
+                stream = Stream(pack(x, plan.queries))
+                for layer in layers:
+                    stream = encode(layer, stream, plan)
+                return nest_like(_finish_packed(self, stream, plan.queries), src)
+            blanks = masks.padding if self.unpad and plan.blanks else None
+
         stream, checked = Stream(x), False
         for layer, fused in zip(layers, plain, strict=True):
             if fused:
@@ -86,20 +122,29 @@ class TransformerEncoder(nn.TransformerEncoder):
                 Stream(layer(total(stream), **keywords, is_causal=masks.causal)),
                 False,
             )
+        stream = stream if blanks is None else blanked(stream, blanks, first)
         return nest_like(finish(self, stream), src)
 
 
 class TransformerDecoder(nn.TransformerDecoder):
-    """`torch.nn.TransformerDecoder` on the fused kernels. Its layer may be the stock one."""
+    """`torch.nn.TransformerDecoder` on the fused kernels. Its layer may be the stock one.
+
+    `unpad=True` skips the padding of the target and of the memory, as in `TransformerEncoder`.
+    """
+
+    unpad: bool | None = None
 
     def __init__(
         self,
         decoder_layer: nn.TransformerDecoderLayer,
         num_layers: int,
         norm: nn.Module | None = None,
+        *,
+        unpad: bool | None = None,
     ) -> None:
         super().__init__(decoder_layer, num_layers, norm)
         _adopt(self.layers)
+        _set_unpad(self, unpad)
 
     def forward(
         self,
@@ -111,9 +156,16 @@ class TransformerDecoder(nn.TransformerDecoder):
         memory_key_padding_mask: Tensor | None = None,
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
+        *,
+        tgt_lengths: Lengths = None,
+        memory_lengths: Lengths = None,
     ) -> Tensor:
         check_is_tensor("tgt", tgt)
         check_is_tensor("memory", memory)
+        check_lengths("tgt_lengths", tgt_lengths, "tgt_key_padding_mask", tgt_key_padding_mask)
+        check_lengths(
+            "memory_lengths", memory_lengths, "memory_key_padding_mask", memory_key_padding_mask
+        )
         layers = tuple(self.layers)
         if not layers:
             return finish(self, Stream(tgt))
@@ -122,6 +174,17 @@ class TransformerDecoder(nn.TransformerDecoder):
         cross = Masks(memory_mask, memory_key_padding_mask, bool(memory_is_causal))
         x, own = unnest_keys("tgt", tgt, own, first)
         memory, cross = unnest_keys("memory", memory, cross, first)
+        blanks = None
+        if self.unpad and (own.padding is not None or cross.padding is not None):
+            plan = plan_decoding(layers, x, memory, own, cross, (tgt_lengths, memory_lengths))
+            if isinstance(plan, Sequences):
+                stream, memory = Stream(pack(x, plan.queries)), pack(memory, plan.keys)
+                within = Sequences(plan.queries, plan.queries, own.causal)
+                for layer in layers:
+                    stream = decode(layer, stream, memory, within, plan)
+                return nest_like(_finish_packed(self, stream, plan.queries), tgt)
+            blanks = own.padding if plan.blanks else None
+
         stream, checked = Stream(x), False
         for layer in layers:
             if is_plain(layer, *DECODER_LAYERS):
@@ -142,11 +205,16 @@ class TransformerDecoder(nn.TransformerDecoder):
                 memory_is_causal=cross.causal,
             )
             stream, checked = Stream(output), False
+        stream = stream if blanks is None else blanked(stream, blanks, first)
         return nest_like(finish(self, stream), tgt)
 
 
 class Transformer(nn.Transformer):
-    """`torch.nn.Transformer` on the fused kernels. A custom encoder or decoder is left as it is."""
+    """`torch.nn.Transformer` on the fused kernels. A custom encoder or decoder is left as it is.
+
+    `unpad` goes to both stacks: see `TransformerEncoder`. `src_lengths` describes the padding masks
+    of the source and of the memory.
+    """
 
     def __init__(
         self,
@@ -165,7 +233,10 @@ class Transformer(nn.Transformer):
         bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        unpad: bool | None = None,
     ) -> None:
+        check_unpad(unpad)
         super().__init__(
             d_model, nhead, num_encoder_layers, num_decoder_layers, dim_feedforward, dropout,
             activation, custom_encoder, custom_decoder, layer_norm_eps, batch_first, norm_first,
@@ -173,8 +244,10 @@ class Transformer(nn.Transformer):
         )  # fmt: skip
         if custom_encoder is None:
             _adopt(self.encoder)
+            _set_unpad(self.encoder, unpad)
         if custom_decoder is None:
             _adopt(self.decoder)
+            _set_unpad(self.decoder, unpad)
 
     def forward(
         self,
@@ -189,11 +262,16 @@ class Transformer(nn.Transformer):
         src_is_causal: bool | None = None,
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
+        *,
+        src_lengths: Lengths = None,
+        tgt_lengths: Lengths = None,
     ) -> Tensor:
         for name, tensor in (("src", src), ("tgt", tgt)):
             check_is_tensor(name, tensor)
             check_sequences(name, tensor, self.d_model)
         check_same_batch("tgt", tgt, "src", src, self.batch_first)
+        check_lengths("src_lengths", src_lengths, "src_key_padding_mask", src_key_padding_mask)
+        check_lengths("tgt_lengths", tgt_lengths, "tgt_key_padding_mask", tgt_key_padding_mask)
         if not (src.is_nested or tgt.is_nested) and _is_plain_throughout(self):
             # Here, or a fault in the decoder's arguments would wait for the whole encoder.
             source = Masks(src_mask, src_key_padding_mask, bool(src_is_causal))
@@ -201,9 +279,19 @@ class Transformer(nn.Transformer):
             cross = Masks(memory_mask, memory_key_padding_mask, bool(memory_is_causal))
             check_encoding(self.encoder.layers[0], src, source, SOURCE)
             check_decoding(self.decoder.layers[0], tgt, src, own, cross)
-        return super().forward(
-            src, tgt, src_mask, tgt_mask, memory_mask, src_key_padding_mask, tgt_key_padding_mask,
-            memory_key_padding_mask, src_is_causal, tgt_is_causal, memory_is_causal,
+        encoding, decoding = share_packings(
+            self, self.batch_first, src_key_padding_mask, tgt_key_padding_mask,
+            memory_key_padding_mask, src_lengths, tgt_lengths,
+        )  # fmt: skip
+        memory = self.encoder(
+            src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal,
+            **encoding,
+        )  # fmt: skip
+        return self.decoder(
+            tgt, memory, tgt_mask=tgt_mask, memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask, tgt_is_causal=tgt_is_causal,
+            memory_is_causal=memory_is_causal, **decoding,
         )  # fmt: skip
 
 
@@ -223,6 +311,56 @@ def _adopt(built: nn.Module) -> None:
     for module in built.modules():
         if type(module) in DROP_INS:
             module.__class__ = DROP_INS[type(module)]
+
+
+def _set_unpad(stack: Any, unpad: bool | None) -> None:
+    check_unpad(unpad)
+    if unpad is not None:
+        stack.unpad = unpad
+
+
+def unpads(stack: Any) -> bool:
+    """Whether `stack` runs our `forward`, with `unpad=True`."""
+    return bool(getattr(stack, "unpad", None)) and _takes_lengths(stack)
+
+
+def _takes_lengths(stack: Any) -> bool:
+    if isinstance(stack, TransformerEncoder):
+        return inherits(stack, "forward", TransformerEncoder)
+    return isinstance(stack, TransformerDecoder) and inherits(stack, "forward", TransformerDecoder)
+
+
+def share_packings(
+    model: Any,
+    batch_first: bool,
+    source_mask: Tensor | None,
+    target_mask: Tensor | None,
+    memory_mask: Tensor | None,
+    source: Lengths,
+    target: Lengths,
+) -> tuple[dict[str, Lengths], dict[str, Lengths]]:
+    """The lengths to pass to `model.encoder` and to `model.decoder`, as keywords.
+
+    Each mask is read once, and before the encoder fills the queue that a read has to wait for.
+    """
+    memory = None if memory_mask is None else source
+    if source_mask is not None and unpads(model.encoder):
+        if memory_mask is None:
+            source = SEEN_BY_DECODER
+        else:
+            source = find_packing(source_mask, source, batch_first, twin=memory_mask)
+            if isinstance(source, Packing):
+                memory = source._replace(mask=memory_mask)
+            elif memory_mask is source_mask:
+                memory = source
+    if target_mask is not None and unpads(model.decoder):
+        target = find_packing(target_mask, target, batch_first)
+    encodes = source is not None and _takes_lengths(model.encoder)
+    decodes = (target is not None or memory is not None) and unpads(model.decoder)
+    return (
+        {"src_lengths": source} if encodes else {},
+        {"tgt_lengths": target, "memory_lengths": memory} if decodes else {},
+    )
 
 
 def _is_plain_throughout(model: nn.Transformer) -> bool:
@@ -247,3 +385,10 @@ def _is_causal(hint: bool | None, mask: Tensor | None, x: Tensor, layer: nn.Modu
 
 def finish(stack: Any, stream: Stream) -> Tensor:
     return total(stream) if stack.norm is None else normalize(stream, stack.norm)
+
+
+def _finish_packed(stack: Any, stream: Stream, packing: Packing) -> Tensor:
+    """`finish`, as if the stream had zeros for padding. LayerNorm makes those its bias."""
+    if is_plain_norm(stack.norm):
+        return unpack(normalize(stream, stack.norm), packing, stack.norm.bias)
+    return finish(stack, Stream(unpack(total(stream), packing)))

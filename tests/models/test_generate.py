@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import fastattn
+from fastattn.models import replay
 from fastattn.models.search import Sampler
 from tests.helpers import DEVICE
 from tests.models.tiny import BOS, EOS, KINDS, PAD, build, lively, log_probabilities, sentences
@@ -213,18 +216,85 @@ def test_one_recorded_step_replays_as_all_the_others(kind, beams, sampler):
     assert_close(replayed.result(), stepped.result())
 
 
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stands in for `torch.cuda` in `replay`, and lists what is asked of it in `events`."""
+    events, cuda = [], SimpleNamespace(fails=False)
+
+    def stream(name):
+        return SimpleNamespace(name=name, wait_stream=lambda _: events.append(f"{name} waits"))
+
+    @contextmanager
+    def on(stream):
+        events.append(f"on {stream.name}")
+        yield
+
+    class Graph(Tape):
+        def replay(self):
+            events.append("replay")
+            super().replay()
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op._schema.is_mutable:
+                self.overwritten.append((args[0], args[0].clone()))
+            return super().__torch_dispatch__(op, types, args, kwargs)
+
+    @contextmanager
+    def capture(graph, stream, capture_error_mode):
+        events.append("capture")
+        graph.overwritten = []
+        with graph:
+            yield
+        for tensor, before in reversed(graph.overwritten):  # a capture runs nothing
+            tensor.copy_(before)
+        if cuda.fails:
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    parts = {"CUDAGraph": Graph, "graph": capture, "stream": on, "device": lambda _: nullcontext()}
+    vars(cuda).update(parts, current_stream=lambda: stream("main"), events=events)
+    monkeypatch.setattr(replay, "torch", SimpleNamespace(cuda=cuda, compiler=torch.compiler))
+    monkeypatch.setattr(replay, "can_capture", lambda _: True)
+    monkeypatch.setattr(replay, "_side_stream", lambda _: stream("side"))
+    return cuda
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize(("kind", "beams"), [("window", 1), ("window", 3), ("local-m", 2)])
+def test_generate_warms_up_captures_and_replays(cuda, kind, beams, fails):
+    model, source, cuda.fails = lively(kind), sentences(6, 3, 5), fails
+    options = {"max_length": 6, "beams": beams, "need_alignments": True}
+    with fastattn.use_backend("reference"):
+        expected = model.generate(source, cuda_graph=False, **options)
+        assert not cuda.events
+        with fastattn.explain() as log:
+            assert_close(model.generate(source, **options), expected)
+    assert cuda.events[:5] == ["side waits", "on side", "main waits", "on side", "capture"]
+    assert set(cuda.events[5:]) == (set() if fails else {"replay"})
+    assert any("without a CUDA graph" in choice.reason for choice in log) == fails
+
+
+@pytest.mark.parametrize("why", ["hooks", "sampling"])
+def test_steps_that_need_python_are_not_captured(cuda, why):
+    model = lively("window")
+    if why == "hooks":
+        model.decoder.layers[0].linear1.register_forward_hook(lambda *_: None)
+    with fastattn.explain() as log:
+        model.generate(sentences(4), max_length=3, top_k=2 if why == "sampling" else None)
+    assert not cuda.events
+    assert [why in choice.reason for choice in log if choice.op == "generate"] == [True]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("beams", [1, 3])
-@torch.no_grad()
-def test_a_cuda_graph_replays_a_step(beams, kernels):
-    model, source = lively("window", dtype=torch.float32), sentences(6, 3, 5)
-    expected = model.generate(source, max_length=6, beams=beams)  # also compiles the kernels
-    search, graph = model._search(source, 6, beams, 0.6, GREEDY, False), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        search.step()
-    for _ in range(6):
-        graph.replay()
-    assert_close(search.result(), expected)
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("kind", "beams"), [("window", 1), ("window", 3), ("luong", 3)])
+def test_a_cuda_graph_replays_the_steps(kind, beams, autocast, kernels):
+    model, source = lively(kind, dtype=torch.float32), sentences(6, 3, 5)
+    options = {"max_length": 9, "beams": beams, "need_alignments": True}
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+        expected = model.generate(source, cuda_graph=False, **options)
+        with fastattn.explain() as log:
+            assert_close(model.generate(source, **options), expected)
+    assert not [choice for choice in log if choice.op == "generate"]
 
 
 @pytest.mark.parametrize(

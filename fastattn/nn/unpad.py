@@ -1,0 +1,156 @@
+"""Whether a stack runs on its real tokens alone. Where it doesn't, `explain()` hears why."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastattn.backend import note, reaches_kernels
+from fastattn.functional.arguments import autocast_dtype
+from fastattn.nn.checks import SOURCE_OF_STACK
+from fastattn.nn.layers import check_decoding, check_encoding, is_tokenwise
+from fastattn.nn.masks import Masks, is_batch_first, why_unreadable
+from fastattn.nn.packing import (
+    Lengths,
+    Packing,
+    Padded,
+    Sequences,
+    find_packing,
+    is_padding,
+    whole,
+)
+from fastattn.nn.residual import Stream, total
+
+NO_PADDING = Padded("there is no padding", blanks=False)
+BROKEN_WINDOW = Padded("a window spans padding that lies between real tokens")
+
+
+def check_unpad(unpad: bool | None) -> None:
+    if unpad is not None and not isinstance(unpad, bool):
+        raise TypeError(f"unpad must be None, True or False, got {unpad!r}")
+
+
+def torch_would_nest(encoder: Any, src: Tensor, masks: Masks) -> bool:
+    """Whether torch's encoder would skip this call's padding, provided that it is trailing."""
+    return (
+        getattr(encoder, "use_nested_tensor", False)
+        and not encoder.layers[0].training
+        and not torch.compiler.is_compiling()
+        and masks.dense is None
+        and not masks.causal
+        and src.dim() == 3
+        and autocast_dtype(src) is None
+        and torch.backends.mha.get_fastpath_enabled()
+        and not (
+            torch.is_grad_enabled()
+            and any(tensor.requires_grad for tensor in (src, *encoder.layers[0].parameters()))
+        )
+    )
+
+
+def plan_encoding(
+    layers: Sequence[Any], src: Tensor, masks: Masks, lengths: Lengths, demanded: bool
+) -> Sequences | Padded:
+    """Unless packing is `demanded`, it is for trailing padding only, as in torch."""
+    return _told(_encoding(layers, src, masks, lengths, demanded), src)
+
+
+def plan_decoding(
+    layers: Sequence[Any],
+    tgt: Tensor,
+    memory: Tensor,
+    own: Masks,
+    cross: Masks,
+    lengths: tuple[Lengths, Lengths],
+) -> Sequences | Padded:
+    """The cross-attention's sequences, whose queries are also both sides of the self-attention."""
+    return _told(_decoding(layers, tgt, memory, own, cross, lengths), tgt)
+
+
+def blanked(stream: Stream, padding: Tensor, layer: nn.Module) -> Stream:
+    """Zeros over the padding, as packing would have left."""
+    hidden = is_padding(padding)
+    if hidden.dim() == 2 and not is_batch_first(layer):
+        hidden = hidden.T
+    return Stream(total(stream).masked_fill(hidden[..., None], 0.0))
+
+
+def _encoding(
+    layers: Sequence[Any], src: Tensor, masks: Masks, lengths: Lengths, demanded: bool
+) -> Sequences | Padded:
+    if isinstance(lengths, Padded):
+        return lengths
+    if reason := _obstacle(layers, src, masks):
+        return Padded(reason)
+    check_encoding(layers[0], src, masks, SOURCE_OF_STACK)
+    tokens = _packing(src, masks, lengths, layers[0])
+    if isinstance(tokens, Padded):
+        return tokens
+    if tokens.rows is None:
+        return NO_PADDING
+    if not (demanded or tokens.trailing):
+        return Padded("unpad=None skips only padding that follows the real tokens")
+    if not tokens.unbroken and _has_window(layers, "self_attn"):
+        return BROKEN_WINDOW
+    return Sequences(tokens, tokens, masks.causal)
+
+
+def _decoding(
+    layers: Sequence[Any],
+    tgt: Tensor,
+    memory: Tensor,
+    own: Masks,
+    cross: Masks,
+    lengths: tuple[Lengths, Lengths],
+) -> Sequences | Padded:
+    if reason := _obstacle(layers, tgt, own, cross):
+        return Padded(reason)
+    check_decoding(layers[0], tgt, memory, own, cross)
+    if isinstance(keys := _packing(memory, cross, lengths[1], layers[0]), Padded):
+        return Padded(keys.reason)
+    if isinstance(queries := _packing(tgt, own, lengths[0], layers[0]), Padded):
+        return queries
+    if queries.rows is None and keys.rows is None:
+        return NO_PADDING
+    if not queries.unbroken and _has_window(layers, "self_attn"):
+        return BROKEN_WINDOW
+    aligned = cross.causal or _has_window(layers, "multihead_attn")
+    if aligned and not (queries.trailing and keys.trailing):
+        return Padded("the cross-attention goes by positions, which this padding would shift")
+    return Sequences(queries, keys, cross.causal)
+
+
+def _obstacle(layers: Sequence[Any], x: Tensor, *all_masks: Masks) -> str | None:
+    """What rules packing out, before any mask is read."""
+    for masks in all_masks:
+        if masks.padding is not None and (reason := why_unreadable(masks.padding)):
+            return reason
+        if masks.dense is not None and not masks.causal:
+            return "there is an attention mask that isn't known to be the causal one"
+    if x.dim() != 3 or x.numel() == 0:
+        return "there is no batch, or it is empty"
+    for index, layer in enumerate(layers):
+        if not is_tokenwise(layer, layers[0]):
+            return f"layer {index} has hooks, extra keys, or a part that has to be called"
+    return None
+
+
+def _packing(x: Tensor, masks: Masks, lengths: Lengths, layer: nn.Module) -> Packing | Padded:
+    batch_first = is_batch_first(layer)
+    if masks.padding is not None:
+        return find_packing(masks.padding, lengths, batch_first)
+    batch, length = x.shape[:2] if batch_first else (x.shape[1], x.shape[0])
+    return whole(batch, length, batch_first, x.device)
+
+
+def _has_window(layers: Sequence[Any], attention: str) -> bool:
+    return any(getattr(getattr(layer, attention), "window", None) for layer in layers)
+
+
+def _told(plan: Sequences | Padded, x: Tensor) -> Sequences | Padded:
+    if isinstance(plan, Padded):
+        note("unpad", "reference", f"the stack runs padded: {plan.reason}")
+    else:
+        note("unpad", "triton" if reaches_kernels(x) else "reference", "the stack runs packed")
+    return plan
