@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastattn.functional.attention_arguments import check_count
-from fastattn.nn.masks import additive, why_unreadable
+from fastattn.nn.masks import why_unreadable
 
 
 class Packing(NamedTuple):
@@ -159,9 +159,8 @@ def _departs(mask: Tensor | None, real: Tensor) -> Tensor:
     """(batch,): whether `mask` does anything but hide exactly what isn't `real`."""
     if mask is None:
         return real.new_zeros(len(real))
-    return (mask == real if mask.dtype == torch.bool else mask != additive(~real, mask.dtype)).any(
-        1
-    )
+    expected = ~real if mask.dtype == torch.bool else real.to(mask.dtype).log()  # 0 and -inf
+    return (mask != expected).any(1)
 
 
 def _why_unusable(mask: Tensor) -> str | None:
