@@ -21,7 +21,7 @@ from fastattn.functional.local_attention import local_attention
 from fastattn.kernels import feed_forward as feed_forward_kernels
 from fastattn.kernels.attention import tiles
 from fastattn.kernels.device import Card, card
-from fastattn.reference import attention, feed_forward, layer_norm
+from fastattn.reference import attention, cross_entropy, feed_forward, layer_norm
 from fastattn.reference.additive_attention import additive_attention as additive_formula
 from fastattn.reference.local_attention import local_attention as local_formula
 from fastattn.testing.accuracy import Verdict, measure
@@ -47,6 +47,7 @@ def all_cases(device: str) -> dict[str, Case]:
             *_rnn_attention_cases(device),
             *_feed_forward_cases(),
             *_layer_norm_cases(),
+            *_loss_cases(),
         ]
     )
 
@@ -144,6 +145,14 @@ def _layer_norm_cases() -> Cases:
     yield "add_layer_norm bf16 w512 mixed", partial(_run_layer_norm, 512, BF16, FP32, True)
 
 
+def _loss_cases() -> Cases:
+    """Many rows to a tile, and many tiles to a row. A mean makes its gradients in forward."""
+    kinds = (BF16, "mean"), (BF16, "none"), (FP16, "none"), (FP32, "none")
+    for (dtype, reduction), vocabulary in product(kinds, (100, 8201)):
+        name = f"linear_cross_entropy {DTYPE_NAMES[dtype]} v{vocabulary} {reduction}"
+        yield name, partial(_run_loss, vocabulary, dtype, reduction)
+
+
 def _long(device: str, dtype: torch.dtype) -> int:
     """A length past the largest tile. On a GPU it is past the deepest pipeline too."""
     return 648 if device == "cuda" else 40 if dtype == FP32 else 136
@@ -197,7 +206,7 @@ def _run_attention(
         inputs |= arguments[feature]()
     keep = None
     if "dropout" in features:
-        keep = _attention_keep(batch, heads, queries, keys, device, seed)
+        keep = attention_keep(batch, heads, queries, keys, device, seed)
     formula = partial(attention.unfused_attention, keep=keep)
     return measure(stacked_attention, formula, inputs, seed) + _kept_share(keep)
 
@@ -211,13 +220,13 @@ def _run_packed(lengths: list[int], device: str, seed: int) -> list[Verdict]:
     inputs |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
     inputs |= {"max_seqlen_q": longest, "max_seqlen_k": longest}
     inputs |= {"causal": True, "dropout_p": DROPOUT}
-    keep = _attention_keep(len(lengths), heads, longest, longest, device, seed)
+    keep = attention_keep(len(lengths), heads, longest, longest, device, seed)
     formula = partial(attention.varlen_attention, attend=attention.unfused_attention, keep=keep)
     return measure(fastattn.varlen_attention, formula, inputs, seed) + _kept_share(keep)
 
 
 @cache
-def _attention_keep(
+def attention_keep(
     batch: int, heads: int, queries: int, keys: int, device: str, seed: int
 ) -> Tensor:
     """The mask that a call draws: with equal scores, the weights that dropout left above zero."""
@@ -303,6 +312,35 @@ def _run_layer_norm(
     keep = add_layer_norm_keep(inputs["x"], DROPOUT, seed)
     formula = partial(layer_norm.formula, keep=keep)
     return measure(fastattn.add_layer_norm, formula, inputs, seed) + _kept_share(keep)
+
+
+def _run_loss(
+    vocabulary: int, dtype: torch.dtype, reduction: str, device: str, seed: int
+) -> list[Verdict]:
+    # On a GPU the larger vocabulary takes several chunks of tokens.
+    tokens, width = (4500, 512) if device == "cuda" else (9, 32)
+    target = torch.randint(vocabulary, (tokens,), device=device)
+    # Triton's interpreter takes a load's `other` for absent if it is a single zero, as it is for
+    # an ignored token's incoming gradient when a tile holds one row.
+    if device == "cuda" or reduction == "mean" or vocabulary <= 2048:
+        target[::4] = -100
+    inputs: dict[str, Any] = {
+        "x": _random(device, dtype, tokens, width),
+        "weight": _random(device, dtype, vocabulary, width, scale=width**-0.5),
+        "bias": _random(device, dtype, vocabulary),
+        "target": target,
+        "label_smoothing": 0.1,
+        "reduction": reduction,
+    }
+
+    def loss(function: Callable[..., Tensor], **arguments: Any) -> Tensor:
+        # The formula's error in one number can be nothing by chance, so a mean is judged rounded.
+        result = function(**arguments)
+        return result if result.dim() else result.to(arguments["x"].dtype)
+
+    functions = fastattn.linear_cross_entropy, cross_entropy.linear_cross_entropy
+    fused, formula = (partial(loss, function) for function in functions)
+    return measure(fused, formula, inputs, seed)
 
 
 def _with_tf32(case: Case, device: str, seed: int) -> list[Verdict]:
