@@ -41,9 +41,9 @@ def pytest_collection_modifyitems(config, items):
         entry = getattr(getattr(item, "callspec", None), "params", {})
         if "workload" not in entry or "contender" not in entry:
             return ()
-        if config.getoption("compile_only"):  # the compiled model takes longest, so it starts first
-            return (not entry["workload"].headline,)
-        return entry["workload"].urgency(entry["contender"])
+        *rank, is_compiled = entry["workload"].urgency(entry["contender"])
+        # Inductor takes longest: side by side it starts first, and one at a time it waits.
+        return *rank, is_compiled != config.getoption("compile_only")
 
     items.sort(key=urgency)
 

@@ -30,8 +30,9 @@ def on_gpu(folder, *arguments, **variables):
 
 
 def test_rehearsal(tmp_path):
-    # At a rehearsal's sizes, these repeat another workload's code.
-    repeats = "_4k or _8k or _16k or encoding_bucketed or (compiled and not step_bucketed)"
+    # At a rehearsal's sizes these repeat another workload, or only trace PyTorch's code.
+    repeats = "_4k or _8k or _16k or encoding_bucketed or (causal_ and flex)"
+    repeats += " or (compiled and (test_attention or test_model or decoder or multihead or _long))"
     done = on_gpu(tmp_path, "a run", BUDGET="5000", PYTEST_ADDOPTS=f"-k 'not ({repeats})'")
     assert done.returncode == 0, done.stdout + done.stderr
     stages = ("check", "tests", "compile", "compare", "benchmarks")
