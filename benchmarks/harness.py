@@ -217,7 +217,7 @@ def _updating(
     def update() -> Results:
         results = step()
         for name, leaf in leaves.items():
-            leaf.grad = results.pop(f"{name} gradient")
+            leaf.grad = results.pop(f"{name} gradient").contiguous()  # as `backward` leaves it
         optimizer.step()
         optimizer.zero_grad()
         return results
