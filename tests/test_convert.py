@@ -87,10 +87,19 @@ def test_an_earlier_optimizer_and_earlier_hooks_still_work(kernels):
 def test_a_converted_model_in_eval_runs_the_kernels(kernels):
     stock = build(nn, "Transformer", layers=1).eval()
     inputs = source() | {"tgt": randn(2, 3, WIDTH), "tgt_mask": future(3)}
+    inputs["memory_key_padding_mask"] = inputs["src_key_padding_mask"]
     with fastattn.explain() as choices:
         assert_infers(fastattn.convert(copy.deepcopy(stock)), stock, inputs)
     ran = [choice.op for choice in choices if choice.backend == "triton"]
-    assert [ran.count(op) for op in ("attention", "feed_forward", "add_layer_norm")] == [3, 2, 7]
+    counts = {"varlen_attention": 1, "attention": 2, "feed_forward": 2, "add_layer_norm": 7}
+    assert {op: ran.count(op) for op in counts} == counts
+
+
+def test_a_decoder_with_no_memory_mask_reads_the_zeros_that_torchs_fast_path_leaves(kernels):
+    stock = build(nn, "Transformer", layers=1).eval()
+    model, inputs = fastattn.convert(copy.deepcopy(stock)), source() | {"tgt": randn(2, 3, WIDTH)}
+    with torch.no_grad():
+        torch.testing.assert_close(model(**inputs), stock(**inputs))
 
 
 def test_the_attention_inside_a_subclass_runs_the_kernels_in_eval(kernels):
