@@ -10,13 +10,16 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fastattn.nn.stacks import DROP_INS
+from fastattn.nn.plain import inherits
+from fastattn.nn.stacks import DROP_INS, Transformer, TransformerDecoder, TransformerEncoder
+from fastattn.nn.unpad import check_unpad
 
 Model = TypeVar("Model", bound=nn.Module)
 
 logger = logging.getLogger("fastattn")
 
 _STOCK = {ours: stock for stock, ours in DROP_INS.items()}
+_STACKS = (TransformerEncoder, TransformerDecoder)
 # What `convert` has overwritten is kept on the module, so that a copy or a pickle can revert too.
 _OVERWRITTEN = "_fastattn_overwritten"
 
@@ -29,16 +32,11 @@ def convert(model: Model, *, unpad: bool | None = None) -> Model:
 
     Args:
         model: Any module. It is also what is returned.
-        unpad: False makes encoders compute every position, padding included. With None they skip
-            trailing padding where torch does so on the CPU. True is not supported.
+        unpad: True makes encoders and decoders skip their padding, and False makes them compute
+            it. With None an encoder skips it where torch's would. See `TransformerEncoder`.
     """
     _check_model(model)
-    if unpad is not None and not isinstance(unpad, bool):
-        raise TypeError(f"unpad must be None or False, got {unpad!r}")
-    if unpad:
-        raise ValueError(
-            "unpad=True is not supported: pass None or False. Attention skips padding either way"
-        )
+    check_unpad(unpad)
     _change_classes(model, DROP_INS, "convert")
     for module in model.modules():
         _restore(module)
@@ -49,6 +47,11 @@ def convert(model: Model, *, unpad: bool | None = None) -> Model:
             _overwrite(module, "activation_relu_or_gelu", 0)
         if isinstance(module, nn.TransformerEncoder) and (unpad is False or not is_ours):
             _overwrite(module, "use_nested_tensor", False)
+        if isinstance(module, _STACKS) and unpad is not None:
+            vars(module).setdefault("unpad", None)
+            _overwrite(module, "unpad", unpad)
+    if unpad:
+        _keep_padded_where_unguarded(model)
     if not any(isinstance(module, tuple(DROP_INS)) for module in model.modules()):
         logger.warning(
             "convert found no torch.nn attention or Transformer module in %s. For a Hugging Face "
@@ -70,7 +73,22 @@ def revert(model: Model) -> Model:
     _change_classes(model, _STOCK, "revert")
     for module in model.modules():
         _restore(module)
+        if type(module) in DROP_INS:
+            vars(module).pop("unpad", None)
     return model
+
+
+def _keep_padded_where_unguarded(model: nn.Module) -> None:
+    """Only our `Transformer.forward` checks that the decoder masks what the encoder skipped."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Transformer) and not inherits(module, "forward", Transformer):
+            logger.warning(
+                "convert left the encoder of %s padded: that Transformer keeps its own forward",
+                name or "the model",
+            )
+            for part in module.encoder.modules():
+                if isinstance(part, _STACKS):
+                    part.unpad = None
 
 
 def _check_model(model: nn.Module) -> None:
@@ -120,3 +138,8 @@ def _overwrite(module: nn.Module, name: str, value: object) -> None:
 
 def _restore(module: nn.Module) -> None:
     vars(module).update(vars(module).pop(_OVERWRITTEN, {}))
+    if (
+        isinstance(module, (nn.TransformerEncoder, nn.TransformerDecoder))
+        and vars(module).get("unpad", False) is None
+    ):
+        del module.unpad  # the class's default

@@ -185,7 +185,9 @@ def _patch_checks(interpreter: Any, tl: Any) -> None:
     def checked_load(self: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **kw: Any) -> Any:
         launch.touch(pointers, mask, "bytes_loaded")
         dtype = pointers.get_element_ty()
-        if other is None and dtype.is_floating():
+        if pointers.data.size == 1:
+            pass  # the interpreter takes an `other` of a single zero for none, and gives zero
+        elif other is None and dtype.is_floating():
             nans = np.full(pointers.data.shape, np.nan, dtype=np.float32)
             other = self.cast_impl(interpreter.TensorHandle(nans, tl.float32), dtype)
         elif other is None and dtype.is_int():

@@ -223,6 +223,19 @@ def test_bad_input_is_named(make, error, message):
         make()
 
 
+def test_a_target_that_is_padded_otherwise_is_refused():
+    model, tokens = build("luong").cpu(), sentences(2, 4).cpu()
+    with pytest.raises(RuntimeError, match="target must be padded on the right"):
+        model.loss(tokens, tokens.flip(1))
+    with pytest.raises(RuntimeError, match="not -100"):
+        model.loss(tokens, tokens.masked_fill(tokens == model.config.pad_id, -100))
+
+
+def test_a_length_penalty_that_would_overflow_is_refused():
+    with pytest.raises(ValueError, match="length_penalty must be from -10 to 10"):
+        build("luong").generate(sentences(2, 4), beams=2, length_penalty=1000)
+
+
 def test_the_rnn_refuses_padding_on_the_left():
     source = sentences(2, 4).flip(1).cpu()  # a GPU's assertion would end the process
     with pytest.raises(RuntimeError, match="padded on the right"):
