@@ -62,6 +62,10 @@ def test_layouts(kernels, small_chunks, layout):
     assert_accurate(fused, formula, {name: laid_out(t, layout) for name, t in problem(11).items()})
 
 
+def test_ignored_tokens_when_a_tile_holds_one_row(kernels):
+    assert_accurate(fused, formula, problem(3, vocabulary=4097) | {"reduction": "none"})
+
+
 def test_offsets_past_32_bits(kernels):
     inputs = problem(3, dtype=torch.float16)
     torch.testing.assert_close(results(inputs | {"x": far_apart(inputs["x"], 0)}), results(inputs))

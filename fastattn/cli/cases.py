@@ -320,10 +320,7 @@ def _run_loss(
     # On a GPU the larger vocabulary takes several chunks of tokens.
     tokens, width = (4500, 512) if device == "cuda" else (9, 32)
     target = torch.randint(vocabulary, (tokens,), device=device)
-    # Triton's interpreter takes a load's `other` for absent if it is a single zero, as it is for
-    # an ignored token's incoming gradient when a tile holds one row.
-    if device == "cuda" or reduction == "mean" or vocabulary <= 2048:
-        target[::4] = -100
+    target[::4] = -100
     inputs: dict[str, Any] = {
         "x": _random(device, dtype, tokens, width),
         "weight": _random(device, dtype, vocabulary, width, scale=width**-0.5),

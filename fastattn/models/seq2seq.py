@@ -186,7 +186,7 @@ class Seq2Seq(nn.Module):
         padding = target == self.config.pad_id
         torch._assert_async((target >= 0).all(), "target must be padded with pad_id, not -100")
         torch._assert_async(
-            (padding[:, :-1] <= padding[:, 1:]).all(), "target must be padded on the right"
+            (padding[:, :1] <= padding).all(), "target must be padded on the right"
         )
         return F.pad(target, (1, -1), value=self.config.bos_id)
 

@@ -54,7 +54,7 @@ def check_lengths(name: str, lengths: Lengths, mask_name: str, mask: Tensor | No
         raise ValueError(f"{name} describes {mask_name}: pass that too, shaped (batch, length)")
     if isinstance(lengths, Tensor) and not lengths.is_cpu:
         raise ValueError(
-            f"{name} must be on the host, got {lengths.device}: pass a list, which DDP doesn't move"
+            f"{name} must be on the host, got {lengths.device}: under DDP, pass a list"
         )
     counts = _as_list(lengths)
     if not isinstance(counts, Sequence):

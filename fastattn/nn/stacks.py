@@ -368,8 +368,8 @@ def share_packings(
             getattr(module, "unpad", None) for module in model.encoder.modules()
         ):
             raise ValueError(
-                "a wrapped encoder with unpad=True leaves zeros over its padding, which the decoder "
-                "would read: pass src_key_padding_mask as memory_key_padding_mask too"
+                "a wrapped encoder with unpad=True leaves zeros over its padding, which the "
+                "decoder would read: pass src_key_padding_mask as memory_key_padding_mask too"
             )
     if target_mask is not None and unpads(model.decoder):
         target = find_packing(target_mask, target, batch_first)
