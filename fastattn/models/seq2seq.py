@@ -185,9 +185,7 @@ class Seq2Seq(nn.Module):
         # On a GPU these are device-side assertions: raising ValueError would take a host read.
         padding = target == self.config.pad_id
         torch._assert_async((target >= 0).all(), "target must be padded with pad_id, not -100")
-        torch._assert_async(
-            (padding[:, :1] <= padding).all(), "target must be padded on the right"
-        )
+        torch._assert_async((padding[:, :1] <= padding).all(), "target must be padded on the right")
         return F.pad(target, (1, -1), value=self.config.bos_id)
 
     def _project(self, states: Tensor) -> Tensor:
