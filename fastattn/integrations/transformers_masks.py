@@ -83,7 +83,12 @@ def _pattern(
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> Pattern | None:
-    from transformers import masking_utils
+    # Not by way of the package itself, a lazy module that torch 2.11 can't trace.
+    from transformers.masking_utils import (
+        bidirectional_mask_function,
+        causal_mask_function,
+        prepare_padding_mask,
+    )
 
     causal = allow_is_bidirectional_skip is None  # only bidirectional masks come with that flag
     if local_size is not None and (
@@ -100,9 +105,7 @@ def _pattern(
     if not (allow_is_causal_skip or allow_is_bidirectional_skip):
         packing = None if use_vmap or attention_mask is not None else _packing(mask_function)
         return None if packing is None else Pattern(causal, window, packing=packing)
-    plain = (
-        masking_utils.causal_mask_function if causal else masking_utils.bidirectional_mask_function
-    )
+    plain = causal_mask_function if causal else bidirectional_mask_function
     if window is None and mask_function is not plain:
         return None
 
@@ -120,7 +123,7 @@ def _pattern(
 
     padding = None
     if attention_mask is not None:
-        real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        real = prepare_padding_mask(attention_mask, kv_length, kv_offset)
         padding = real[:, kv_offset : kv_offset + kv_length].logical_not().expand(batch_size, -1)
     return Pattern(causal, window, padding, cache_lengths)
 
