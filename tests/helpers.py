@@ -1,7 +1,5 @@
 """Tensors for tests, on the device that the kernels run on."""
 
-from contextlib import contextmanager
-
 import torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -12,16 +10,6 @@ LAYOUTS = ["contiguous", "transposed", "sliced", "misaligned", "expanded"]
 
 def randn(*shape, dtype=torch.float32, grad=True, scale=1.0):
     return (torch.randn(shape) * scale).to(DEVICE, dtype).requires_grad_(grad)
-
-
-@contextmanager
-def tf32():
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before
 
 
 def laid_out(tensor, layout):

@@ -6,8 +6,9 @@ import torch
 import fastattn
 from fastattn import backend
 from fastattn.functional import handovers
+from fastattn.testing.accuracy import tf32
 from tests.attention.oracle import qkv, right_padding
-from tests.helpers import laid_out, randn, tf32
+from tests.helpers import laid_out, randn
 from tests.test_feed_forward import check, operands
 
 HALF = {"dtype": torch.float16, "grad": False}

@@ -24,7 +24,7 @@ from fastattn.kernels.device import Card, card
 from fastattn.reference import attention, cross_entropy, feed_forward, layer_norm
 from fastattn.reference.additive_attention import additive_attention as additive_formula
 from fastattn.reference.local_attention import local_attention as local_formula
-from fastattn.testing.accuracy import Verdict, measure
+from fastattn.testing.accuracy import Verdict, measure, tf32
 from fastattn.testing.revealed_masks import add_layer_norm_keep, feed_forward_keep
 
 Case = Callable[[str, int], list[Verdict]]
@@ -341,12 +341,8 @@ def _run_loss(
 
 
 def _with_tf32(case: Case, device: str, seed: int) -> list[Verdict]:
-    matmul = torch.backends.cuda.matmul
-    previous, matmul.fp32_precision = matmul.fp32_precision, "tf32"
-    try:
+    with tf32():
         return case(device, seed)
-    finally:
-        matmul.fp32_precision = previous
 
 
 def _kept_share(keep: Tensor | None) -> list[Verdict]:

@@ -6,7 +6,8 @@ that is exactly zero has no relative error, and gets an absolute floor on its RM
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,17 @@ class Verdict:
 
     def __str__(self) -> str:
         return f"{self.name}: error {self.error:.3g}, allowed {self.allowed:.3g}"
+
+
+@contextmanager
+def tf32() -> Iterator[None]:
+    """Allow TF32 in the block, for torch, for the kernels and in the rule."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def judge(name: str, result: Tensor, unfused: Tensor, exact: Tensor) -> Verdict:

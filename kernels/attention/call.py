@@ -12,6 +12,7 @@ from fastattn.kernels.attention.cells import live_cells
 from fastattn.kernels.attention.tiles import Tiles
 from fastattn.kernels.device import card, cdiv, dot_precision, launch, next_power_of_2
 from fastattn.kernels.dropout import dropout_argument
+from fastattn.kernels.matrices import vector_argument
 from fastattn.kernels.views import View, constant, hide, view
 
 WIDEST_BLOCK = 256  # a wider head is shared among programs, this many columns each
@@ -155,10 +156,10 @@ class Call:
             "padding": None if padding is None else view(padding, vectors=False),
             "attend": None if self.attend is None else view(self.attend),
             "bias": None if self.bias is None else view(self.bias),
-            "sinks": _contiguous(self.sinks),
-            "cache_lengths": _contiguous(self.cache_lengths),
-            "query_offsets": _contiguous(self.query_offsets),
-            "key_offsets": _contiguous(self.key_offsets),
+            "sinks": vector_argument(self.sinks),
+            "cache_lengths": vector_argument(self.cache_lengths),
+            "query_offsets": vector_argument(self.query_offsets),
+            "key_offsets": vector_argument(self.key_offsets),
             "heads": self.heads,
             "queries": hide(self.queries),
             "keys": hide(self.keys),
@@ -178,7 +179,3 @@ class Call:
             "EXACT": constant(exact),
             "PRECISION": constant(dot_precision(self.query.dtype)),
         }
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()

@@ -5,7 +5,8 @@ import torch
 
 import fastattn
 from fastattn.testing import dry_launch
-from tests.helpers import ARCHITECTURES, tf32
+from fastattn.testing.accuracy import tf32
+from tests.helpers import ARCHITECTURES
 
 pytestmark = pytest.mark.dry
 

@@ -6,8 +6,9 @@ from torch.utils.checkpoint import checkpoint
 
 import fastattn
 from fastattn.functional.attention import stacked_attention
+from fastattn.testing.accuracy import tf32
 from tests.attention.oracle import assert_identical, check, qkv, results, right_padding, tensor
-from tests.helpers import DEVICE, DTYPES, LAYOUTS, far_apart, laid_out, randn, tf32
+from tests.helpers import DEVICE, DTYPES, LAYOUTS, far_apart, laid_out, randn
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])

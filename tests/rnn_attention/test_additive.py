@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import fastattn
 from fastattn import additive_attention
-from fastattn.testing.accuracy import assert_accurate
-from tests.helpers import DEVICE, DTYPES, randn, tf32
+from fastattn.testing.accuracy import assert_accurate, tf32
+from tests.helpers import DEVICE, DTYPES, randn
 from tests.rnn_attention import formulas
 from tests.rnn_attention.formulas import inputs, padding_of, spoiled
 
