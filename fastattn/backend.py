@@ -80,6 +80,17 @@ def reaches_kernels(tensor: Tensor) -> bool:
     return _why_not(tensor, None) is None
 
 
+def active_transform() -> str | None:
+    """The tracer or transform that runs this call, if it can follow neither a kernel nor a branch
+    on a tensor's values. `torch.compile` and `torch.export` aren't among them: they see operators.
+    """
+    if torch.compiler.is_compiling():
+        return None
+    if torch.jit.is_tracing():
+        return "torch.jit.trace"
+    return "torch.func" if torch._C._are_functorch_transforms_active() else None
+
+
 def is_dtensor(tensor: object) -> bool:
     # By name: the module that defines the class takes a second to import.
     return type(tensor) is not Tensor and type(tensor).__name__ == "DTensor"
