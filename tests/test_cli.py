@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib import import_module
 from itertools import product
 from pathlib import Path
 
@@ -14,8 +15,8 @@ import torch
 import fastattn
 from fastattn import backend
 from fastattn.cli import agreement, cases, check, compare, main, sentences
-from fastattn.cli.translator import Translator
-from fastattn.kernels import feed_forward, layer_norm
+from fastattn.cli.translator import ours_and_stock
+from fastattn.kernels import attention, feed_forward, layer_norm
 from fastattn.kernels.attention import call
 from fastattn.kernels.device import Card, card
 from fastattn.testing.machine import Machine
@@ -65,7 +66,7 @@ def test_compare_in_a_fresh_process(tmp_path):
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"2 x 6 tokens, 17% padding, from {text}" in done.stdout
-    assert "The output and all 37 gradients agree" in done.stdout
+    assert "The output and all 37 gradients agree, with dropout off and on" in done.stdout
     stock, ours, _ = figures("launches", done.stdout)
     assert ours < stock
     assert ("interpreter" in done.stdout) == (DEVICE.type == "cpu")
@@ -113,19 +114,52 @@ def test_compare_prints_a_gpus_figures(run, monkeypatch):
     assert figures("peak memory, above the weights", output) == [3.0, 3.0, 1.0]
 
 
-def translators():
-    shape = {"d_model": 32, "nhead": 1, "dim_feedforward": 48, "batch_first": True}
-    shape |= {"num_encoder_layers": 1, "num_decoder_layers": 1}
-    batch = sentences.make_batch(sentences.read(None), 2, 24, DEVICE.type)
-    ours, stock = (
-        Translator(library.Transformer(**shape), batch.vocabulary).to(DEVICE)
-        for library in (fastattn.nn, torch.nn)
-    )
-    ours.load_state_dict(stock.state_dict())
-    return ours, stock, batch
+def translators(**options):
+    batch = sentences.make_batch(sentences.read(None), 2, 11, DEVICE.type)
+    return *ours_and_stock(batch, layers=1, width=32, heads=2, feed_forward=48, **options), batch
 
 
-@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+def disagreements(*arguments):
+    return [str(each.ours) for each in agreement.measure(*arguments) if not each.ours.ok]
+
+
+def test_compare_reports_a_fault_that_needs_dropout(run, kernels, monkeypatch):
+    real = attention.backward
+
+    def spoiled(call, *arguments):
+        real(call, *arguments)
+        if call.dropout_p > 0:
+            arguments[-1].value[:, :, 1].zero_()
+
+    monkeypatch.setattr(attention, "backward", spoiled)
+    status, output = run(*TINY, "--dtype", "float32")
+    off, on = output.split("Error against float64, dropout 0.1")
+    assert status == 1 and "DISAGREE" in on and "FAIL" not in off
+    assert re.search("attention gradients.*FAIL", on) and re.search("output .*ok", on)
+
+
+def test_a_step_under_autocast_agrees_and_leaves_its_gradients(backend):
+    ours, stock, batch = translators(dtype=torch.bfloat16, autocast=True)
+    assert not disagreements(ours, stock, batch, 0.1)
+    assert all(p.grad.dtype == torch.float32 for p in ours.parameters())
+    assert all(p.grad is None for p in stock.parameters())
+
+
+def test_masks_are_revealed_where_pytorch_takes_some_calls(kernels, monkeypatch):
+    functional = import_module("fastattn.functional.attention")
+    monkeypatch.setattr(functional, "takes_kernels", lambda *_: False)
+    assert not disagreements(*translators(), 0.3)
+    assert "layer_norm_backward" in kernels and not any("attention" in k for k in kernels)
+
+
+def test_recording_leaves_a_step_as_it_was(backend):
+    ours, stock, batch = translators()
+    torch.manual_seed(1)
+    agreement.measure(ours, stock, batch, 0.1)
+    torch.manual_seed(1)
+    torch.testing.assert_close(ours.step(batch), [p.grad for p in ours.parameters()])
+
+
 @pytest.mark.parametrize(("distance", "agrees"), [(1e-12, True), (0.1, False)])
 def test_a_relu_may_differ_only_within_rounding_of_zero(kernels, distance, agrees):
     ours, stock, batch = translators()
@@ -133,11 +167,10 @@ def test_a_relu_may_differ_only_within_rounding_of_zero(kernels, distance, agree
         for model, sign in ((ours, 1), (stock, -1)):
             model.layers()[0].linear1.weight[0] = 0
             model.layers()[0].linear1.bias[0] = sign * distance
-    assert all(each.ours.ok for each in agreement.measure(ours, stock, batch)) == agrees
+    assert (not disagreements(ours, stock, batch)) == agrees
 
 
 @pytest.mark.interpreter
-@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 def test_counts_are_those_of_a_step_that_computes(kernels):
     ours, _, batch = translators()
     with compare.count_work.count() as cost:
@@ -155,6 +188,7 @@ def test_counts_are_those_of_a_step_that_computes(kernels):
         ("compare --width 80000000 --heads 80000", "out of memory: lower --width"),
         ("compare --dropout nan", "--dropout: must be at least 0 and below 1"),
         ("compare --dtype int8", "invalid choice"),
+        ("compare --autocast --dtype float32", "--autocast needs --dtype bfloat16"),
         ("compare --heads 7", "--heads must divide --width, got 7 and 512"),
         ("compare --width 8", "--width must be at least 16"),
         ("compare --width 2048 --heads 1", "heads up to 1024 wide"),

@@ -1,23 +1,32 @@
-"""Holds a whole model to the accuracy rule, with the stock model as the unfused formula.
+"""Holds a whole training step to the accuracy rule, with the stock model as the unfused formula.
 
-ReLU needs care. Rounding can put a pre-activation on the other side of zero, where the slope is 1
-and not 0. One such unit among a million moves float32 gradients by a thousand times their rounding
-error, and neither side is wrong. So the stock and float64 models take ReLU's slopes from ours. They
-keep their own values, so a unit that we got really wrong still shows in the output.
+The stock and float64 models drop what our step dropped.
+
+ReLU needs care too. Rounding can put a pre-activation on the other side of zero, where the
+derivative is 1 and not 0. One such unit among a million moves float32 gradients by a thousand times
+their rounding error, and neither side is wrong. So the stock and float64 models take ReLU's
+derivatives from ours. They keep their own values, so a unit that we got really wrong still shows in
+the output.
 """
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
+from fastattn.cli.recording import Recording
 from fastattn.cli.sentences import PADDING, Batch
 from fastattn.cli.translator import Translator
 from fastattn.testing.accuracy import Verdict, judge
+from fastattn.testing.revealed_masks import add_layer_norm_keep, attention_keep, feed_forward_keep
+
+# A layer's modules that drop, in the order in which they run.
+ENCODER_DROPOUTS = "self_attn", "dropout1", "dropout", "dropout2"
+DECODER_DROPOUTS = "self_attn", "dropout1", "multihead_attn", "dropout2", "dropout", "dropout3"
 
 
 class Agreement(NamedTuple):
@@ -25,17 +34,30 @@ class Agreement(NamedTuple):
     stock: Verdict
 
 
-def measure(ours: Translator, stock: Translator, batch: Batch) -> list[Agreement]:
-    """For the output and each parameter's gradient, both models' errors against float64."""
-    hidden = stock.layers()[0].linear1.out_features
-    with _relu_slopes(batch.source.numel(), hidden) as slopes:
-        results = _results(ours, batch)
+def measure(
+    ours: Translator, stock: Translator, batch: Batch, dropout_p: float = 0.0
+) -> list[Agreement]:
+    """For the output and each parameter's gradient, both models' errors against float64.
+
+    `ours` takes one step on the current backend, with every dropout set to `dropout_p`. It is left
+    with that step's gradients, ready for an optimizer. `stock` is not changed.
+    """
+    if any(getattr(module, "unpad", None) for module in ours.modules()):
+        raise ValueError("the dropout masks of packed tokens can't be revealed: pass unpad=False")
+    recording = Recording(batch.source.numel(), stock.layers()[0].linear1.out_features)
+    ours.set_dropout(dropout_p)
+    results = _results(ours, batch, recording.watching())
+
     stock = copy.deepcopy(stock)
-    if len(slopes) == len(stock.layers()):  # a ReLU that is broken outright leaves none to lend
-        for layer, slope in zip(stock.layers(), slopes.values(), strict=True):
-            layer.activation = partial(_relu_with_slope, slope)
-    unfused = _results(stock, batch)
-    exact = _results(stock.double(), batch)
+    stock.set_dropout(0.0)
+    if dropout_p > 0:
+        _lend_masks(stock, batch, recording.draws, dropout_p)
+    if len(recording.active_units) == len(stock.layers()):  # a broken ReLU may leave none to lend
+        for layer, active in zip(stock.layers(), recording.active_units, strict=True):
+            layer.activation = partial(_relu_with_derivative, active)
+    unfused = _results(stock, batch, nullcontext())
+    stock.zero_grad()  # or `double` would convert the gradients in `unfused` too
+    exact = _results(stock.double(), batch, nullcontext())
     return [
         Agreement(
             *(judge(name, own[name], unfused[name], exact[name]) for own in (results, unfused))
@@ -44,30 +66,64 @@ def measure(ours: Translator, stock: Translator, batch: Batch) -> list[Agreement
     ]
 
 
-def _results(model: Translator, batch: Batch) -> dict[str, Tensor]:
-    model.set_dropout(0.0)
-    states, loss = model(batch)
-    parameters = dict(model.named_parameters())
-    gradients = torch.autograd.grad(loss, list(parameters.values()))
-    output = states.detach()[batch.source != PADDING]
-    return {"output": output, **dict(zip(parameters, gradients, strict=True))}
+def _results(model: Translator, batch: Batch, watcher: AbstractContextManager) -> dict[str, Any]:
+    model.zero_grad()
+    with watcher:
+        states, loss = model(batch)
+    loss.backward()
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    return {"output": states.detach()[batch.source != PADDING], **gradients}
 
 
-@contextmanager
-def _relu_slopes(tokens: int, hidden: int) -> Iterator[dict[int, Tensor]]:
-    """Gains each layer's slopes in turn, read off the ReLU output that it saves for backward."""
-    slopes: dict[int, Tensor] = {}
+def _lend_masks(stock: Translator, batch: Batch, draws: list[Tensor], dropout_p: float) -> None:
+    """Replace each module of `stock` that drops by one that applies the mask of our draw."""
+    places = [
+        (layer, name)
+        for layer in stock.layers()
+        for name in (DECODER_DROPOUTS if hasattr(layer, "dropout3") else ENCODER_DROPOUTS)
+    ]
+    if len(draws) != len(places):
+        raise RuntimeError(f"the step drew {len(draws)} dropout masks, not {len(places)}")
+    for (layer, name), draw in zip(places, draws, strict=True):
+        keep = draw if draw.dtype == torch.bool else _reveal(layer, name, batch, dropout_p, draw)
+        dropout = _FixedDropout(keep, dropout_p)
+        if name.endswith("attn"):
+            attention = getattr(layer, name)
+            attention.forward = partial(_attend, attention, dropout)
+        else:
+            setattr(layer, name, dropout)
 
-    def note(saved: Tensor) -> Tensor:
-        saved = saved.detach()
-        shaped = saved.dim() in (2, 3) and saved.shape[-1] == hidden
-        if shaped and saved.numel() == tokens * hidden and not (saved < 0).any():
-            slopes[saved.data_ptr()] = saved > 0
-        return saved
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-        yield slopes
+def _reveal(layer: Any, name: str, batch: Batch, dropout_p: float, seed: Tensor) -> Tensor:
+    (size, length), (hidden, width) = batch.source.shape, layer.linear1.weight.shape
+    if name.endswith("attn"):
+        scores = size, layer.self_attn.num_heads, length, length
+        return attention_keep(scores, dropout_p, str(seed.device), seed)
+    x = layer.linear1.weight.new_empty(size, length, width)
+    if name == "dropout":
+        return feed_forward_keep(x, hidden, "relu", dropout_p, seed)
+    return add_layer_norm_keep(x, dropout_p, seed)
 
 
-def _relu_with_slope(slope: Tensor, x: Tensor) -> Tensor:
-    return x.detach().relu() + slope.view(x.shape) * (x - x.detach())
+class _FixedDropout(nn.Module):
+    def __init__(self, keep: Tensor, dropout_p: float) -> None:
+        super().__init__()
+        self.keep, self.scale = keep, 1 / (1 - dropout_p)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.keep.reshape(x.shape) * self.scale
+
+
+def _attend(
+    module: Any, dropout: nn.Module, query: Tensor, key: Tensor, value: Tensor, **masks: Any
+) -> tuple[Tensor, None]:
+    """Torch's own attention weights, then `dropout` and the rest of the formula."""
+    options = masks | {"need_weights": True, "average_attn_weights": False}
+    _, weights = nn.MultiheadAttention.forward(module, query, key, value, **options)
+    values = F.linear(value, module.in_proj_weight.chunk(3)[2], module.in_proj_bias.chunk(3)[2])
+    heads = dropout(weights) @ values.unflatten(2, (module.num_heads, -1)).transpose(1, 2)
+    return module.out_proj(heads.transpose(1, 2).flatten(2)), None
+
+
+def _relu_with_derivative(active: Tensor, x: Tensor) -> Tensor:
+    return x.detach().relu() + active.view(x.shape) * (x - x.detach())

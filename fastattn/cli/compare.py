@@ -1,7 +1,6 @@
 """`fastattn compare`: one training step of a Transformer, stock and ours, with the same weights."""
 
 import argparse
-import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -27,7 +26,7 @@ from fastattn.cli.terminal import (
     working,
     worst,
 )
-from fastattn.cli.translator import Translator
+from fastattn.cli.translator import Translator, ours_and_stock
 from fastattn.functional.attention_arguments import MAX_HEAD_DIM
 from fastattn.testing import count_work, timing
 from fastattn.testing.launches import recorded_launches
@@ -35,7 +34,7 @@ from fastattn.testing.machine import Machine, describe, prepare
 
 SUMMARY = "Run a training step of a Transformer, stock and ours, and compare them."
 
-JUDGED_SENTENCES = 64  # float64 is slow on most cards, and its attention stores the scores
+JUDGED_SENTENCES = 64  # float64 is slow on most GPUs, and its attention stores the scores
 NARROWEST = 16
 GPU_DEFAULTS = {"batch": 1024, "max_length": 128, "dtype": "bfloat16"}
 CPU_DEFAULTS = {"batch": 2, "max_length": 24, "dtype": "float32"}
@@ -64,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     number("--feed-forward", default=2048, help=f"width of the feed-forward block {usual}")
     add("--dropout", type=probability, default=0.1, metavar="P", help=f"dropout rate {usual}")
     add("--dtype", choices=("bfloat16", "float16", "float32"), help=by_device("dtype"))
+    add("--autocast", action="store_true", help="keep float32 weights, and autocast to --dtype")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -72,6 +72,8 @@ def run(options: argparse.Namespace) -> int:
     machine, console = prepare(), new_console()
     for name, value in (GPU_DEFAULTS if machine.on_gpu else CPU_DEFAULTS).items():
         setattr(options, name, getattr(options, name) or value)
+    if options.autocast and options.dtype == "float32":
+        raise UsageError("--autocast needs --dtype bfloat16 or --dtype float16")
     try:
         with fastattn.use_backend("triton" if machine.interprets else "auto"):
             return _compare(options, text, machine, console)
@@ -102,12 +104,25 @@ def _compare(
 ) -> int:
     batch = sentences.make_batch(text, options.batch, options.max_length, machine.device)
     _introduce(options, batch, machine, console)
-    stock, ours = _models(options, batch.vocabulary, machine.device)
+    torch.manual_seed(0)
+    ours, stock = ours_and_stock(
+        batch, layers=options.layers, width=options.width, heads=options.heads,
+        feed_forward=options.feed_forward, dtype=getattr(torch, options.dtype),
+        autocast=options.autocast,
+    )  # fmt: skip
 
-    recorder: Any = nullcontext(()) if machine.obstacle else recorded_launches()
-    with recorder as launches, working("Running both models, and float64", launches):
-        agreements = agreement.measure(ours, stock, batch.first(JUDGED_SENTENCES))
-    console.print(_agreement_table(agreements))
+    # Dropout is compiled in or out, so each setting runs kernels of its own.
+    failures: dict[str, str] = {}
+    for rate in sorted({0.0, options.dropout}):
+        setting = f"dropout {rate or 'off'}"
+        recorder: Any = nullcontext(()) if machine.obstacle else recorded_launches()
+        with recorder as launches, working(f"Running both models and float64, {setting}", launches):
+            agreements = agreement.measure(ours, stock, batch.first(JUDGED_SENTENCES), rate)
+        console.print(_agreement_table(agreements, setting))
+        for verdict, _ in agreements:
+            if not verdict.ok:
+                failures.setdefault(verdict.name, f"{verdict}, with {setting}")
+    ours.zero_grad()
 
     costs = table(f"One step, dropout {options.dropout}", "stock", "fastattn", "stock / fastattn")
 
@@ -132,14 +147,14 @@ def _compare(
     if costs.row_count:
         console.print(costs)
 
-    failures = [each.ours for each in agreements if not each.ours.ok]
-    for failure in failures[:10]:
-        console.print(str(failure), soft_wrap=True)
+    for failure in list(failures.values())[:10]:
+        console.print(failure, soft_wrap=True)
     if failures:
-        verdict = f"{len(failures)} of {len(agreements)} tensors DISAGREE"
-        console.print(f"{verdict}. `fastattn check` can find the kernel.", style="bold red")
+        summary = f"{len(failures)} of {len(agreements)} tensors DISAGREE"
+        console.print(f"{summary}. `fastattn check` can find the kernel.", style="bold red")
         return 1
-    console.print(f"The output and all {len(agreements) - 1} gradients agree.", style="green")
+    summary = f"The output and all {len(agreements) - 1} gradients agree"
+    console.print(f"{summary}{', with dropout off and on' * (options.dropout > 0)}.", style="green")
     return 0
 
 
@@ -152,6 +167,8 @@ def _introduce(
     say(
         f"Model: {options.layers} + {options.layers} layers, width {options.width}, "
         f"{options.heads} heads, feed-forward {options.feed_forward}, {options.dtype}"
+        + " autocast over float32 weights"
+        * options.autocast
     )
     say(
         f"Batch: {size:,} x {length} tokens, {1 - real / (size * length):.0%} padding, "
@@ -167,26 +184,6 @@ def _introduce(
         say(f"Agreement is judged on the first {JUDGED_SENTENCES} sentences.")
 
 
-def _models(
-    options: argparse.Namespace, vocabulary: int, device: str
-) -> tuple[Translator, Translator]:
-    shape = options.width, options.heads, options.layers, options.layers, options.feed_forward
-    torch.manual_seed(0)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "enable_nested_tensor")  # about inference alone
-        stock, ours = (
-            Translator(library.Transformer(*shape, batch_first=True), vocabulary)
-            for library in (torch.nn, fastattn.nn)
-        )
-    with torch.no_grad():  # a fresh model's zeros and ones would hide a bias or a gain left out
-        for parameter in stock.parameters():
-            if parameter.dim() == 1:
-                parameter.add_(torch.randn_like(parameter), alpha=0.05)
-    ours.load_state_dict(stock.state_dict())
-    dtype = getattr(torch, options.dtype)
-    return stock.to(device, dtype), ours.to(device, dtype)
-
-
 def _count(model: Translator, batch: Batch) -> tuple[int, int]:
     """A step's launches, PyTorch's and Triton's, and the bytes that it saves for backward."""
     # Neither count depends on a value, so the interpreter need not compute any a second time.
@@ -196,12 +193,12 @@ def _count(model: Translator, batch: Batch) -> tuple[int, int]:
     return cost.launches.total() + len(kernels), cost.saved_bytes
 
 
-def _agreement_table(agreements: list[Agreement]) -> Table:
+def _agreement_table(agreements: list[Agreement], setting: str) -> Table:
     groups: defaultdict[str, dict[str, Agreement]] = defaultdict(dict)
     for each in agreements:
         label = next(label for word, label in GROUPS.items() if word in each.ours.name)
         groups[label][each.ours.name] = each
-    result = table("Error against float64, dropout off", "stock", "fastattn", "allowed", "")
+    result = table(f"Error against float64, {setting}", "stock", "fastattn", "allowed", "")
     for label, members in groups.items():
         ours, stock = members[worst(each.ours for each in members.values()).name]
         figures = (f"{error:.1e}" for error in (stock.error, ours.error, ours.allowed))

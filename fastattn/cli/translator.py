@@ -1,17 +1,22 @@
 """The model that `compare` trains: embeddings, a Transformer, and a loss over the vocabulary."""
 
+import warnings
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import fastattn
 from fastattn.cli.sentences import PADDING, Batch
 
 
 class Translator(nn.Module):
-    def __init__(self, transformer: nn.Transformer, vocabulary: int) -> None:
+    def __init__(
+        self, transformer: nn.Transformer, vocabulary: int, autocast: torch.dtype | None = None
+    ) -> None:
         super().__init__()
+        self.autocast = autocast
         width = transformer.d_model
         self.embedding = nn.Embedding(vocabulary, width)
         self.transformer = transformer
@@ -19,6 +24,10 @@ class Translator(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The decoder's states, and the loss summed over the tokens."""
+        with torch.autocast(batch.source.device.type, self.autocast, self.autocast is not None):
+            return self._translate(batch)
+
+    def _translate(self, batch: Batch) -> tuple[Tensor, Tensor]:
         padding, length = batch.source == PADDING, batch.source.shape[1]
         positions = self._positions(length)
         states = self.transformer(
@@ -58,3 +67,34 @@ class Translator(nn.Module):
         rates = 10000 ** (-(columns // 2 * 2) / weight.shape[1])
         angles = torch.arange(length, device=weight.device)[:, None] * rates
         return torch.where(columns % 2 == 0, angles.sin(), angles.cos()).to(weight.dtype)
+
+
+def ours_and_stock(
+    batch: Batch,
+    *,
+    layers: int,
+    width: int,
+    heads: int,
+    feed_forward: int,
+    dtype: torch.dtype = torch.float32,
+    autocast: bool = False,
+) -> tuple[Translator, Translator]:
+    """Two models for `batch`, with the same random weights: float32 ones under `autocast`."""
+    shape = width, heads, layers, layers, feed_forward
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "enable_nested_tensor")  # about inference alone
+        stock, ours = (
+            Translator(
+                library.Transformer(*shape, batch_first=True),
+                batch.vocabulary,
+                dtype if autocast else None,
+            )
+            for library in (torch.nn, fastattn.nn)
+        )
+    with torch.no_grad():  # a fresh model's zeros and ones would hide a bias or a gain left out
+        for parameter in stock.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    ours.load_state_dict(stock.state_dict())
+    place = batch.source.device, torch.float32 if autocast else dtype
+    return ours.to(*place), stock.to(*place)
