@@ -1,9 +1,11 @@
 """Dropout masks, made again from a seed wherever they are needed and never stored.
 
-One Philox call yields 16 random bits for each of 8 columns. Its counter is (column group, row,
-stream), so an element's fate depends on its position alone and not on how a kernel tiles the work.
-The two masks below differ in which 8 columns share a call, and so are different masks: a forward
-kernel and its backward must use the same one.
+Each element gets 16 random bits from Philox. The counter is made of its position, so its fate
+doesn't depend on how a kernel tiles the work. The three masks below differ in which elements share
+a Philox call, and so are different masks: a forward kernel and its backward must use the same one.
+
+Only `keep_for_scores` may feed a `tl.dot`. The others use `tl.join`, and a join together with a
+byte load makes Triton count half the terms of a 16-deep dot twice (triton#10645, triton#11691).
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +13,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+
+# Of Philox 2x32 (Salmon et al., 2011).
+MULTIPLIER = tl.constexpr(0xD256D193)
+KEY_STEP = tl.constexpr(0x9E3779B9)
+ROUNDS = tl.constexpr(7)
 
 
 class Dropout(NamedTuple):
@@ -55,7 +62,7 @@ def _draw(
         zeros + rows.to(tl.uint32)[:, None],
         zeros + tl.cast(stream, tl.uint32),
         zeros,
-        n_rounds=7,
+        n_rounds=ROUNDS,
     )
     # Comparing at the top of a word ignores the bits below, so its upper half needs no shift.
     a, b, c, d = tl.join(a << 16, a), tl.join(b << 16, b), tl.join(c << 16, c), tl.join(d << 16, d)
@@ -94,3 +101,26 @@ def keep_for_product(
     keep = _draw(dropout, stream, rows, first_column, COLUMNS)
     keep = tl.reshape(keep, (rows.shape[0], COLUMNS // 32, 4, 2, 4))  # thread, half, word
     return tl.reshape(tl.permute(keep, (0, 1, 4, 2, 3)), (rows.shape[0], COLUMNS))
+
+
+@triton.jit
+def keep_for_scores(
+    dropout: Dropout, stream: tl.tensor, corner: tl.tuple, steps: tl.tuple
+) -> tl.tensor:
+    """The mask of a tile of attention's weights, at the (query, key) positions `corner + steps`.
+
+    A thread holds the block {q, q + 8} x {k, k + 8} of a matmul's result whichever way round it is
+    computed, so those four share one Philox 2x32 call. The code is elementwise and asks for the
+    call four times. The compiler merges them, and no bit ever moves between threads. To see that
+    it can, it needs the steps apart from the corner, which is a multiple of 16.
+    """
+    # Philox 2x32 has a key of 32 bits. The rest of what seed and stream say offsets the counter.
+    philox_key, left, right, _ = tl.randint4x(dropout.seed, stream, ROUNDS)
+    left += ((steps[0] | 8) + corner[0]).to(tl.uint32)
+    right += ((steps[1] | 8) + corner[1]).to(tl.uint32)
+    for _ in tl.static_range(ROUNDS):
+        wide = left.to(tl.uint64) * MULTIPLIER
+        left, right = (wide >> 32).to(tl.uint32) ^ philox_key ^ right, wide.to(tl.uint32)
+        philox_key += KEY_STEP
+    word = tl.where(steps[0] & 8 == 0, left, right)
+    return tl.where(steps[1] & 8 == 0, word, word << 16) >= (dropout.threshold << 16)

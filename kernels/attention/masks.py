@@ -10,7 +10,7 @@ import triton.language as tl
 from fastattn.kernels.activations import tanh
 from fastattn.kernels.attention.call import Problem
 from fastattn.kernels.attention.rows import Rows, Sequence, inner_products, row_pointers
-from fastattn.kernels.dropout import Dropout, keep_for_product
+from fastattn.kernels.dropout import Dropout, keep_for_scores
 from fastattn.kernels.views import View, across, reveal
 
 
@@ -99,7 +99,7 @@ def dropout_mask(
     """Which weights survive. Each head of each sequence has a stream of its own."""
     stream = sequence.number * problem.heads + queries.head
     if len(stream.shape) > 0:
-        stream = stream[:, None]
-    first_key = keys.start - sequence.first_key
-    keep = keep_for_product(dropout, stream, queries.position, first_key, problem.KEYS)
-    return tl.trans(keep) if TRANSPOSED else keep
+        stream = by_query(stream, TRANSPOSED)
+    corner = queries.start - sequence.first_query, keys.start - sequence.first_key
+    steps = by_query(queries.steps, TRANSPOSED), by_key(keys.steps, TRANSPOSED)
+    return keep_for_scores(dropout, stream, corner, steps)
