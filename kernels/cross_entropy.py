@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastattn.kernels.activations import LOG2_E, shifted_exp
 from fastattn.kernels.device import cdiv, launch, next_power_of_2
+from fastattn.kernels.product import linear_into
 
 TILE = 4096  # logits in one step of a program
 
@@ -58,10 +59,7 @@ def losses_and_gradients(
     for first in range(0, tokens, step):
         chunk, count = slice(first, first + step), min(step, tokens - first)
         logits = buffer[:count, :vocabulary]
-        if bias is None:
-            torch.mm(x[chunk], weight.t(), out=logits)
-        else:
-            torch.addmm(bias, x[chunk], weight.t(), out=logits)
+        linear_into(logits, x[chunk], weight, bias)
         launch(
             cross_entropy_rows, (cdiv(count, rows),), x.device, buffer, target, losses, grad_losses,
             first, count, ignore_index, smoothing or None, VOCABULARY=vocabulary,

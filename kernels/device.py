@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from fastattn.kernels.toolchain import advice
+
 REMEMBERED_CALLS = 8192
 _compiled: dict[tuple, Any] = {}
 
@@ -105,6 +107,16 @@ def next_power_of_2(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def bind_context(device: torch.device) -> None:
+    """Give this thread a CUDA context, which it lacks if its tensors all came from torch's cache.
+
+    Triton binds one as it launches, but encodes TMA descriptors before that. For a device that
+    isn't the current one, `launch` binds the context by switching to it.
+    """
+    if device.type == "cuda" and device.index == torch.cuda.current_device():
+        torch.cuda.set_device(device.index)
+
+
 def _made_current(device: torch.device) -> AbstractContextManager[Any]:
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         return torch.cuda.device(device)
@@ -115,9 +127,9 @@ def _driver(device: torch.device) -> Any:
     """Triton's driver, provided that it can reach tensors on `device`."""
     try:
         driver = triton.runtime.driver.active
-    except RuntimeError:
+    except Exception as error:
         if device.type == "cuda":
-            raise
+            raise ValueError(f"the triton backend can't run. {advice(error)}") from error
         driver = None  # no GPU
     if driver is None or not _reaches(driver, device):
         raise ValueError(

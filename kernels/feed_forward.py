@@ -25,7 +25,7 @@ from fastattn.kernels.dropout import (
     load_seed,
 )
 from fastattn.kernels.matrices import Matrix, load_tile, matrix_argument, vector_argument
-from fastattn.kernels.product import descriptors, product, suits_tma, turns
+from fastattn.kernels.product import descriptors, linear_into, product, suits_tma, turns
 
 
 class Epilogue(NamedTuple):
@@ -83,15 +83,14 @@ def forward(
     """The hidden matrix, and the matrix that backward keeps, if there is to be a backward."""
     keeps_pre = for_backward and epilogue.activation != "relu"
     transposed = w1.t()
+    hidden = x.new_empty((x.shape[0], w1.shape[0]))
+    pre = torch.empty_like(hidden) if keeps_pre else hidden
     if epilogue.may_fuse and fuses(x, transposed):
-        hidden = x.new_empty((x.shape[0], w1.shape[0]))
-        pre = torch.empty_like(hidden) if keeps_pre else None
-        _launch_forward(x, transposed, b1, epilogue, hidden, pre)
+        _launch_forward(x, transposed, b1, epilogue, hidden, pre if keeps_pre else None)
     else:
-        pre = torch.nn.functional.linear(x, w1, b1)
-        hidden = torch.empty_like(pre) if keeps_pre else pre
+        linear_into(pre, x, w1, b1)
         _launch_forward(pre, None, None, epilogue, hidden, None)
-    return hidden, pre if keeps_pre else hidden if for_backward else None
+    return hidden, pre if for_backward else None
 
 
 def hidden_again(kept: Tensor, epilogue: Epilogue) -> Tensor:
@@ -116,7 +115,9 @@ def backward(
     """The pre-activation's gradient, then the hidden matrix and the biases' gradients if needed."""
     (row_count, width), depth = kept.shape, w2.shape[0]
     relu, fused = epilogue.activation == "relu", epilogue.may_fuse and fuses(grad_output, w2)
-    grad_pre = kept.new_empty(kept.shape) if fused else torch.mm(grad_output, w2)
+    grad_pre = kept.new_empty(kept.shape)
+    if not fused:
+        torch.mm(grad_output, w2, out=grad_pre)
     remade = kept.new_empty(kept.shape) if needs_hidden and not relu else None
     left, right = (grad_output, w2) if fused else (grad_pre, None)
     tiles, programs, operands, constants = _plan(left, right, width, epilogue.activation)

@@ -4,12 +4,22 @@ From sm_90 on, the copy engine (TMA) loads the factors and programs stay for sev
 cards would turn that source into scalar loads, so they load through pointers, a tile a program.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from fastattn.kernels.device import bind_context
 from fastattn.kernels.matrices import addresses, load_tile
+
+
+def linear_into(buffer: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """`linear` by cuBLAS, into a matrix of our own, which a kernel may then overwrite."""
+    if bias is None:
+        torch.mm(x, weight.t(), out=buffer)
+    else:
+        torch.addmm(bias, x, weight.t(), out=buffer)
 
 
 def suits_tma(matrix: Tensor) -> bool:
@@ -22,6 +32,7 @@ def descriptors(
     left: Tensor, right: Tensor, rows: int, columns: int, depth: int
 ) -> tuple[str, tuple[TensorDescriptor, TensorDescriptor]]:
     """`product`'s LOADS and its operands. A descriptor's last axis has to be the contiguous one."""
+    bind_context(left.device)
     first = TensorDescriptor.from_tensor(left, [rows, depth])
     if right.stride(1) == 1:
         return "tma", (first, TensorDescriptor.from_tensor(right, [depth, columns]))

@@ -1,5 +1,6 @@
 """The values and gradients of `feed_forward`, and the work that it does for them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -51,6 +52,25 @@ def large_tiles(monkeypatch):
 @pytest.mark.parametrize("dropout_p", [0.0, 0.3])
 def test_activations_and_dtypes(kernels, dtype, activation, dropout_p):
     check(operands((2, 9), 48, 80, 48, dtype), activation=activation, dropout_p=dropout_p)
+
+
+@pytest.mark.gpu
+def test_tma_as_a_new_threads_first_cuda_work(kernels, large_tiles):
+    inputs = operands((8,), 64, 64, 64, torch.float16)
+    expected = feed_forward(**inputs)
+    incoming = torch.randn_like(expected)
+
+    def backward(output):  # on the calling thread, which stands for a new one of autograd's
+        with torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad(output, inputs["x"], incoming, retain_graph=True)
+
+    def on_a_new_thread(function):
+        function()  # so that the thread finds the kernel loaded, and its memory in torch's cache
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function).result()
+
+    assert torch.equal(on_a_new_thread(partial(feed_forward, **inputs)), expected)
+    assert torch.equal(*on_a_new_thread(partial(backward, expected)), *backward(expected))
 
 
 @pytest.mark.portable

@@ -25,15 +25,13 @@ def _forward(
 ) -> tuple[Tensor, Tensor | None]:
     from fastattn.kernels import feed_forward
     from fastattn.kernels.matrices import as_matrix
+    from fastattn.kernels.product import linear_into
 
     epilogue = feed_forward.Epilogue(activation, dropout_p, seed, may_fuse)
     hidden, kept = feed_forward.forward(as_matrix(x), w1, b1, epilogue, for_backward)
     # Written in place of a reshaped result: autograd forbids in-place edits of a view made here.
     output = x.new_empty((*x.shape[:-1], w2.shape[0]))
-    if b2 is None:
-        torch.mm(hidden, w2.t(), out=as_matrix(output))
-    else:
-        torch.addmm(b2, hidden, w2.t(), out=as_matrix(output))
+    linear_into(as_matrix(output), hidden, w2, b2)
     return output, kept
 
 
