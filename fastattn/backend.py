@@ -1,7 +1,11 @@
 """Which path a call takes, the Triton kernels or the PyTorch reference, and why."""
 
+import logging
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.util import find_spec
 from typing import Literal, NamedTuple, get_args
 
@@ -13,6 +17,8 @@ Backend = Literal["auto", "triton", "reference"]
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 HAS_TRITON = find_spec("triton") is not None
 
+logger = logging.getLogger("fastattn")
+
 
 class Choice(NamedTuple):
     """One entry of `explain()`."""
@@ -22,9 +28,17 @@ class Choice(NamedTuple):
     reason: str
 
 
-# Process-wide, not thread-local: checkpointing recomputes on autograd's own thread.
-_backend: Backend = "auto"
-_logs: dict[int, list[Choice]] = {}
+class _Block:
+    """An open `use_backend`. It equals only itself, so that it can leave in any order."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+
+# The last block decides, for every thread: checkpointing recomputes on autograd's own thread.
+_blocks = [_Block("auto")]
+_logs: dict[int, tuple[int, list[Choice]]] = {}  # each with the thread that it listens to
+_probing = threading.Lock()
 
 
 @contextmanager
@@ -33,22 +47,26 @@ def use_backend(backend: Backend) -> Iterator[None]:
 
     "auto" takes the kernels on NVIDIA cards from Ampere on, and PyTorch elsewhere and where it is
     the faster. "triton" takes the kernels or raises with the reason. "reference" takes PyTorch.
+    Of several open blocks, the one that was opened last decides.
     """
-    global _backend
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be 'auto', 'triton' or 'reference', got {backend!r}")
-    previous, _backend = _backend, backend
+    block = _Block(backend)
+    _blocks.append(block)
     try:
         yield
     finally:
-        _backend = previous
+        _blocks.remove(block)
 
 
 @contextmanager
 def explain() -> Iterator[list[Choice]]:
-    """Yield a list that gains an `(op, backend, reason)` for each eager call in the block."""
+    """Yield a list that gains an `(op, backend, reason)` for each eager call in the block.
+
+    It lists this thread's calls, and those that a backward pass makes on autograd's own threads.
+    """
     log: list[Choice] = []
-    _logs[id(log)] = log
+    _logs[id(log)] = threading.get_ident(), log
     try:
         yield log
     finally:
@@ -60,11 +78,12 @@ def takes_kernels(op: str, tensor: Tensor, limit: str | None = None) -> bool:
 
     `limit` names what puts this call past the kernels' reach, if anything does.
     """
-    reason = _why_not(tensor, limit)
+    backend = _blocks[-1].backend
+    reason = _why_not(backend, tensor) or limit
     if reason is None:
-        note(op, "triton", "requested" if _backend == "triton" else "supported GPU")
+        note(op, "triton", "requested" if backend == "triton" else "supported GPU")
         return True
-    if _backend == "triton":
+    if backend == "triton":
         raise ValueError(f"{op} can't run on the triton backend: {reason}")
     note(op, "reference", reason)
     return False
@@ -72,23 +91,23 @@ def takes_kernels(op: str, tensor: Tensor, limit: str | None = None) -> bool:
 
 def may_hand_over(tensor: Tensor) -> bool:
     """Whether a call that would take the kernels may go to PyTorch where that is the faster."""
-    return _backend == "auto" and reaches_kernels(tensor)
+    return _blocks[-1].backend == "auto" and _why_not("auto", tensor) is None
 
 
 def reaches_kernels(tensor: Tensor) -> bool:
     """Whether calls on such a tensor take the kernels, their own limits aside. Logs nothing."""
-    return _why_not(tensor, None) is None
+    return _why_not(_blocks[-1].backend, tensor) is None
 
 
 def active_transform() -> str | None:
     """The tracer or transform that runs this call, if it can follow neither a kernel nor a branch
     on a tensor's values. `torch.compile` and `torch.export` aren't among them: they see operators.
     """
-    if torch.compiler.is_compiling():
-        return None
+    if torch._C._are_functorch_transforms_active():
+        return "torch.func"
     if torch.jit.is_tracing():
-        return "torch.jit.trace"
-    return "torch.func" if torch._C._are_functorch_transforms_active() else None
+        return "torch.onnx.export" if _exports_onnx() else "torch.jit.trace"
+    return "torch.onnx.export" if torch.compiler.is_exporting() and _exports_onnx() else None
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -107,21 +126,61 @@ def check_local(name: str, tensor: Tensor) -> None:
 
 def note(op: str, backend: str, reason: str) -> None:
     """Tell `explain()` of a choice. Compiled code tells nothing: it would recompile each time."""
-    if not torch.compiler.is_compiling():
-        for log in tuple(_logs.values()):
-            log.append(Choice(op, backend, reason))
+    if not torch.compiler.is_dynamo_compiling() and _logs:
+        for thread, log in _logs.copy().values():
+            if thread == threading.get_ident() or _is_autograds_thread():
+                log.append(Choice(op, backend, reason))
 
 
-def _why_not(tensor: Tensor, limit: str | None) -> str | None:
-    if _backend == "reference":
+def _is_autograds_thread() -> bool:
+    """It runs a backward pass, and Python didn't start it."""
+    return torch._C._current_graph_task_id() != -1 and isinstance(
+        threading.current_thread(), threading._DummyThread
+    )
+
+
+def _why_not(backend: Backend, tensor: Tensor) -> str | None:
+    if backend == "reference":
         return "requested"
     if not HAS_TRITON:
         return "Triton is not installed"
     if tensor.dtype not in KERNEL_DTYPES:
         return f"the kernels take float16, bfloat16 and float32, not {tensor.dtype}"
-    if _backend == "auto":
-        if not tensor.is_cuda or torch.version.hip:
-            return f"the tensors are on {tensor.device}, not on an NVIDIA GPU"
-        if torch.cuda.get_device_properties(tensor.device).major < 8:
-            return "the GPU is older than Ampere"
-    return limit
+    if backend == "auto" and (reason := _why_not_on(tensor.device)):
+        return reason
+    if transform := active_transform():
+        return f"{transform} can't follow a Triton kernel, only the reference"
+    return None
+
+
+def _why_not_on(device: torch.device) -> str | None:
+    return _device_obstacle(device)
+
+
+@cache
+def _device_obstacle(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return f"the tensors are on {device}, not on an NVIDIA GPU"
+    if torch.cuda.get_device_properties(device).major < 8:
+        return "the GPU is older than Ampere"
+    with _probing:  # so that several threads' first calls give one warning
+        return _build_obstacle()
+
+
+@cache
+def _build_obstacle() -> str | None:
+    from fastattn.kernels.toolchain import why_unable_to_build
+
+    if reason := why_unable_to_build():
+        logger.warning("fastattn is running on PyTorch's operators, not its kernels. %s", reason)
+    return reason
+
+
+def _exports_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+# What `torch.compiler.assume_constant_result` does, without importing the compiler. Dynamo then
+# calls these. It would otherwise trace past the cache, and take `is_in_onnx_export` for False.
+_why_not_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_exports_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]

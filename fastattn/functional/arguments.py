@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -75,11 +75,15 @@ def check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...], meanin
 
 def check_number(name: str, value: float) -> None:
     if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
+        if _is_traced_number(value):
+            return
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
 
 
 def check_int(name: str, value: int) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        if _is_traced_number(value) and not value.is_floating_point():
+            return
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     if not torch.compiler.is_compiling() and type(value) is int and value.bit_length() > 63:
         raise ValueError(f"{name} must fit in 64 bits, got {value}")
@@ -88,7 +92,14 @@ def check_int(name: str, value: int) -> None:
 def check_flag(name: str, value: object) -> None:
     """A string such as "False" would count as true."""
     if value is not None and not isinstance(value, (int, torch.SymBool, np.bool_)):
+        if _is_traced_number(value):
+            return
         raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+
+
+def _is_traced_number(value: object) -> TypeGuard[Tensor]:
+    """Under `torch.jit.trace`, a size is a tensor with no axes, as is all that is made from it."""
+    return torch.jit.is_tracing() and isinstance(value, Tensor) and value.dim() == 0
 
 
 def check_choice(name: str, given: object, choices: tuple[object, ...]) -> None:

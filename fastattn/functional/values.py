@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastattn.backend import active_transform
+
 
 def host_values(tensor: Tensor) -> np.ndarray | None:
     """The values, where reading them is free or asked for, and nothing is tracing the call."""
@@ -15,9 +17,8 @@ def host_values(tensor: Tensor) -> np.ndarray | None:
     if (
         type(tensor) is not Tensor
         or tensor.is_meta
-        or torch.jit.is_tracing()
+        or active_transform()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
         or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     ):
         return None
@@ -26,6 +27,10 @@ def host_values(tensor: Tensor) -> np.ndarray | None:
 
 def require(holds: Tensor, message: str) -> None:
     """All of `holds` is True. Where the host can't look, that is an assertion on the device."""
+    if transform := active_transform():
+        if transform != "torch.func" or torch.compiler.is_compiling():
+            return  # a trace has no place for an assertion
+        holds = torch.func.debug_unwrap(holds)  # all of vmap's batch: it can't map an assertion
     if (values := host_values(holds)) is None:
         torch._assert_async(holds.all() if holds.dim() else holds, message)
     elif not values.all():
