@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastattn.testing.accuracy import tf32
+from fastattn.testing.count_work import CPU_KERNEL
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -52,6 +53,9 @@ class _ProductsInTF32(TorchDispatchMode):
     """Rounds both factors to the nearest TF32, as cuBLAS does."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "fastattn":  # some of its matmuls are torch's
+            with self:
+                return function.redispatch(CPU_KERNEL, *args, **(kwargs or {}))
         if function.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm"):
             if args[-1].dtype == torch.float32:
                 bits = [factor.view(torch.int32) for factor in args[-2:]]

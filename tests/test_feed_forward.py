@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fastattn
@@ -220,6 +221,30 @@ def test_the_work_of_a_training_pass(kernels, activation):
     assert cost.launches.total() == 8
     assert cost.saved_bytes == x.nbytes + 16 * 128 * 2 + 8  # x, one hidden tensor and the seed
     assert cost.host_reads == 0
+
+
+class Matmuls(TorchDispatchMode):
+    """Keeps each result that torch allocates for a matmul inside our operators, with a copy."""
+
+    def __init__(self):
+        super().__init__()
+        self.results, self.copies = [], []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fastattn":
+            with self:
+                return op.redispatch(count_work.CPU_KERNEL, *args)
+        result = op(*args, **kwargs or {})
+        if op.name() in ("aten::mm", "aten::addmm", "aten::linear"):
+            self.results.append(result)
+            self.copies.append(result.clone())
+        return result
+
+
+def test_the_epilogue_overwrites_no_result_of_torchs(kernels):
+    with Matmuls() as mode:
+        feed_forward(**operands(width=18, out=18)).sum().backward()
+    assert mode.results and all(map(torch.equal, mode.results, mode.copies))
 
 
 @pytest.mark.parametrize("activation", BOTH_KINDS)

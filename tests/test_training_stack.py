@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastattn
 from tests.helpers import DEVICE, randn
@@ -156,8 +157,9 @@ def step(model, run=None):
 
 
 @cache
-def eager(name):
-    return step(subject(name))
+def eager(name, backend="triton"):
+    with fastattn.use_backend(backend):
+        return step(subject(name))
 
 
 assert_identical = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -217,8 +219,7 @@ class OperatorCalls(TorchDispatchMode):
 # Each forward operator has its opcheck beside its own tests.
 @pytest.mark.parametrize("name", [*FUNCTIONS, "LuongAttention"])
 def test_opcheck_of_the_backward_operator(kernels, name):
-    model = exported(name)  # eager calls don't go through the operators
-    loss = loss_of(model(*batch()))
+    loss = loss_of(subject(name)(*batch()))
     with OperatorCalls() as mode:
         loss.backward()
     ((operator, arguments),) = mode.calls.items()
@@ -262,6 +263,91 @@ def test_an_overflow_reaches_the_grad_scaler(kernels, name):
 def test_checkpointing(kernels, name, reentrant):
     model = subject(name)
     assert_identical(step(model, partial(checkpoint, model, use_reentrant=reentrant)), eager(name))
+
+
+def selectively(model, policy, **options):
+    contexts = partial(create_selective_checkpoint_contexts, policy, **options)
+    return partial(checkpoint, model, use_reentrant=False, context_fn=contexts)
+
+
+@every_subject
+def test_tools_that_watch_operators(backend, name):
+    expected, seen = eager(name, backend), set()
+
+    def save_everything(context, operator, *_, **__):
+        seen.add(operator.namespace)
+        return True
+
+    # On the CPU, torch's own dropout fills its mask in place, which a policy has to allow.
+    in_place = backend == "reference" and DEVICE.type == "cpu"
+    model = subject(name)
+    run = selectively(model, save_everything, allow_cache_entry_mutation=in_place)
+    assert_identical(step(model, run), expected)
+    assert ("fastattn" in seen) == (backend == "triton")
+
+    model = subject(name)
+    with FlopCounterMode(display=False) as counter:
+        counted = step(model)
+    if name not in DROP_INS:  # the counter's hooks make those call their dropouts: other masks
+        torch.testing.assert_close(counted, expected)
+    assert (counter.get_total_flops() > 0) == (name != "add_layer_norm")
+    ours = {str(op) for op in counter.flop_counts["Global"] if "fastattn" in str(op)}
+    forward = {op for op in ours if not op.endswith("_backward")}
+    assert ours == forward | {f"{op}_backward" for op in forward}
+    assert bool(ours) == (backend == "triton")
+
+
+# 10 tokens of width 16, and 50 scores, or 30 in windows. A matmul takes 2 FLOPs for each product.
+FLOPS = {
+    "attention": (2 * 2 * 50 * WIDTH, 5 * 2 * 50 * WIDTH),
+    "varlen_attention": (2 * 2 * 50 * WIDTH, 5 * 2 * 50 * WIDTH),
+    "additive_attention": (2 * 2 * 50 * WIDTH, 4 * 2 * 50 * WIDTH),
+    "LuongAttention": (2 * 2 * 30 * WIDTH, 4 * 2 * 30 * WIDTH),
+    "feed_forward": (2 * 2 * 10 * WIDTH * HIDDEN, 4 * 2 * 10 * WIDTH * HIDDEN),
+    "linear_cross_entropy": (3 * 2 * 10 * WIDTH * 11, 0),
+}
+
+
+@pytest.mark.parametrize("name", FLOPS)
+def test_flops_reach_a_counter_that_was_made_before_our_first_call(name):
+    model, (x, padding) = subject(name).to("meta"), (t.to("meta") for t in batch())
+    counter = FlopCounterMode(display=False)
+    counter.flop_registry = {
+        op: formula for op, formula in counter.flop_registry.items() if "fastattn" not in str(op)
+    }
+    with fastattn.use_backend("triton"), counter:
+        output = model(x.detach().requires_grad_(), padding)[0]
+        output.backward(torch.empty_like(output))
+    counts = counter.get_flop_counts()["Global"]
+    assert tuple(n for op, n in counts.items() if "fastattn" in str(op)) == FLOPS[name]
+
+
+def test_a_policy_that_saves_torchs_matmuls(kernels):
+    """At this width cuBLAS multiplies, and the epilogue runs on its result."""
+    layer = fastattn.convert(nn.TransformerEncoderLayer(18, 1, 20, 0.1, device=DEVICE))
+    x, incoming = randn(3, 1, 18), randn(3, 1, 18)
+
+    def gradients(run):
+        torch.manual_seed(0)
+        return torch.autograd.grad(run(x), [x, *layer.parameters()], incoming)
+
+    matmuls = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    assert_identical(gradients(selectively(layer, matmuls)), gradients(layer))
+
+
+@pytest.mark.parametrize("name", [*FUNCTIONS, "MultiheadAttention", "TransformerDecoderLayer"])
+def test_a_mask_made_in_inference_mode_and_edited_before_backward(kernels, name):
+    model = subject(name)
+
+    def run(x, padding):
+        with torch.inference_mode():
+            padding = padding.clone()
+        outputs = model(x, padding)
+        with torch.inference_mode():
+            padding.logical_not_()
+        return outputs
+
+    assert_identical(step(model, run), eager(name))
 
 
 @every_subject

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fastattn.ops.local_attention import output_buffers
-from fastattn.ops.registration import MaybeTensor, gradient_buffers, register
+from fastattn.ops.local_attention import backward_flops, forward_flops, output_buffers
+from fastattn.ops.registration import MaybeTensor, gradient_buffers, register, snapshot
 
 
 def _forward(
@@ -28,6 +28,13 @@ def _forward(
 
 def _forward_fake(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple:
     return output_buffers(query, value, span=key.shape[1], need_weights=rest[-1])
+
+
+def _save(outputs: tuple, query: Tensor, *rest: Any) -> tuple:
+    *differentiable, padding, _ = rest
+    # A single query's backward finds the padding in the scores, so a decoder's step copies nothing.
+    is_step = type(queries := query.shape[1]) is int and queries == 1
+    return *outputs[2:], query, *differentiable, None if is_step else snapshot(padding)
 
 
 def _backward(
@@ -56,6 +63,8 @@ additive_attention = register(
     forward_fake=_forward_fake,
     backward=_backward,
     backward_fake=lambda *arguments: gradient_buffers(arguments[4:8], needs=arguments[-1]),
-    save=lambda outputs, *inputs: (*outputs[2:], *inputs[:-1]),
+    save=_save,
+    forward_flops=lambda query, key, value, *_: forward_flops(query, value, span=key.shape[1]),
+    backward_flops=backward_flops,
     differentiable_outputs=2,
 )

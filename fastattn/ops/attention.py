@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn.ops.registration import MaybeTensor, gradient_buffers, register
+from fastattn.ops.registration import MaybeTensor, gradient_buffers, register, snapshot
 
 
 def unstack(query: Any, key: Any, value: Any) -> tuple[Any, Any, Any]:
@@ -77,6 +77,43 @@ def _outputs(
     return output, weights, query.new_empty(batch, heads, queries, 2, dtype=torch.float32)
 
 
+def _save(
+    outputs: tuple[Tensor, MaybeTensor, Tensor],
+    query: Tensor,
+    key: MaybeTensor,
+    value: MaybeTensor,
+    bias: MaybeTensor,
+    padding: MaybeTensor,
+    sinks: MaybeTensor,
+    attend_mask: MaybeTensor,
+    cache_lengths: MaybeTensor,
+    query_offsets: MaybeTensor,
+    key_offsets: MaybeTensor,
+    *options: Any,
+) -> tuple:
+    output, weights, statistics = outputs
+    if bias is not None and not _is_kept_by_torch(bias, query, padding is None and weights is None):
+        bias = snapshot(bias)
+    # Torch's packed attention keeps its offsets too.
+    offsets = (
+        snapshot(t) if t is not None and t.is_inference() else t
+        for t in (query_offsets, key_offsets)
+    )
+    return (
+        output, statistics, query, key, value, bias, snapshot(padding), sinks,
+        snapshot(attend_mask), snapshot(cache_lengths), *offsets, *options[:-1],
+    )  # fmt: skip
+
+
+def _is_kept_by_torch(bias: Tensor, query: Tensor, alone: bool) -> bool:
+    """A bias can be as large as the scores, so it is copied only where torch makes a new one: to
+    cast it, to align its rows, to add the padding, or to add it to scores that it returns."""
+    if bias.is_inference():
+        return False
+    misaligned = bias.dim() > 0 and type(keys := bias.shape[-1]) is int and keys % 8 != 0
+    return bias.requires_grad or (alone and bias.dtype == query.dtype and not misaligned)
+
+
 def _backward(
     grad_output: MaybeTensor,
     grad_weights: MaybeTensor,
@@ -133,12 +170,37 @@ def _gradients(inputs: tuple, needs: list[bool]) -> Any:
     return *strided, *gradient_buffers(inputs[3:], needs[3:])
 
 
+def _forward_flops(*inputs: Any) -> int:
+    query, _, value = unstack(*inputs[:3])
+    return 2 * _scores(*inputs) * (query.shape[3] + value.shape[3])
+
+
+def _backward_flops(*arguments: Any) -> int:
+    """Five matmuls, as torch counts its own: the scores again, and four gradients."""
+    query, _, value = unstack(*arguments[4:7])
+    return 2 * _scores(*arguments[4:]) * (3 * query.shape[3] + 2 * value.shape[3])
+
+
+def _scores(*inputs: Any) -> int:
+    """How many there are. Packed lengths take a host sync, and a tracer gets their bound."""
+    query, key, _ = unstack(*inputs[:3])
+    query_offsets, key_offsets, _, max_queries, max_keys = inputs[8:13]
+    batch, heads, queries, _ = query.shape
+    if query_offsets is None:
+        return batch * heads * queries * key.shape[2]
+    if type(query_offsets) is not Tensor or query_offsets.is_meta:
+        return (query_offsets.shape[0] - 1) * heads * max_queries * max_keys
+    return heads * int((query_offsets.diff().long() * key_offsets.diff()).sum())
+
+
 attention = register(
     "attention",
     forward=_forward,
     forward_fake=_forward_fake,
     backward=_backward,
     backward_fake=_backward_fake,
-    save=lambda outputs, *inputs: (outputs[0], outputs[2], *inputs[:-1]),
+    save=_save,
+    forward_flops=_forward_flops,
+    backward_flops=_backward_flops,
     differentiable_outputs=2,
 )

@@ -65,10 +65,11 @@ def _backward(
 
     if reduction == "mean":
         grad_loss = grad_loss / (target != ignore_index).sum().clamp(min=1)
-    early = list(zip((early_x, early_weight, early_bias), needs, strict=True))
+    early = early_x, early_weight, early_bias
     grads: Any
-    if all(grad is not None for grad, need in early if need):
-        grads = (_scaled(grad, grad_loss, x.dtype) if need else None for grad, need in early)
+    if _suffice(early, needs):
+        pairs = zip(early, needs, strict=True)
+        grads = (_scaled(grad, grad_loss, x.dtype) if need else None for grad, need in pairs)
     else:
         _, grads = losses_and_gradients(
             x, weight, bias, target.contiguous(), smoothing, ignore_index, needs,
@@ -78,9 +79,23 @@ def _backward(
     return grad_x, grad_weight, grad_bias
 
 
+def _suffice(early: tuple, needs: list[bool]) -> bool:
+    return all(grad is not None for grad, need in zip(early, needs, strict=True) if need)
+
+
 def _scaled(grad: Any, scale: Tensor, dtype: torch.dtype) -> Tensor:
     # A scale with no axes would be rounded to a half-precision gradient's dtype, and bias it.
     return torch.mul(grad, scale.view(1), out=torch.empty_like(grad, dtype=dtype))
+
+
+def _flops(x: Tensor, weight: Tensor, needs: list[bool]) -> int:
+    """Of the logits, and of the gradients that are made from them."""
+    return 2 * x.shape[0] * weight.numel() * (1 + needs[0] + needs[1])
+
+
+def _backward_flops(grad_loss: Tensor, *rest: Any) -> int:
+    early, (x, weight), needs = rest[:3], rest[3:5], rest[-1]
+    return 0 if _suffice(early, needs) else _flops(x, weight, needs)
 
 
 linear_cross_entropy = register(
@@ -90,4 +105,6 @@ linear_cross_entropy = register(
     backward=_backward,
     backward_fake=lambda *arguments: gradient_buffers(arguments[4:7], needs=arguments[-1]),
     save=lambda outputs, *inputs: (*outputs[1:], *inputs[:-1]),
+    forward_flops=lambda x, weight, *rest: _flops(x, weight, needs=rest[-1]),
+    backward_flops=_backward_flops,
 )

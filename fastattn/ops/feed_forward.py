@@ -5,6 +5,9 @@ both the activation's mask and dropout's. For the others it is the pre-activatio
 hidden tensor is made again.
 """
 
+from math import prod
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -47,10 +50,7 @@ def _forward_fake(
     may_fuse: bool,
     for_backward: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    rows = 1
-    for size in x.shape[:-1]:
-        rows *= size
-    kept = x.new_empty((rows, w1.shape[0])) if for_backward else None
+    kept = x.new_empty((prod(x.shape[:-1]), w1.shape[0])) if for_backward else None
     return x.new_empty((*x.shape[:-1], w2.shape[0])), kept
 
 
@@ -136,6 +136,16 @@ def _backward_fake(
     )
 
 
+def _forward_flops(x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, *_: Any) -> int:
+    return 2 * prod(x.shape[:-1]) * (w1.numel() + w2.numel())
+
+
+def _backward_flops(grad: Tensor, x: Tensor | None, w1: Tensor, w2: Tensor, *rest: Any) -> int:
+    needs_x, needs_w1, needs_b1, needs_w2, _ = rest[-1]
+    through_w1, through_w2 = needs_x + needs_w1, (needs_x or needs_w1 or needs_b1) + needs_w2
+    return 2 * prod(grad.shape[:-1]) * (through_w1 * w1.numel() + through_w2 * w2.numel())
+
+
 feed_forward = register(
     "feed_forward",
     forward=_forward,
@@ -143,4 +153,6 @@ feed_forward = register(
     backward=_backward,
     backward_fake=_backward_fake,
     save=_save,
+    forward_flops=_forward_flops,
+    backward_flops=_backward_flops,
 )

@@ -118,5 +118,7 @@ add_layer_norm = register(
     backward=_backward,
     backward_fake=_allocate_gradients,
     save=_save,
+    forward_flops=lambda *_: 0,
+    backward_flops=lambda *_: 0,
     differentiable_outputs=2,
 )

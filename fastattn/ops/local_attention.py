@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn.ops.registration import MaybeTensor, gradient_buffers, register
+from fastattn.ops.registration import MaybeTensor, gradient_buffers, register, snapshot
 
 
 def output_buffers(
@@ -19,6 +19,17 @@ def output_buffers(
         query.new_empty(*rows, span, dtype=torch.float32),
         query.new_empty(*rows, 2, dtype=torch.float32),
     )
+
+
+def forward_flops(query: Tensor, value: Tensor, span: int) -> int:
+    """Each query takes a dot product for each of `span` scores, and sums as many values."""
+    batch, queries, dim = query.shape
+    return 2 * batch * queries * span * (dim + value.shape[2])
+
+
+def backward_flops(grad_output: MaybeTensor, grad_weights: MaybeTensor, *saved: Any) -> int:
+    scores, _, query, _, value = saved[:5]
+    return 2 * forward_flops(query, value, span=scores.shape[2])
 
 
 def _forward(
@@ -45,8 +56,16 @@ def _forward(
 
 def _forward_fake(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
     half_window, need_weights = rest[-2:]
-    span = torch.sym_min(2 * half_window + 1, key.shape[1])
-    return output_buffers(query, value, span, need_weights)
+    return output_buffers(query, value, _span(key, half_window), need_weights)
+
+
+def _span(key: Tensor, half_window: int) -> int:
+    return torch.sym_min(2 * half_window + 1, key.shape[1])
+
+
+def _save(outputs: tuple, *inputs: Any) -> tuple:
+    *tensors, steps, step, half_window, _ = inputs  # the lengths are `prepare`'s, not the caller's
+    return *outputs[2:], *tensors, snapshot(steps), step, half_window
 
 
 def _backward(
@@ -79,6 +98,8 @@ local_attention = register(
     forward_fake=_forward_fake,
     backward=_backward,
     backward_fake=lambda *arguments: gradient_buffers(arguments[4:9], needs=arguments[-1]),
-    save=lambda outputs, *inputs: (*outputs[2:], *inputs[:-1]),
+    save=_save,
+    forward_flops=lambda q, k, v, *rest: forward_flops(q, v, _span(k, half_window=rest[-2])),
+    backward_flops=backward_flops,
     differentiable_outputs=2,
 )

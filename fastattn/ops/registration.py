@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fastattn.ops import flops
+
 MaybeTensor = Tensor | None
 
 _SCHEMA_TYPES: dict[Any, str] = {
@@ -33,6 +35,8 @@ def register(
     backward: Callable[..., tuple],
     backward_fake: Callable[..., tuple],
     save: Callable[..., tuple],
+    forward_flops: Callable[..., int],
+    backward_flops: Callable[..., int],
     differentiable_outputs: int = 1,
 ) -> Callable[..., tuple]:
     """Define `fastattn::<name>` and `fastattn::<name>_backward`, and return the function to call.
@@ -45,9 +49,12 @@ def register(
 
     `needs[i]` says whether input `i` wants its gradient; the others are returned as None. The
     gradient of an output that nobody used arrives as None. No result may alias an argument.
+
+    `save` passes a caller's mask or lengths through `snapshot`. The fakes and the FLOP formulas
+    take the arguments of `forward` and of `backward`.
     """
-    forward_op = _define(name, forward, forward_fake)
-    backward_op = _define(f"{name}_backward", backward, backward_fake)
+    forward_op = _define(name, forward, forward_fake, forward_flops)
+    backward_op = _define(f"{name}_backward", backward, backward_fake, backward_flops)
     differentiable_inputs = len(backward_op._schema.returns)
     saved_hints = list(get_type_hints(backward).values())[differentiable_outputs:-2]
     tensor_places = [i for i, hint in enumerate(saved_hints) if hint in (Tensor, Tensor | None)]
@@ -84,11 +91,12 @@ def register(
 
     def eager_forward(ctx: Any, *inputs: Any) -> tuple:
         outputs = forward(*inputs)
-        setup_context(ctx, inputs, outputs)
+        if any(ctx.needs_input_grad):
+            setup_context(ctx, inputs, outputs)
         return outputs
 
     def eager_backward(ctx: Any, *incoming: Tensor | None) -> tuple:
-        run = backward if _UNWRAPPED.issuperset(map(type, incoming)) else backward_op
+        run = backward_op if _needs_dispatcher(incoming) else backward
         return differentiate(run, ctx, *incoming)
 
     # Eager calls skip the dispatcher, which costs about as much as a launch.
@@ -100,7 +108,7 @@ def register(
             return forward_op(*inputs)
         if forward_ad._current_level >= 0:
             _refuse_tangents(name, inputs)
-        if not _UNWRAPPED.issuperset(map(type, inputs)):
+        if _needs_dispatcher(inputs):
             return forward_op(*inputs)
         return eager.apply(*inputs) if torch.is_grad_enabled() else forward(*inputs)
 
@@ -111,6 +119,28 @@ def gradient_buffers(inputs: tuple, needs: list[bool]) -> Any:
     """A contiguous buffer for each input that needs its gradient, and None for the others."""
     pairs = zip(inputs, needs, strict=True)
     return tuple(tensor.new_empty(tensor.shape) if needed else None for tensor, needed in pairs)
+
+
+def snapshot(tensor: MaybeTensor) -> MaybeTensor:
+    """A copy for backward, as the caller may edit the original, or have made it in inference mode.
+
+    An axis that was expanded stays so, and costs nothing.
+    """
+    if tensor is None:
+        return None
+    expanded = [type(step) is int and step == 0 for step in tensor.stride()]
+    if not any(expanded):
+        return tensor.clone()
+    stored = tensor[tuple(slice(1 if repeats else None) for repeats in expanded)]
+    return stored.clone().expand(tensor.shape)
+
+
+def _needs_dispatcher(arguments: tuple) -> bool:
+    """A dispatch mode has to see the operator. Of a kernel it would see only the empty buffers."""
+    if torch._C._len_torch_dispatch_stack():
+        flops.publish()
+        return True
+    return not _UNWRAPPED.issuperset(map(type, arguments))
 
 
 def _refuse_tangents(name: str, inputs: tuple) -> None:
@@ -142,7 +172,13 @@ class _Final(torch.autograd.Function):
         )
 
 
-def _define(name: str, function: Callable[..., tuple], fake: Callable[..., tuple]) -> Any:
+def _define(
+    name: str, function: Callable[..., tuple], fake: Callable[..., tuple], count: Callable[..., int]
+) -> Any:
+    def trace(*arguments: Any) -> tuple:
+        flops.publish()  # a traced program calls the operator, and not `call`
+        return fake(*arguments)
+
     hints = get_type_hints(function)
     results = ", ".join(_SCHEMA_TYPES[hint] for hint in hints.pop("return").__args__)
     arguments = ", ".join(f"{_SCHEMA_TYPES[hint]} {argument}" for argument, hint in hints.items())
@@ -150,5 +186,7 @@ def _define(name: str, function: Callable[..., tuple], fake: Callable[..., tuple
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
     torch.library.define(qualified, f"({arguments}) -> ({results})", tags=tags)
     torch.library.impl(qualified, "default", function)
-    torch.library.register_fake(qualified, fake)
-    return getattr(torch.ops.fastattn, name).default
+    torch.library.register_fake(qualified, trace)
+    operator = getattr(torch.ops.fastattn, name).default
+    flops.define(operator, count)
+    return operator

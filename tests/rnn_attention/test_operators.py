@@ -99,6 +99,18 @@ def test_backward_twice_changes_nothing(kernels, kind):
     assert all(map(torch.equal, (*first, *tensors), (*second, *before)))
 
 
+def test_padding_and_steps_may_be_edited_before_backward(kernels, kind):
+    fused, _, arguments = case(kind)
+    if kind == "local":
+        del arguments["centres"]
+        arguments["step"] = torch.tensor([2], device=DEVICE)
+    output, _ = fused(**arguments)
+    gradients = partial(torch.autograd.grad, output, leaves(arguments), output, retain_graph=True)
+    expected = gradients()
+    arguments["step" if kind == "local" else "key_padding_mask"].zero_()
+    assert all(map(torch.equal, gradients(), expected))
+
+
 def test_double_backward_is_refused(kernels, kind):
     fused, _, arguments = case(kind, batch=1)
     (gradient,) = torch.autograd.grad(

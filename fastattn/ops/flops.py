@@ -1,0 +1,30 @@
+"""Tells torch's FLOP counter of our operators' formulas, once a program has imported it.
+
+That module imports Triton, so `import fastattn` can't. As torch's own formulas do, ours count
+matmuls alone, and give no discount for a mask.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+_formulas: dict[Any, Callable[..., int]] = {}
+
+
+def define(operator: Any, formula: Callable[..., int]) -> None:
+    """`formula` takes the operator's arguments."""
+    _formulas[operator.overloadpacket] = lambda *arguments, out_val=None: formula(*arguments)
+    publish()
+
+
+def publish() -> None:
+    if (module := sys.modules.get("torch.utils.flop_counter")) is None:
+        return
+    # A counter copies the registry as it is made, so one that is running needs them too.
+    modes = _get_current_dispatch_mode_stack()
+    running = [mode.counter for mode in modes if isinstance(mode, module._FlopCounterMode)]
+    for owner in (module, *running):
+        for operator, formula in _formulas.items():
+            owner.flop_registry.setdefault(operator, formula)
