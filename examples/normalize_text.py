@@ -23,8 +23,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import fastattn
+from fastattn.cli.text_files import read_lines
 from fastattn.models import Seq2SeqRNN, Seq2SeqRNNConfig, WarmupLR
-from fastattn.text_files import read_lines
 
 Example = tuple[str, str]  # written, spoken
 

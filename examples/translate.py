@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 import fastattn
-from fastattn.text_files import read_lines
+from fastattn.cli.text_files import read_lines
 
 try:
     from sacrebleu import BLEU

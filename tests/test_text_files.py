@@ -9,10 +9,11 @@ import zipfile
 
 import pytest
 
-from fastattn.text_files import read_lines
+from fastattn.cli.text_files import read_lines
 
 LINES = ["Ein Mädchen läuft.", "", "Zwei Hunde 🐕 spielen.", "", "Schluß"]
 TEXT = "\n".join(LINES) + "\n"
+ENCODINGS = "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"
 
 
 @pytest.fixture
@@ -24,11 +25,37 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("encoding", ENCODINGS)
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_encodings(read, encoding, mark, pack):
     assert read(pack((mark + TEXT).encode(encoding))) == LINES
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_short_files(read, encoding, mark):
+    for text in (
+        "Hi",
+        "Hi.\n",
+        "Ja.",
+        "...\n!!!\n",
+        "éèàù ÀÉÈ\n",
+        "Привет мир",
+        "你好。\n",
+        "$5 ~ %",
+    ):
+        assert read((mark + text).encode(encoding)) == text.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Schluß", "cp1252"), ("Привет мир\n\n", "cp1251"), ("日本語 の 文 です\n", "shift_jis")],
+)
+def test_other_encodings_are_not_taken_for_utf_16(read, text, encoding):
+    assert text.encode(encoding).decode("utf-16-be")
+    with pytest.raises(ValueError, match=r"val\.de, line 1: .*save it as UTF-8"):
+        read(text.encode(encoding))
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])
@@ -54,6 +81,7 @@ def test_only_line_endings_end_a_line(read, inside):
         ("a\rb\rc\n", ["a", "b", "c"]),
         ("\ufeffa\n\ufeffb\n", ["a", "b"]),
         ("a\r\n\x1a", ["a"]),
+        ("charset=utf-16be", ["charset=utf-16be"]),
         ("Ma\u0308dchen", ["Mädchen"]),
     ],
 )
@@ -73,10 +101,8 @@ def archived(kind):
 
 
 BAD_FILES = {
-    r", line 3: byte 0xe4 is not valid UTF-8 .*Windows-1252": "a\r\n\r\nMädchen".encode("cp1252"),
-    r", line 2: byte 0x62 is not valid UTF-16-LE \(truncated": "\ufeffa\nb".encode("utf-16-le")[
-        :-1
-    ],
+    r", line 3: byte 0xe4 is not valid UTF-8, .*Windows-1252": "a\r\n\r\nMädchen".encode("cp1252"),
+    r", .*isn't UTF-16 or UTF-32. It is damaged": "a\nb".encode("utf-16")[:-1],
     ", line 2: a NUL byte": b"some words\nand then \0 more",
     ": the gzip data is damaged or cut short": gzip.compress(TEXT.encode())[:-9],
     r" is an archive \(bzip2": bz2.compress(TEXT.encode()),

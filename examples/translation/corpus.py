@@ -9,7 +9,7 @@ import torch
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from torch import Tensor
 
-from fastattn.text_files import read_lines
+from fastattn.cli.text_files import read_lines
 
 PAD, BOS, EOS, UNKNOWN = range(4)  # the first three are the models' defaults
 

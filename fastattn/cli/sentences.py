@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastattn.cli.terminal import UsageError
-from fastattn.text_files import read_lines
+from fastattn.cli.text_files import read_lines
 
 PADDING, START, END = range(3)
 BUILT_IN = (

@@ -1,21 +1,14 @@
 """Users' text files, one sentence a line, however an editor or an archive has saved them."""
 
-import codecs
 import gzip
+import math
 import re
 import unicodedata
 import zlib
 from os import PathLike
 from pathlib import Path
 
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _ARCHIVES = {
     "zip": rb"PK\x03\x04",
     "bzip2": rb"BZh\d1AY&SY",
@@ -33,17 +26,7 @@ def read_lines(path: str | PathLike[str]) -> list[str]:
     become one space, or none at a line's ends. Raises OSError if the file can't be opened, and
     ValueError, naming the file, if it isn't such text.
     """
-    data = _unpacked(Path(path).read_bytes(), path)
-    encoding = _encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = len(_split(data[: error.start].decode(encoding)))
-        raise ValueError(
-            f"{path}, line {line}: byte 0x{data[error.start]:02x} is not valid {encoding.upper()} "
-            f"({error.reason}). The file is damaged or in another encoding, such as Windows-1252: "
-            "save it as UTF-8"
-        ) from None
+    text = _decoded(_unpacked(Path(path).read_bytes(), path), path)
     if "\0" in text:
         line = len(_split(text[: text.index("\0")]))
         raise ValueError(f"{path}, line {line}: a NUL byte. This isn't text: save it as UTF-8")
@@ -65,21 +48,23 @@ def _unpacked(data: bytes, path: str | PathLike[str]) -> bytes:
     return data
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # With no mark, spaces and line ends give a wide encoding away: their high bytes are zero.
-    zeros = [data[offset:65536:4].count(0) for offset in range(4)]
-    units = len(data[:65536]) // 4
-    if units and zeros[3] == units > zeros[0]:
-        return "utf-32-le" if 2 * zeros[2] > units else "utf-16-le"
-    if units and zeros[0] == units > zeros[3] and 2 * zeros[1] > units:
-        return "utf-32-be"
-    even, odd = zeros[0] + zeros[2], zeros[1] + zeros[3]
-    if max(even, odd) > max(4 * min(even, odd), units // 8, 1):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+def _decoded(data: bytes, path: str | PathLike[str]) -> str:
+    from charset_normalizer import from_bytes
+
+    # With its default threshold, it would refuse text that is short or rich in punctuation.
+    matches = from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    for match in matches:
+        # Almost any bytes are valid UTF-16, so without a mark it needs some ASCII, if only "\n".
+        if match.bom or "16" not in match.encoding or re.search("[\n\r -~]", str(match)):
+            return str(match)
+    good = re.split("[\udc80-\udcff]", data.decode(errors="surrogateescape"), maxsplit=1)[0]
+    raise ValueError(
+        f"{path}, line {len(_split(good))}: byte 0x{data[len(good.encode())]:02x} is not valid "
+        "UTF-8, and the file isn't UTF-16 or UTF-32. It is damaged or in another encoding, such as "
+        "Windows-1252: save it as UTF-8"
+    )
 
 
 def _split(text: str) -> list[str]:
