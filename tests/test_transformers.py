@@ -1,6 +1,8 @@
 """`attn_implementation="fastattn"` beside eager attention, on tiny random models."""
 
 import copy
+import importlib
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +18,8 @@ from tests.helpers import DEVICE, randn
 
 transformers = pytest.importorskip("transformers")
 integration.register()
+# The cache's keyword is `past_key_values` in transformers 5.17, and `cache` in 5.27.
+CACHE = list(inspect.signature(transformers.masking_utils.create_causal_mask).parameters)[3]
 
 SIZES = {
     "vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1,
@@ -54,6 +58,9 @@ MODELS = {
     ),
     "opt": ("CausalLM", SIZES | {"ffn_dim": 16, "dropout": 0.0, "init_std": 0.3}),
     "bloom": ("CausalLM", {"vocab_size": 32, "hidden_size": 16, "n_layer": 1, "n_head": 2}),
+    "falcon": ("CausalLM", SIZES),
+    "gptj": ("CausalLM", {"vocab_size": 32, "n_embd": 16, "n_layer": 1, "n_head": 2,
+                          "rotary_dim": 4, "bos_token_id": 1, "eos_token_id": 2}),
     "git": ("CausalLM", SIZES),
     "gpt_neo": ("CausalLM", SIZES | {"num_layers": 1, "attention_types": [[["global"], 1]]}),
     "mpt": ("CausalLM", {"vocab_size": 32, "d_model": 16, "n_layers": 1, "n_heads": 2}),
@@ -157,7 +164,7 @@ def test_layers_that_share_keys_attend_from_the_last_queries_alone(backend, call
     for model in (build("gemma4_text"), build("gemma4_text", "eager")):
         past = cache and transformers.StaticCache(config=model.config, max_cache_len=9)
         with torch.no_grad():
-            logits.append(model.eval()(**batch, cache=past, logits_to_keep=2).logits)
+            logits.append(model.eval()(**batch, **{CACHE: past}, logits_to_keep=2).logits)
     torch.testing.assert_close(*logits)
     assert_no_dense_mask(calls)
 
@@ -200,6 +207,19 @@ def test_packed_sequences_give_what_each_gives_alone(backend, marks):
     assert {c.op for c in choices} == {"attention" if "mask" in marks else "varlen_attention"}
 
 
+def test_modernbert_keeps_documents_apart_by_their_offsets(backend):
+    """It shows `position_ids` to neither its masks nor its attention."""
+    tokens, lengths = torch.randint(3, 32, (1, 8), device=DEVICE), [3, 5]
+    positions = torch.cat([torch.arange(length, device=DEVICE) for length in lengths])[None]
+    offsets = torch.tensor([0, 3, 8], dtype=torch.int32, device=DEVICE)
+    marks = {"position_ids": positions, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    assert_as_eager(
+        "modernbert",
+        lambda model: model(tokens, **marks).logits,
+        lambda model: torch.cat([model(part).logits for part in tokens.split(lengths, 1)], 1),
+    )
+
+
 @pytest.mark.parametrize("name", ["llama", "opt"])  # OPT doesn't pass the argument on
 def test_output_attentions_gives_differentiable_weights(kernels, name):
     batch = left_padded()
@@ -211,6 +231,29 @@ def test_output_attentions_gives_differentiable_weights(kernels, name):
         return torch.cat([weights, output.logits[real]], 1)
 
     assert_as_eager(name, run)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "modernbert"])
+def test_returned_attentions_retain_eager_attentions_gradient(backend, name):
+    tokens, gradients = left_padded()["input_ids"], []
+    for model in (build(name), build(name, "eager")):
+        output = model(tokens, output_attentions=True)
+        output.attentions[0].retain_grad()
+        output.logits.square().mean().backward()
+        gradients.append(output.attentions[0].grad)
+    assert gradients[1].any()
+    torch.testing.assert_close(*gradients)
+
+
+def test_returned_attentions_are_those_that_dropout_left(backend):
+    arguments = torch.nn.Module(), randn(2, 4, 3, 8), randn(2, 2, 5, 8), randn(2, 2, 5, 8)
+    outputs = []
+    for needs_gradient in (False, True):  # the fused output, and then the one from the weights
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(needs_gradient):
+            result = integration.attention_forward(*arguments, dropout=0.5, output_attentions=True)
+        outputs.append(result[0])
+    torch.testing.assert_close(*outputs)
 
 
 @pytest.mark.parametrize("spelling", ["float", "bool", "overlay"])
@@ -269,6 +312,17 @@ def test_a_model_that_never_calls_the_interface_is_refused(name):
 def test_a_model_with_its_own_table_of_attentions_is_refused_as_it_is_built(name):
     with pytest.raises(ValueError, match=f"{name} has attention classes of its own"):
         build(name)
+
+
+@pytest.mark.parametrize("name", ["falcon", "gptj"])
+def test_a_model_that_has_such_a_table_in_some_versions_is_refused_or_right(name):
+    module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+    if hasattr(module, f"{name.upper()}_ATTENTION_CLASSES"):
+        with pytest.raises(ValueError, match=f"{name} has attention classes of its own"):
+            build(name)
+    else:
+        batch = left_padded()
+        assert_as_eager(name, lambda model: model(**batch).logits[batch["attention_mask"].bool()])
 
 
 def test_every_such_table_is_known():

@@ -22,11 +22,12 @@ UNSUPPORTED = {
     "block_table": "a paged cache",
 }
 # These look the name up in a table of their own attention classes, where it would be a KeyError.
+# Falcon and GPT-J have one in transformers 5.17, and none in 5.27.
 OWN_TABLES = (
     "bark.modeling_bark", "data2vec.modeling_data2vec_vision",
-    "deepseek_ocr2.modeling_deepseek_ocr2", "git.modeling_git", "gpt_neo.modeling_gpt_neo",
-    "sam.modeling_sam", "sam_hq.modeling_sam_hq", "superglue.modeling_superglue",
-    "unlimited_ocr.modeling_unlimited_ocr",
+    "deepseek_ocr2.modeling_deepseek_ocr2", "falcon.modeling_falcon", "git.modeling_git",
+    "gpt_neo.modeling_gpt_neo", "gptj.modeling_gptj", "sam.modeling_sam", "sam_hq.modeling_sam_hq",
+    "superglue.modeling_superglue", "unlimited_ocr.modeling_unlimited_ocr",
 )  # fmt: skip
 
 
@@ -37,7 +38,7 @@ def register() -> None:
         from transformers.masking_utils import sdpa_mask
     except ImportError as error:
         raise ImportError(
-            "this integration needs transformers: pip install 'transformers>=5.27'"
+            "this integration needs transformers: pip install 'transformers>=5.17'"
         ) from error
     if "q_length" not in inspect.signature(sdpa_mask).parameters:
         raise ImportError(
@@ -137,7 +138,20 @@ def attention_forward(
         attend_mask=attend_mask, bias=bias, need_weights=bool(output_attentions), **options,
     )  # fmt: skip
     output, weights = result if output_attentions else (result, None)
+    if weights is not None and weights.requires_grad:
+        output = _weighted_values(weights, value)
     return output.transpose(1, 2).contiguous(), weights
+
+
+def _weighted_values(weights: Tensor, value: Tensor) -> Tensor:
+    """The output again, now downstream of the weights, as attribution methods need.
+
+    They call `retain_grad()` on the weights, which the fused backward pass would go around.
+    """
+    batch, heads, queries, keys = weights.shape
+    groups = value.shape[1]
+    by_group = weights.reshape(batch, groups, heads // groups * queries, keys)
+    return (by_group @ value).view(batch, heads, queries, value.shape[3])
 
 
 def _is_recording_attentions() -> bool:

@@ -103,7 +103,9 @@ def _pattern(
     # Leave to skip the mask is transformers' word that nothing is laid over the pattern, and that
     # the model has no need of a tensor.
     if not (allow_is_causal_skip or allow_is_bidirectional_skip):
-        packing = None if use_vmap or attention_mask is not None else _packing(mask_function)
+        if use_vmap or attention_mask is not None:
+            return None
+        packing = _packing(mask_function, windowed=window is not None)
         return None if packing is None else Pattern(causal, window, packing=packing)
     plain = causal_mask_function if causal else bidirectional_mask_function
     if window is None and mask_function is not plain:
@@ -128,7 +130,7 @@ def _pattern(
     return Pattern(causal, window, padding, cache_lengths)
 
 
-def _packing(mask_function: Any) -> Packing | None:
+def _packing(mask_function: Any, windowed: bool) -> Packing | None:
     """The sequences that transformers found in `position_ids`, if they are the only overlay.
 
     It hands them over only inside the function, so anything unfamiliar there means a dense mask.
@@ -138,11 +140,12 @@ def _packing(mask_function: Any) -> Packing | None:
         return None
     parts = _closure(mask_function).get("mask_functions", ())
     makers = [getattr(f, "__qualname__", "").partition(".")[0] for f in (mask_function, *parts)]
-    if makers != [
-        "and_masks",
-        "remap_positions_for_packed_sequence",
-        "packed_sequence_mask_function",
-    ]:
+    # transformers 5.27 wraps the causal or windowed pattern, and 5.17 leaves it bare.
+    bare = "and_masks" if windowed else "causal_mask_function"
+    if makers not in (
+        ["and_masks", pattern, "packed_sequence_mask_function"]
+        for pattern in ("remap_positions_for_packed_sequence", bare)
+    ):
         return None
     sequences = _closure(parts[1]).get("packed_sequence_mask")  # (batch, length) of numbers
     if sequences is None:
