@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fastattn.backend import note
+from fastattn.models.capture import capture
 from fastattn.nn.plain import is_plain
 
 logger = logging.getLogger("fastattn")
@@ -67,19 +68,12 @@ def eager_steps(step: Callable[[], None]) -> Iterator[None]:
 
 
 def _captured(step: Callable[[], None], side: torch.cuda.Stream) -> torch.cuda.CUDAGraph | None:
-    graph = torch.cuda.CUDAGraph()
     try:
-        # The outer block puts the caller's stream back even if ending the capture raises.
-        with (
-            torch.cuda.stream(side),
-            torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"),
-        ):
-            step()
+        return capture(step, side)
     except RuntimeError as error:
         logger.warning("generate couldn't capture a step, so pass cuda_graph=False: %s", error)
         note("generate", "reference", f"the steps run without a CUDA graph: {error}")
         return None
-    return graph
 
 
 @cache
