@@ -1,4 +1,4 @@
-"""The keys and values of the tokens decoded so far, in buffers that never move or grow.
+"""The keys and values of the tokens decoded so far, in buffers that no step moves.
 
 Beam search would usually copy them all at each step, to follow the surviving beams. Here a
 sentence's beams share one cache, in which every key stays where it was written. They attend to it
@@ -7,12 +7,14 @@ mask. A step reads each key once, as it would anyway, and copies none.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn.backend import reaches_kernels
 from fastattn.functional.arguments import autocast, check_integers, check_shape, check_tensors
 from fastattn.functional.attention import stacked_attention
 from fastattn.functional.attention_arguments import check_count, check_scale
-from fastattn.functional.values import check_range, require
+from fastattn.functional.values import check_range, host_values, require
 from fastattn.nn.checks import check_factory, check_positive
 
 
@@ -21,7 +23,8 @@ class KeyValueCache:
 
     A step is one `extend`, then one `attend` in each layer, and in beam search a `reorder`. It has
     fixed shapes, updates its state in place and reads nothing back to the host, so a CUDA graph
-    can replay it. There are no gradients.
+    can replay it. There are no gradients. `attend` may be repeated, so a step that was interrupted
+    starts again after its `extend`.
 
     Args:
         layers: The attentions that share this cache.
@@ -69,18 +72,8 @@ class KeyValueCache:
 
     def extend(self, tokens: int = 1) -> Tensor:
         """Begin a step of so many tokens a row, and return their (tokens,) positions."""
-        check_positive(tokens=tokens)
-        if tokens > self.capacity:
-            raise ValueError(f"tokens must be at most the capacity, {self.capacity}, got {tokens}")
-        require(
-            self.length <= self.capacity - tokens, "the cache is full: give it a larger capacity"
-        )
-        self._positions = self.length + torch.arange(tokens, device=self.length.device)
-        self.length.add_(tokens)
-        self._filled.add_(tokens * self.beams)
-        if self.beams > 1:
-            own = self._own.expand(self.batch, -1, tokens, -1)
-            self._lineage.index_copy_(2, self._positions, own)
+        self._begin(tokens)
+        self._commit()
         return self._positions
 
     def attend(
@@ -109,7 +102,9 @@ class KeyValueCache:
         for buffer, new in ((keys, key), (values, value)):
             by_beam = new.unflatten(0, (self.batch, self.beams)).permute(0, 2, 3, 1, 4)
             buffer.index_copy_(2, self._positions, by_beam)
-        alone = self.beams == 1
+        alone, extent = self.beams == 1, self._extent()
+        if extent < self.capacity:
+            keys, values = keys[:, :, :extent], values[:, :, :extent]
         output = stacked_attention(
             beams_as_queries(query, self.batch),
             keys.flatten(2, 3),
@@ -117,7 +112,7 @@ class KeyValueCache:
             causal=alone,
             window=(window, 0) if alone and window is not None else None,
             cache_lengths=self._filled,
-            attend_mask=None if alone else self._visible(window),
+            attend_mask=None if alone else self._visible(window, extent),
             scale=scale,
         )
         return beams_as_rows(output, self.beams)
@@ -128,8 +123,8 @@ class KeyValueCache:
         check_integers("parents", parents)
         check_shape("parents", parents, (self.batch, self.beams), "(batch, beams)")
         check_range("parents", parents, self.beams, "a sentence's own beams")
-        index = parents.long()[:, :, None, None].expand_as(self._lineage)
-        self._lineage.copy_(self._lineage.gather(1, index))
+        lineage = self._lineage[:, :, : self._extent()]
+        lineage.copy_(lineage.gather(1, parents.long()[:, :, None, None].expand_as(lineage)))
 
     def reset(self) -> None:
         """Forget every token, and keep the buffers."""
@@ -137,14 +132,50 @@ class KeyValueCache:
             state.zero_()
         self._positions = self._positions[:0]
 
-    def _visible(self, window: int | None) -> Tensor:
-        """(batch, 1, beams * tokens, capacity * beams), with True to attend."""
-        visible = self._lineage[:, :, None]
+    def _begin(self, tokens: int) -> None:
+        """Get ready to attend. A step that never reaches `_commit` is overwritten by the next."""
+        check_positive(tokens=tokens)
+        if tokens > self.capacity:
+            raise ValueError(f"tokens must be at most the capacity, {self.capacity}, got {tokens}")
+        end = self.length + tokens
+        require(end <= self.capacity, "the cache is full: give it a larger capacity")
+        self._positions = self.length + torch.arange(tokens, device=self.length.device)
+        self._filled = end.expand(self.batch) * self.beams
+        if self.beams > 1:
+            own = self._own.expand(self.batch, -1, tokens, -1)
+            self._lineage.index_copy_(2, self._positions, own)
+
+    def _commit(self) -> None:
+        self.length.add_(self._positions.shape[0])
+
+    def _grow(self, capacity: int) -> None:
+        """Move to larger buffers between two steps. A CUDA graph has to be captured again."""
+        more = capacity - self.capacity
+        for buffers in (self._keys, self._values):
+            for layer, buffer in enumerate(buffers):  # one at a time, to keep the peak low
+                buffers[layer] = F.pad(buffer, (0, 0, 0, 0, 0, more))
+        self._lineage = F.pad(self._lineage, (0, 0, 0, more))
+        self.capacity = capacity
+
+    def _extent(self) -> int:
+        """The positions that a step has to look at.
+
+        The kernels stop at the filled part's end by themselves. The reference can be stopped there
+        only on the CPU, where reading the length costs no host sync.
+        """
+        if not self._filled.is_cpu or reaches_kernels(self._keys[0]):
+            return self.capacity
+        filled = host_values(self._filled)
+        return self.capacity if filled is None else int(filled[0]) // self.beams
+
+    def _visible(self, window: int | None, extent: int) -> Tensor:
+        """(batch, 1, beams * tokens, extent * beams), with True to attend."""
+        visible = self._lineage[:, :, None, :extent]
         if window is not None or self._positions.shape[0] > 1:
-            behind = self._positions[:, None] - torch.arange(self.capacity, device=visible.device)
+            behind = self._positions[:, None] - torch.arange(extent, device=visible.device)
             band = behind >= 0 if window is None else (behind >= 0) & (behind <= window)
             visible = visible & band[:, :, None]
-        return visible.reshape(self.batch, 1, -1, self.capacity * self.beams)
+        return visible.reshape(self.batch, 1, -1, extent * self.beams)
 
     def _check(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.functional.arguments import cast_dtype, check_flag
+from fastattn.functional.arguments import cast_dtype, check_flag, check_is_tensor
 from fastattn.functional.attention import stacked_attention
 from fastattn.nn.cache import KeyValueCache, beams_as_queries, beams_as_rows
 from fastattn.nn.checks import MEMORY, check_input, check_positive, check_shapes
@@ -23,6 +23,7 @@ class CachedDecoder:
     """Gives what `decoder(tgt, memory, tgt_is_causal=True)` would, one piece of `tgt` a call.
 
     The memory is projected here, once, and a sentence's beams share it. There are no gradients.
+    A call that raises or is interrupted leaves the cache's tokens as they were.
 
     Args:
         decoder: Ours or the stock one, in eval mode. Its own weights are used.
@@ -48,6 +49,8 @@ class CachedDecoder:
     ) -> None:
         if not isinstance(decoder, nn.TransformerDecoder):
             raise TypeError(f"decoder must be a TransformerDecoder, got {type(decoder).__name__}")
+        check_is_tensor("memory", memory)
+        _check_attentions_loaded(decoder, memory)
         if reason := why_uncacheable(decoder):
             raise ValueError(f"decoder can't be cached: {reason}")
         check_positive(capacity=capacity, beams=beams)
@@ -77,7 +80,7 @@ class CachedDecoder:
         memory, averaged over its heads.
         """
         check_flag("need_weights", need_weights)
-        self.cache.extend(self._checked_length(tgt))
+        self.cache._begin(self._checked_length(tgt))
         stream = Stream(tgt)
         weights: list[Tensor] = []
         for index, layer in enumerate(self._layers):
@@ -85,7 +88,9 @@ class CachedDecoder:
             stream = sublayer(layer, stream, layer.norm1, self._self_attention, index)
             stream = sublayer(layer, stream, layer.norm2, self._cross_attention, index, kept)
             stream = sublayer(layer, stream, layer.norm3, feed_forward_block, "dropout3")
-        return finish(self.decoder, stream), weights[0] if need_weights else None
+        output = finish(self.decoder, stream)
+        self.cache._commit()  # last, so that a call that is interrupted can be made again
+        return output, weights[0] if need_weights else None
 
     def _self_attention(self, layer: Any, x: Tensor, _seed: None, index: int) -> Branch:
         module = layer.self_attn
@@ -112,7 +117,6 @@ class CachedDecoder:
         return project_heads(module, beams_as_rows(heads, beams), x.shape), layer.dropout2
 
     def _checked_length(self, tgt: Tensor) -> int:
-        """Whatever would stop a step has to stop it here, before the cache advances."""
         module, rows = self._layers[0].self_attn, self.cache.batch * self.cache.beams
         check_input(module, "tgt", tgt)
         axis = 0 if module.batch_first else 1
@@ -159,6 +163,18 @@ def why_uncacheable(decoder: Any) -> str | None:
             if module.in_proj_weight is None or module.bias_k is not None or module.add_zero_attn:
                 return f"layer {index} has kdim, vdim, add_bias_kv or add_zero_attn"
     return None
+
+
+def _check_attentions_loaded(decoder: nn.Module, memory: Tensor) -> None:
+    """Their weights are read without their calls, in which an offloading hook would load them."""
+    for prefix, module in decoder.named_modules(prefix="decoder"):
+        if isinstance(module, nn.MultiheadAttention):
+            for name, weight in module.named_parameters(prefix):
+                if weight.is_meta and not memory.is_meta:
+                    raise ValueError(
+                        f"{name} is on the meta device, so it has no values: "
+                        "load it, and keep a cached decoder's attentions out of any offloading"
+                    )
 
 
 def _project(module: Any, x: Tensor, rows: slice) -> Tensor:
