@@ -1,6 +1,7 @@
 """DDP averages only the gradients of calls that go through its wrapper, and is silent on others."""
 
 import gc
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
@@ -17,8 +18,13 @@ def _notice_wrapper(parent: nn.Module, name: str, child: nn.Module) -> None:
         _wrappers.add(parent)
 
 
-# DDP leaves no mark on the module that it wraps, so this is the one moment to learn of it.
-register_module_module_registration_hook(_notice_wrapper)
+@cache
+def watch_for_wrappers() -> None:
+    """DDP leaves no mark on the module that it wraps, so only this hook can learn of it.
+
+    The hook is for the whole process, so it waits until there is a model to guard.
+    """
+    register_module_module_registration_hook(_notice_wrapper)
 
 
 def check_not_bypassing_ddp(model: nn.Module) -> None:

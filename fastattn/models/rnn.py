@@ -50,7 +50,7 @@ class Seq2SeqRNN(Seq2Seq):
         memory, state = self._encode(source)
         return self.decoder(self._embed(inputs), state, memory, 0, False)[0]
 
-    def _decoding(self, source: Tensor, max_length: int, beams: int) -> Decoding:
+    def _decoding(self, source: Tensor, capacity: int, beams: int) -> Decoding:
         return _Decoding(self, source, beams)
 
     def _encode(self, source: Tensor) -> tuple[tuple[Tensor, Tensor], State]:
@@ -177,6 +177,9 @@ class _Decoding:
 
     def reorder(self, parents: Tensor) -> None:
         self._become(_select(self.state, parent_rows(parents)))
+
+    def grow(self, capacity: int) -> None:
+        """An RNN's state has one size at any length."""
 
     def _become(self, state: State) -> None:
         for old, new in zip(self.state, state, strict=True):

@@ -1,7 +1,8 @@
 """Choosing tokens: the likeliest, a sample, or beam search.
 
 A search's `step` has fixed shapes, updates its state in place and reads nothing back to the host,
-so a CUDA graph can replay it. Steps after `done` change no result.
+so a CUDA graph can replay it. Steps after `done` change no result. The buffers hold `capacity`
+tokens and `grow` between steps, so cost follows the steps taken, and not `max_length`.
 """
 
 import math
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastattn.functional.arguments import check_number
@@ -32,6 +34,9 @@ class Decoding(Protocol):
 
     def reorder(self, parents: Tensor) -> None:
         """Make beam `j` of sentence `i` continue that sentence's beam `parents[i, j]`."""
+
+    def grow(self, capacity: int) -> None:
+        """Make room for so many tokens in all."""
 
 
 @dataclass(frozen=True)
@@ -69,9 +74,9 @@ class Sampler:
         odds = (below_best / min(self.temperature, 1 / limits.tiny)).softmax(1)
         if self.top_p is not None and self.top_p < 1:
             odds = odds.masked_fill(odds.cumsum(1) - odds > self.top_p, 0.0)
-        # The first of so many exponential clocks to ring, which needs no sum and no host read.
-        clocks = torch.empty_like(odds).exponential_(generator=self.generator)
-        drawn = (odds / clocks.clamp_(min=limits.tiny)).argmax(1)
+        # Gumbel-max sampling, which needs no host sync.
+        noise = torch.empty_like(odds).exponential_(generator=self.generator)
+        drawn = (odds / noise.clamp_(min=limits.tiny)).argmax(1)
         return drawn if tokens is None else tokens.gather(1, drawn[:, None])[:, 0]
 
 
@@ -88,22 +93,25 @@ class Search:
         config: Seq2SeqConfig,
         source: Tensor,
         max_length: int,
+        capacity: int,
         beams: int,
         need_alignments: bool,
         dtype: torch.dtype,
     ) -> None:
         self.decoding, self.config = decoding, config
-        self.max_length, self.beams = max_length, beams
+        self.max_length, self.capacity, self.beams = max_length, capacity, beams
         batch, device = source.shape[0], source.device
         self.position = torch.zeros(1, dtype=torch.long, device=device)
         self.tokens = torch.full((batch * beams,), config.bos_id, device=device)
         self.done = torch.zeros(batch, dtype=torch.bool, device=device)
-        self.best = torch.full((batch, max_length), config.pad_id, device=device)
+        self.best = torch.full((batch, capacity), config.pad_id, device=device)
         self.best_scores = torch.zeros(batch, dtype=dtype, device=device)
+        # The sum of one log-probability from each step. It stays NaN once it has been.
+        self.probe = self.best_scores.new_zeros(batch, beams)
         self.banned = self.best_scores.new_zeros(config.vocab_size)
         for token in {config.pad_id, config.bos_id} - {config.eos_id}:
             self.banned[token].fill_(-math.inf)
-        shape = batch, max_length, beams, source.shape[1]
+        shape = batch, capacity, beams, source.shape[1]
         self.weights = self.best_scores.new_zeros(shape) if need_alignments else None
 
     def step(self) -> None:
@@ -111,14 +119,32 @@ class Search:
         if self.weights is not None and weights is not None:
             weights = weights.to(self.weights.dtype).unflatten(0, (-1, 1, self.beams))
             self.weights.index_copy_(1, self.position, weights)
-        self._choose(logits.log_softmax(1, dtype=self.banned.dtype) + self.banned)
+        log_probs = logits.log_softmax(1, dtype=self.banned.dtype) + self.banned
+        # One logit of NaN or +inf makes its whole row NaN, so any column shows it.
+        self.probe.add_(torch.where(self.done[:, None], 0.0, log_probs[:, 0].view_as(self.probe)))
+        self._choose(log_probs)
         self.position.add_(1)
 
-    def result(self) -> Generation:
-        """This reads the longest length back to the host."""
+    def grow(self) -> None:
+        """Double the capacity, up to `max_length`. A CUDA graph has to be captured again."""
+        more = min(self.capacity, self.max_length - self.capacity)
+        self.capacity += more
+        self.decoding.grow(self.capacity)
+        self.best = F.pad(self.best, (0, more), value=self.config.pad_id)
+        if self.weights is not None:
+            self.weights = F.pad(self.weights, (0, 0, 0, 0, 0, more))
+
+    def is_over(self) -> bool:
+        """Whether every sentence has ended, or any has met non-finite logits: one host sync."""
+        return bool(self.done.all() | self.probe.isnan().any())
+
+    def result(self) -> Generation | None:
+        """None after non-finite logits. One host sync reads that, and the longest length."""
         tokens = self.best % self.config.vocab_size
         real = tokens != self.config.pad_id
-        length = int(real.sum(1).max())
+        length, failed = torch.stack((real.sum(1).max(), self.probe.isnan().sum())).tolist()
+        if failed:
+            return None
         alignments = None
         if self.weights is not None:
             beams = self.best[:, :length, None, None] // self.config.vocab_size
@@ -155,9 +181,19 @@ class BeamSearch(Search):
         self.best_scores.fill_(-math.inf)
         self.scores = self.best_scores.new_full((batch, self.beams), -math.inf)
         self.scores[:, 0] = 0.0  # the beams begin alike, so only one of them counts
-        lengths = torch.arange(1, self.max_length + 1, device=self.best.device)
-        self.penalties = ((5 + lengths.to(self.scores.dtype)) / 6) ** length_penalty
-        self.largest_penalty = self.penalties.max()
+        self.length_penalty = length_penalty
+        self.penalties = self._penalties()
+        self.largest_penalty = max(1.0, ((5 + self.max_length) / 6) ** length_penalty)
+
+    def grow(self) -> None:
+        super().grow()
+        more = self.capacity - self.paths.shape[2]
+        self.paths = F.pad(self.paths, (0, more), value=self.config.pad_id)
+        self.penalties = self._penalties()
+
+    def _penalties(self) -> Tensor:
+        lengths = torch.arange(1, self.capacity + 1, device=self.best.device)
+        return ((5 + lengths.to(self.scores.dtype)) / 6) ** self.length_penalty
 
     def _choose(self, log_probs: Tensor) -> None:
         beams, vocabulary = self.beams, self.config.vocab_size
@@ -184,10 +220,10 @@ class BeamSearch(Search):
         better = scores > self.best_scores
         path = self._extended(entries.gather(1, rank))[:, 0]
         self.best.copy_(torch.where(better[:, None], path, self.best))
-        self.best_scores.copy_(torch.maximum(scores, self.best_scores))
+        self.best_scores.copy_(torch.where(better, scores, self.best_scores))
 
     def _extended(self, entries: Tensor) -> Tensor:
-        parents = (entries // self.config.vocab_size)[:, :, None].expand(-1, -1, self.max_length)
+        parents = (entries // self.config.vocab_size)[:, :, None].expand(-1, -1, self.capacity)
         return self.paths.gather(1, parents).index_copy_(2, self.position, entries[:, :, None])
 
 

@@ -1,7 +1,6 @@
 """What the encoder-decoder models share: the embedding, the loss and `generate`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,15 +11,18 @@ from fastattn.functional.arguments import check_choice, check_flag, check_number
 from fastattn.functional.cross_entropy import linear_cross_entropy
 from fastattn.functional.values import require
 from fastattn.models import replay
-from fastattn.models.checks import check_tokens, check_vocabulary
+from fastattn.models.checks import check_tokens, check_vocabulary, non_finite_logits
 from fastattn.models.config import Seq2SeqConfig
-from fastattn.models.replicas import check_not_bypassing_ddp
+from fastattn.models.evaluation import evaluating
+from fastattn.models.replicas import check_not_bypassing_ddp, watch_for_wrappers
 from fastattn.models.search import BeamSearch, Decoding, Generation, Sampler, Search, SingleSearch
 from fastattn.nn.checks import check_positive
 from fastattn.nn.packing import HostLengths, Packing, check_lengths, pack, unpack
 from fastattn.nn.sharded import check_not_split, is_sharded, while_gathered, whole_copy
 
 STEPS_BETWEEN_READS = 4  # to ask a GPU whether every sentence has ended drains its queue
+FIRST_CAPACITY = 32  # the tokens that a search has room for, until it doubles that
+FIRST_REPLAYED_CAPACITY = 256  # more, as each doubling costs a CUDA graph a new capture
 
 
 class Seq2Seq(nn.Module):
@@ -36,6 +38,11 @@ class Seq2Seq(nn.Module):
         self.embedding = nn.Embedding(config.vocab_size, width)
         self.dropout = nn.Dropout(config.dropout)
         self._reset_embedding()
+        watch_for_wrappers()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        watch_for_wrappers()
 
     def reset_parameters(self) -> None:
         """Draw every weight afresh, as for a model from the meta device after `to_empty`."""
@@ -147,6 +154,9 @@ class Seq2Seq(nn.Module):
 
         Returns:
             `(tokens, scores, alignments)`, also by those names.
+
+        Raises:
+            ValueError: The model gave a logit of NaN or infinity.
         """
         # Ranks end at different steps, so a collective inside a step would leave some waiting.
         model = whole_copy(self, "embedding.weight")
@@ -171,39 +181,37 @@ class Seq2Seq(nn.Module):
                 f"beams={beams} searches, and temperature, top_k and top_p sample: pass one kind"
             )
 
-        with _evaluating(model):
+        with evaluating(model) as model:
+            replays = bool(cuda_graph) and model._replays(source.device, samples=temperature > 0)
+            capacity = min(max_length, FIRST_REPLAYED_CAPACITY if replays else FIRST_CAPACITY)
             search = model._search(
-                source, max_length, beams, length_penalty, sampler, bool(need_alignments)
+                source, max_length, capacity, beams, length_penalty, sampler, bool(need_alignments)
             )
-            interval = 1 if source.is_cpu else STEPS_BETWEEN_READS
-            steps = model._steps(search, source.device, bool(cuda_graph), samples=temperature > 0)
-            for taken in range(1, max_length + 1):
-                next(steps)
-                if taken % interval == 0 and search.done.all():
-                    break
-        return search.result()
+            _run(search, source.device, replays)
+        if (result := search.result()) is None:
+            raise non_finite_logits(model)
+        return result
 
-    def _steps(
-        self, search: Search, device: torch.device, cuda_graph: bool, samples: bool
-    ) -> Iterator[None]:
-        if cuda_graph and replay.can_capture(device):
-            if (reason := replay.why_not_replayed(self, samples)) is None:
-                return replay.replayed_steps(search.step, device)
+    def _replays(self, device: torch.device, samples: bool) -> bool:
+        if not replay.can_capture(device):
+            return False
+        if reason := replay.why_not_replayed(self, samples):
             note("generate", "reference", f"the steps run without a CUDA graph: {reason}")
-        return replay.eager_steps(search.step)
+        return reason is None
 
     def _search(
         self,
         source: Tensor,
         max_length: int,
+        capacity: int,
         beams: int,
         length_penalty: float,
         sampler: Sampler,
         need_alignments: bool,
     ) -> Search:
-        decoding = self._decoding(source, max_length, beams)
+        decoding = self._decoding(source, capacity, beams)
         dtype = torch.promote_types(self.embedding.weight.dtype, torch.float32)
-        shared = decoding, self.config, source, max_length, beams, need_alignments, dtype
+        shared = decoding, self.config, source, max_length, capacity, beams, need_alignments, dtype
         if beams == 1:
             return SingleSearch(*shared, sampler=sampler)
         return BeamSearch(*shared, length_penalty=length_penalty)
@@ -241,17 +249,20 @@ class Seq2Seq(nn.Module):
         """`_states` for the loss, and which of them it has to look at, if not all."""
         return self._states(source, inputs), None
 
-    def _decoding(self, source: Tensor, max_length: int, beams: int) -> Decoding:
+    def _decoding(self, source: Tensor, capacity: int, beams: int) -> Decoding:
         """Encode `source`, and stand before the first target token."""
         raise NotImplementedError
 
 
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
+def _run(search: Search, device: torch.device, replays: bool) -> None:
+    """Take steps until the search is over, or has reached its `max_length`."""
+    interval, taken = 1 if device.type == "cpu" else STEPS_BETWEEN_READS, 0
+    while True:
+        step = search.step
+        steps = replay.replayed_steps(step, device) if replays else replay.eager_steps(step)
+        while taken < search.capacity:
+            next(steps)
+            taken += 1
+            if taken == search.max_length or (taken % interval == 0 and search.is_over()):
+                return
+        search.grow()

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import note
@@ -73,11 +74,11 @@ class Seq2SeqTransformer(Seq2Seq):
             decoding.pop("tgt_lengths", None)
         return self._decode(inputs, memory, padding, tgt_key_padding_mask=ended, **decoding), scored
 
-    def _decoding(self, source: Tensor, max_length: int, beams: int) -> Decoding:
+    def _decoding(self, source: Tensor, capacity: int, beams: int) -> Decoding:
         if reason := why_uncacheable(self.decoder):
             note("generate", "reference", f"the decoder runs without a cache: {reason}")
-            return _UncachedDecoding(self, source, max_length, beams)
-        return _CachedDecoding(self, source, max_length, beams)
+            return _UncachedDecoding(self, source, capacity, beams)
+        return _CachedDecoding(self, source, capacity, beams)
 
     def _encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
         padding = source == self.config.pad_id
@@ -98,13 +99,15 @@ class Seq2SeqTransformer(Seq2Seq):
 
 
 class _CachedDecoding:
-    def __init__(self, model: Seq2SeqTransformer, source: Tensor, length: int, beams: int) -> None:
+    def __init__(
+        self, model: Seq2SeqTransformer, source: Tensor, capacity: int, beams: int
+    ) -> None:
         self.model = model
         memory, padding = model._encode(source)
         self.decoder = CachedDecoder(
-            model.decoder, memory, length, memory_key_padding_mask=padding, beams=beams
+            model.decoder, memory, capacity, memory_key_padding_mask=padding, beams=beams
         )
-        self.positions = sinusoids(length, model.config.d_model, model.embedding.weight)
+        self.positions = sinusoids(capacity, model.config.d_model, model.embedding.weight)
 
     def step(self, tokens: Tensor, need_weights: bool) -> tuple[Tensor, Tensor | None]:
         position = self.positions.index_select(0, self.decoder.cache.length[None])
@@ -115,15 +118,21 @@ class _CachedDecoding:
     def reorder(self, parents: Tensor) -> None:
         self.decoder.cache.reorder(parents)
 
+    def grow(self, capacity: int) -> None:
+        self.decoder.cache._grow(capacity)
+        self.positions = sinusoids(capacity, self.model.config.d_model, self.positions)
+
 
 class _UncachedDecoding:
     """Calls the decoder on all of the target at each step, so that hooks and adapters run."""
 
-    def __init__(self, model: Seq2SeqTransformer, source: Tensor, length: int, beams: int) -> None:
+    def __init__(
+        self, model: Seq2SeqTransformer, source: Tensor, capacity: int, beams: int
+    ) -> None:
         self.model = model
         self.encoded = [part.repeat_interleave(beams, 0) for part in model._encode(source)]
         self.inputs = torch.zeros(
-            len(source) * beams, length, dtype=torch.long, device=source.device
+            len(source) * beams, capacity, dtype=torch.long, device=source.device
         )
         self.position = self.inputs.new_zeros(1)
         unread = {"memory_lengths": Padded("a decoding step reads nothing back to the host")}
@@ -142,6 +151,9 @@ class _UncachedDecoding:
 
     def reorder(self, parents: Tensor) -> None:
         self.inputs.copy_(self.inputs.index_select(0, parent_rows(parents)))
+
+    def grow(self, capacity: int) -> None:
+        self.inputs = F.pad(self.inputs, (0, capacity - self.inputs.shape[1]))
 
 
 def sinusoids(length: int, width: int, like: Tensor) -> Tensor:

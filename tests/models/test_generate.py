@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import fastattn
-from fastattn.models import replay
+from fastattn.models import replay, seq2seq
 from fastattn.models.search import Sampler
 from tests.helpers import DEVICE
 from tests.models.tiny import BOS, EOS, KINDS, PAD, build, lively, log_probabilities, sentences
@@ -203,7 +203,7 @@ class Tape(TorchDispatchMode):
 @pytest.mark.parametrize("kind", ["window", "bahdanau", "local-m"])
 @torch.no_grad()
 def test_one_recorded_step_replays_as_all_the_others(kind, beams, sampler):
-    stepped = lively(kind)._search(sentences(6, 3, 5), 6, beams, 2.0, sampler, True)
+    stepped = lively(kind)._search(sentences(6, 3, 5), 6, 6, beams, 2.0, sampler, True)
     replayed = copy.deepcopy(stepped)
     torch.manual_seed(1)
     for _ in range(6):
@@ -239,20 +239,22 @@ def cuda(monkeypatch):
                 self.overwritten.append((args[0], args[0].clone()))
             return super().__torch_dispatch__(op, types, args, kwargs)
 
-    @contextmanager
-    def capture(graph, stream, capture_error_mode):
-        events.append("capture")
+    def capture(work, stream):
+        events.append(f"capture on {stream.name}")
+        graph = Graph()
         graph.overwritten = []
         with graph:
-            yield
+            work()
         for tensor, before in reversed(graph.overwritten):  # a capture runs nothing
             tensor.copy_(before)
         if cuda.fails:
             raise RuntimeError("operation not permitted when stream is capturing")
+        return graph
 
-    parts = {"CUDAGraph": Graph, "graph": capture, "stream": on, "device": lambda _: nullcontext()}
+    parts = {"stream": on, "device": lambda _: nullcontext()}
     vars(cuda).update(parts, current_stream=lambda: stream("main"), events=events)
     monkeypatch.setattr(replay, "torch", SimpleNamespace(cuda=cuda, compiler=torch.compiler))
+    monkeypatch.setattr(replay, "capture", capture)
     monkeypatch.setattr(replay, "can_capture", lambda _: True)
     monkeypatch.setattr(replay, "_side_stream", lambda _: stream("side"))
     return cuda
@@ -268,9 +270,20 @@ def test_generate_warms_up_captures_and_replays(cuda, kind, beams, fails):
         assert not cuda.events
         with fastattn.explain() as log:
             assert_close(model.generate(source, **options), expected)
-    assert cuda.events[:5] == ["side waits", "on side", "main waits", "on side", "capture"]
-    assert set(cuda.events[5:]) == (set() if fails else {"replay"})
+    assert cuda.events[:4] == ["side waits", "on side", "main waits", "capture on side"]
+    assert set(cuda.events[4:]) == (set() if fails else {"replay"})
     assert any("without a CUDA graph" in choice.reason for choice in log) == fails
+
+
+@pytest.mark.parametrize(("kind", "beams"), [("window", 1), ("post-norm", 3), ("local-m", 2)])
+def test_a_search_that_grows_is_captured_again(cuda, kind, beams, monkeypatch):
+    model, source = lively(kind), sentences(6, 3, 5)
+    options = {"max_length": 9, "beams": beams, "length_penalty": 5.0, "need_alignments": True}
+    monkeypatch.setattr(seq2seq, "FIRST_REPLAYED_CAPACITY", 3)
+    with fastattn.use_backend("reference"):
+        expected = model.generate(source, cuda_graph=False, **options)
+        assert_close(model.generate(source, **options), expected)
+    assert cuda.events.count("capture on side") == 3
 
 
 @pytest.mark.parametrize("why", ["hooks", "sampling"])
@@ -287,7 +300,8 @@ def test_steps_that_need_python_are_not_captured(cuda, why):
 @pytest.mark.gpu
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(("kind", "beams"), [("window", 1), ("window", 3), ("luong", 3)])
-def test_a_cuda_graph_replays_the_steps(kind, beams, autocast, kernels):
+def test_a_cuda_graph_replays_the_steps(kind, beams, autocast, kernels, monkeypatch):
+    monkeypatch.setattr(seq2seq, "FIRST_REPLAYED_CAPACITY", 5)  # so it grows once
     model, source = lively(kind, dtype=torch.float32), sentences(6, 3, 5)
     options = {"max_length": 9, "beams": beams, "need_alignments": True}
     with torch.autocast("cuda", torch.bfloat16, enabled=autocast):

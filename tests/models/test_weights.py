@@ -1,0 +1,120 @@
+"""Models whose weights are not finite, offloaded, on the meta device, or a replica's."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fastattn.models import seq2seq
+from fastattn.nn import CachedDecoder
+from fastattn.testing import count_work
+from tests.helpers import DEVICE, randn
+from tests.models.tiny import lively, sentences
+
+SEARCHES = [{}, {"top_p": 0.9}, {"beams": 3}]
+DECODER_WEIGHTS = {
+    "post-norm": "decoder.layers.0.self_attn.out_proj.weight",
+    "bahdanau": "decoder.readout.weight",
+    "local-p": "decoder.rnn.weight_hh_l0",
+}
+
+
+@pytest.mark.parametrize("options", SEARCHES)
+@pytest.mark.parametrize("kind", DECODER_WEIGHTS)
+def test_generate_names_non_finite_logits_and_their_weight(kind, options):
+    model, name = lively(kind, layers=1), DECODER_WEIGHTS[kind]
+    model.get_parameter(name).data[0, 0] = torch.nan
+    for max_length in (1, 10**9):
+        with pytest.raises(ValueError, match=f"non-finite logits .* {name} holds NaN"):
+            model.generate(sentences(4, 2), max_length=max_length, **options)
+
+
+@pytest.mark.parametrize("options", SEARCHES)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_one_non_finite_logit_in_one_step_is_enough(value, options, backend, monkeypatch):
+    model, steps = lively("post-norm", layers=1, dtype=torch.float32), []
+
+    def project(states):
+        steps.append(logits := states @ model.embedding.weight.T)
+        logits[-1, 7] = value if len(steps) == 1 else 0.0
+        return logits
+
+    monkeypatch.setattr(model, "_project", project)
+    with pytest.raises(ValueError, match=r"non-finite logits .* overflowed"):
+        model.generate(sentences(4, 2), max_length=3, cuda_graph=False, **options)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@torch.no_grad()
+def test_a_step_checks_its_logits_without_a_host_sync(beams):
+    sampler = seq2seq.Sampler(0.0, None, None, None)
+    search = lively("luong")._search(sentences(4, 2), 5, 5, beams, 0.6, sampler, False)
+    with count_work.count() as cost:
+        search.step()
+    assert cost.host_reads == 0
+    with count_work.count() as cost:
+        search.is_over()
+    assert cost.host_reads == 1
+
+
+def results(model, source, target):
+    with torch.no_grad():
+        generated = model.generate(source, max_length=4, beams=2)
+        return model.loss(source, target), model.logits(source, target), generated
+
+
+@pytest.mark.parametrize("kind", ["post-norm", "luong"])
+def test_an_offloaded_embedding_is_named(kind):
+    model, source = lively(kind), sentences(4, 2)
+    pytest.importorskip("accelerate").cpu_offload(model, DEVICE)
+    for call in (lambda: model.loss(source, source), lambda: model.generate(source)):
+        with pytest.raises(ValueError, match=r"embedding\.weight is on the meta device"):
+            call()
+
+
+@pytest.mark.parametrize("kind", ["post-norm", "bahdanau", "local-p"])
+def test_an_offloaded_encoder_and_decoder_give_the_same(kind):
+    model, batch = lively(kind), (sentences(4, 2), sentences(2, 3))
+    expected = results(model, *batch)
+    for part in (model.encoder, model.decoder):
+        pytest.importorskip("accelerate").cpu_offload(
+            part, DEVICE, preload_module_classes=["MultiheadAttention"]
+        )
+    assert_close(results(model, *batch), expected)
+
+
+@pytest.mark.parametrize("part", ["", "layers.1.multihead_attn.out_proj"])
+def test_a_cached_decoder_names_an_offloaded_weight(part):
+    decoder = lively("post-norm", dtype=torch.float32).decoder
+    pytest.importorskip("accelerate").cpu_offload(decoder.get_submodule(part), DEVICE)
+    with pytest.raises(ValueError, match=rf"decoder\.{part}.*weight is on the meta device"):
+        CachedDecoder(decoder, randn(2, 3, 16), 4)
+
+
+def replica_of(module):
+    """As `DataParallel` makes one: its weights are plain attributes, and it has no parameters."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module._modules.items():
+        replica._modules[name] = None if child is None else replica_of(child)
+    for name, weight in module._parameters.items():
+        setattr(replica, name, None if weight is None else weight.clone())
+    return replica
+
+
+@pytest.mark.parametrize("kind", ["post-norm", "local-p"])
+def test_a_data_parallel_replica_gives_the_same(kind):
+    model, batch = lively(kind), (sentences(4, 2), sentences(2, 3))
+    assert_close(results(replica_of(model), *batch), results(model, *batch))
+    gradients = [
+        torch.autograd.grad(run.loss(*batch), list(model.parameters()))
+        for run in (replica_of(model), model)
+    ]
+    assert_close(*gradients)
+
+
+@pytest.mark.parametrize("kind", ["post-norm", "bahdanau", "local-p"])
+def test_torchs_default_device_changes_nothing(kind):
+    model, batch = lively(kind), (sentences(4, 2), sentences(2, 3))
+    expected = results(model, *batch)
+    with torch.device("meta"):
+        found = results(model, *batch)
+    assert_close(found, expected)
