@@ -3,16 +3,17 @@
 import logging
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import Tensor
 
 Backend = Literal["auto", "triton", "reference"]
+Function = TypeVar("Function", bound=Callable)
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 HAS_TRITON = find_spec("triton") is not None
@@ -103,11 +104,7 @@ def active_transform() -> str | None:
     """The tracer or transform that runs this call, if it can follow neither a kernel nor a branch
     on a tensor's values. `torch.compile` and `torch.export` aren't among them: they see operators.
     """
-    if torch._C._are_functorch_transforms_active():
-        return "torch.func"
-    if torch.jit.is_tracing():
-        return "torch.onnx.export" if _exports_onnx() else "torch.jit.trace"
-    return "torch.onnx.export" if torch.compiler.is_exporting() and _exports_onnx() else None
+    return _transform()
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -153,6 +150,25 @@ def _why_not(backend: Backend, tensor: Tensor) -> str | None:
     return None
 
 
+def _constant_for_dynamo(function: Function) -> Function:
+    """What `torch.compiler.assume_constant_result` does, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_constant_for_dynamo  # or it puts the first question in its graph, and answers the last with False
+def _transform() -> str | None:
+    if torch._C._are_functorch_transforms_active():
+        return "torch.func"
+    traces = torch.jit.is_tracing()
+    if not (traces or torch.compiler.is_exporting()):
+        return None
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        return "torch.onnx.export"
+    return "torch.jit.trace" if traces else None
+
+
+@_constant_for_dynamo  # or it traces past the cache
 def _why_not_on(device: torch.device) -> str | None:
     return _device_obstacle(device)
 
@@ -174,13 +190,3 @@ def _build_obstacle() -> str | None:
     if reason := why_unable_to_build():
         logger.warning("fastattn is running on PyTorch's operators, not its kernels. %s", reason)
     return reason
-
-
-def _exports_onnx() -> bool:
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
-
-
-# What `torch.compiler.assume_constant_result` does, without importing the compiler. Dynamo then
-# calls these. It would otherwise trace past the cache, and take `is_in_onnx_export` for False.
-_why_not_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
-_exports_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -5,6 +5,7 @@ from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from fastattn.ops import flops
@@ -96,6 +97,7 @@ def register(
         return outputs
 
     def eager_backward(ctx: Any, *incoming: Tensor | None) -> tuple:
+        _refuse_batches(name, incoming)
         run = backward_op if _needs_dispatcher(incoming) else backward
         return differentiate(run, ctx, *incoming)
 
@@ -149,6 +151,18 @@ def _refuse_tangents(name: str, inputs: tuple) -> None:
         raise NotImplementedError(
             f"fastattn's {name} kernels have no forward mode: use fastattn.use_backend('reference')"
         )
+
+
+def _refuse_batches(name: str, gradients: tuple) -> None:
+    """The forward pass ran outside `vmap`, so it couldn't know to take the reference."""
+    for gradient in gradients:
+        if gradient is not None and (
+            is_batchedtensor(gradient) or is_legacy_batchedtensor(gradient)
+        ):
+            raise NotImplementedError(
+                f"fastattn's {name} kernels have no batched backward: use torch.func.jacrev, or "
+                "run the forward pass under fastattn.use_backend('reference')"
+            )
 
 
 class _Final(torch.autograd.Function):
