@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext, suppress
 import torch
 
 # Later versions keep a generator's state for each capture apart from the one that others draw on.
-CAPTURE_LOCKS_GENERATOR = torch.__version__ < (2, 13)
+CAPTURE_LOCKS_GENERATOR = torch.__version__ < "2.13"  # compared as versions
 
 
 def capture(work: Callable[[], None], stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:

@@ -20,7 +20,7 @@ def evaluating(model: Module) -> Iterator[Module]:
     A method set on an instance, as accelerate and `torch.compile` set `forward`, is bound to that
     instance and would never see the view. Such a model is switched itself, by one thread at a time.
     """
-    if all(_methods(type(module)).isdisjoint(vars(module)) for module in model.modules()):
+    if not any(map(_has_own_method, model.modules())):
         yield _eval_view(model)
         return
     with _switching:
@@ -31,6 +31,11 @@ def evaluating(model: Module) -> Iterator[Module]:
         finally:
             for module in training:
                 module.training = True
+
+
+def _has_own_method(module: nn.Module) -> bool:
+    kind: type = type(module)
+    return not _methods(kind).isdisjoint(vars(module))
 
 
 @lru_cache
