@@ -22,6 +22,19 @@ Step = Callable[[], Any]
 
 KERNELS, WIDTHS = ("forward", "grad_query", "grad_key_value"), (64, 128, 256)
 DROPOUT = 0.1
+# Rivals to the table's rows, tried right after them even if they spill. Most are larger, so that
+# one program fills an SM, but each key is read less often.
+RIVALS: dict[tuple[str, int], list[Row]] = {
+    ("forward", 64): [(128, 64, 8, 3)],
+    ("forward", 128): [(128, 64, 8, 3), (128, 32, 8, 3)],
+    ("forward", 256): [(64, 32, 4, 2), (64, 32, 4, 1)],
+    ("grad_query", 64): [(128, 64, 8, 3)],
+    ("grad_query", 128): [(128, 64, 8, 2), (128, 32, 8, 2), (32, 64, 8, 2)],
+    ("grad_query", 256): [(64, 32, 8, 2)],
+    ("grad_key_value", 64): [(32, 128, 8, 3), (16, 64, 4, 2)],
+    ("grad_key_value", 128): [(32, 128, 8, 2), (32, 64, 8, 2)],
+    ("grad_key_value", 256): [(32, 64, 8, 2)],
+}
 
 
 def _random(device: str, *shape: int) -> torch.Tensor:
@@ -43,6 +56,9 @@ class Attention:
         from fastattn.kernels.attention import tiles
 
         return astuple(tiles.choose(self.kernel, family, self.width, 2, 1024, 1024, False))
+
+    def rivals(self) -> list[Row]:
+        return RIVALS[self.kernel, self.width]
 
     def space(self, family: int) -> Iterator[Row]:
         return product((16, 32, 64, 128), (32, 64, 128), (4, 8), (1, 2, 3, 4))
@@ -103,6 +119,9 @@ class FeedForward:
 
         relu = self.activation == "relu"
         return astuple(choose_tiles(Card(family, 1), torch.bfloat16, relu, small=False))
+
+    def rivals(self) -> list[Row]:
+        return []
 
     def space(self, family: int) -> Iterator[Row]:
         sizes = product((64, 128, 256), (64, 128, 256), (32, 64, 128), (4, 8), (2, 3, 4))

@@ -25,17 +25,19 @@ from fastattn.testing.machine import Machine, describe, prepare
 Candidate = tuple[Entry, Row]
 
 COMPILING = 0.6  # of the budget
+SPILLS = "spills in a matmul loop"
 MARGIN = 0.98  # a candidate replaces the table's row only below this share of its time
 
 
 def candidates(entries: list[Entry], family: int, most: int | None) -> list[Candidate]:
-    """The entries take turns, each from its present row outwards, so any budget serves them all."""
+    """Each entry's present row and rivals, then the rest from the nearest outwards. The entries
+    take turns, so that any budget serves them all."""
 
     def nearest_first(entry: Entry) -> list[Candidate]:
         current = entry.current(family)
-        rows = dict.fromkeys([current, *entry.space(family)])
-        ranked = sorted(rows, key=partial(_distance, current))
-        return [(entry, row) for row in ranked[:most]]
+        ranked = sorted(entry.space(family), key=partial(_distance, current))
+        rows = dict.fromkeys([current, *entry.rivals(), *ranked])
+        return [(entry, row) for row in rows][:most]
 
     return list(filter(None, chain.from_iterable(zip_longest(*map(nearest_first, entries)))))
 
@@ -60,7 +62,7 @@ def why_pruned(arch: int, entry: Entry, row: Row) -> str | None:
         return _first_line(error)
     own = [kernel for kernel in kernels if kernel.launches and entry.owns(kernel.name)]
     if any(k.stack and any(map(dry_launch.spills, k.matrix_loops())) for k in own):
-        return "spills in a matrix loop"
+        return SPILLS
     return None
 
 
@@ -163,7 +165,7 @@ def main(arguments: list[str] | None = None) -> int:
         if time.monotonic() > start + options.budget:
             break
         outcome, seconds = f"pruned: {reason}", None
-        if reason is None or row == entry.current(family):  # the row to beat always runs
+        if reason is None or (reason == SPILLS and row in (entry.current(family), *entry.rivals())):
             outcome, seconds = trial(machine, entry, row)
         if seconds is not None:
             times[entry, row] = seconds

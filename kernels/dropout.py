@@ -104,23 +104,38 @@ def keep_for_product(
 
 
 @triton.jit
+def paired(positions: tl.tensor, first: tl.tensor | None) -> tuple:
+    """A side of `keep_for_scores`: the lower of each position's pair, and whether it is the upper.
+
+    Positions pair up 8 apart. Pass `first` if they count up from that multiple of 16. Both of a
+    pair then get the very same value, and not just an equal one, which the compiler can't miss.
+    """
+    if first is None:
+        lower, steps = positions & ~8, positions
+    else:
+        SIZE: tl.constexpr = positions.shape[0]
+        lower = 16 * tl.arange(0, SIZE // 16)[:, None, None] + tl.arange(0, 8)[None, None, :]
+        lower = tl.reshape(tl.broadcast_to(lower, (SIZE // 16, 2, 8)), (SIZE,)) + first
+        steps = tl.arange(0, SIZE)
+    return lower, steps & 8 != 0
+
+
+@triton.jit
 def keep_for_scores(
-    dropout: Dropout, stream: tl.tensor, corner: tl.tuple, steps: tl.tuple
+    dropout: Dropout, stream: tl.tensor, queries: tl.tuple, keys: tl.tuple
 ) -> tl.tensor:
-    """The mask of a tile of attention's weights, at the (query, key) positions `corner + steps`.
+    """The mask of a tile of attention's weights. Its sides are `paired`, and broadcast together.
 
     A thread holds the block {q, q + 8} x {k, k + 8} of a matmul's result whichever way round it is
     computed, so those four share one Philox 2x32 call. The code is elementwise and asks for the
-    call four times. The compiler merges them, and no bit ever moves between threads. To see that
-    it can, it needs the steps apart from the corner, which is a multiple of 16.
+    call four times. The compiler merges them, and no bit ever moves between threads.
     """
     # Philox 2x32 has a key of 32 bits. The rest of what seed and stream say offsets the counter.
     philox_key, left, right, _ = tl.randint4x(dropout.seed, stream, ROUNDS)
-    left += ((steps[0] | 8) + corner[0]).to(tl.uint32)
-    right += ((steps[1] | 8) + corner[1]).to(tl.uint32)
+    left, right = left + queries[0].to(tl.uint32), right + keys[0].to(tl.uint32)
     for _ in tl.static_range(ROUNDS):
         wide = left.to(tl.uint64) * MULTIPLIER
         left, right = (wide >> 32).to(tl.uint32) ^ philox_key ^ right, wide.to(tl.uint32)
         philox_key += KEY_STEP
-    word = tl.where(steps[0] & 8 == 0, left, right)
-    return tl.where(steps[1] & 8 == 0, word, word << 16) >= (dropout.threshold << 16)
+    word = tl.where(queries[1], left, right)
+    return tl.where(keys[1], word, word << 16) >= (dropout.threshold << 16)

@@ -1,9 +1,14 @@
-"""The same tests run on a GPU if there is one, and else in the strict interpreter."""
+"""The same tests run on a GPU if there is one, and else in the strict interpreter.
+
+With `PTX_ARCH=80`, 86 or 90 in the environment, they run that GPU's compiled kernels on the CPU.
+"""
 
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if PTX_ARCH := int(os.environ.get("PTX_ARCH", 0)):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 import torch
@@ -13,14 +18,18 @@ from fastattn.testing import strict_interpreter
 from fastattn.testing.launches import recorded_launches
 
 ON_GPU = torch.cuda.is_available()
-if not ON_GPU:
+if PTX_ARCH:
+    from tests.compiled import emulation
+
+    emulation.install(PTX_ARCH)
+elif not ON_GPU:
     strict_interpreter.install()
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("interpreter") and ON_GPU:
+    if item.get_closest_marker("interpreter") and (ON_GPU or PTX_ARCH):
         pytest.skip("needs the interpreter's counts")
 
 

@@ -18,7 +18,8 @@ def test_entries_take_turns_from_their_present_rows():
     queue = tune.candidates([FORWARD, RELU], 90, None)
     assert queue[:2] == [(FORWARD, tiles._HALF["forward"][90][0]), (RELU, RELU.current(90))]
     assert len(set(queue)) == len(queue) > 500
-    for (entry, row), (_, present) in zip(queue[2:4], queue[:2], strict=True):
+    assert queue[2] == (FORWARD, (128, 64, 8, 3))
+    for (entry, row), (_, present) in zip((queue[4], queue[3]), queue[:2], strict=True):
         assert sum(a != b for a, b in zip(row, present, strict=True)) == 1, entry
 
 
@@ -60,10 +61,10 @@ def test_a_row_changes_only_for_a_clear_gain():
 
 @pytest.mark.interpreter
 def test_a_rehearsal_checks_and_prints_no_time(monkeypatch, capsys):
-    monkeypatch.setattr(tune, "compile_all", lambda queue, *_: dict.fromkeys(queue, "spills"))
-    assert tune.main(["--only", "forward d64"]) == 0
+    monkeypatch.setattr(tune, "compile_all", lambda queue, *_: dict.fromkeys(queue, tune.SPILLS))
+    assert tune.main(["--only", "forward d64", "--most", "3"]) == 0
     output = capsys.readouterr().out
-    assert re.search(r"agrees\n.*pruned: spills\n", output) and " ms" not in output
+    assert re.search(r"agrees\n.*agrees\n.*pruned: spills", output) and " ms" not in output
     assert f"90: {tiles._HALF['forward'][90]}," in output
 
 

@@ -1,7 +1,7 @@
 """What `fastattn check` runs. To cover a new operation, add its cases to `all_cases`.
 
-A case is a function of a device and a seed that returns the accuracy rule's verdicts. It is large
-enough on a GPU to fill every pipeline, and in the interpreter just large enough to take each tile.
+A case is a function of a device and a seed that returns the accuracy rule's verdicts. When
+compiled it fills every pipeline, and in the interpreter it is just large enough to take each tile.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from itertools import product
 import torch
 
 from fastattn.cli import trials
-from fastattn.cli.trials import Case
+from fastattn.cli.trials import Case, full_size
 from fastattn.kernels.attention import tiles
 from fastattn.kernels.device import card
 from fastattn.reference import feed_forward
@@ -29,9 +29,9 @@ def all_cases(device: str) -> dict[str, Case]:
     return dict(
         [
             *_attention_tile_cases(device),
-            *_attention_feature_cases(device),
-            *_decoding_cases(device),
-            *_rnn_attention_cases(device),
+            *_attention_feature_cases(),
+            *_decoding_cases(),
+            *_rnn_attention_cases(),
             *_feed_forward_cases(),
             *_layer_norm_cases(),
             *_loss_cases(),
@@ -44,7 +44,7 @@ def _attention_tile_cases(device: str) -> Cases:
     family = card(torch.device(device, 0)).family
     seen: set[tuple] = set()
     for dtype, dim, dense in product((FP32, BF16), HEAD_DIMS, (False, True)):
-        long = _long(device, dtype)
+        long = _long(dtype)
         for queries, keys in product((long, 55, 25, 13), repeat=2):
             if queries == 13 and keys == long:  # that is decoding, which has tiles of its own
                 continue
@@ -62,8 +62,8 @@ def _attention_tile_cases(device: str) -> Cases:
                 yield _attention(features, dtype, dim, queries, keys)
 
 
-def _attention_feature_cases(device: str) -> Cases:
-    long, short = _long(device, BF16), _long(device, FP32)
+def _attention_feature_cases() -> Cases:
+    long, short = _long(BF16), _long(FP32)
     for dtype, dim in ((BF16, 64), (FP16, 128)):
         yield _attention("plain", dtype, dim, long, long)
         yield _attention("causal", dtype, dim, long, long)
@@ -75,13 +75,18 @@ def _attention_feature_cases(device: str) -> Cases:
     yield _attention("padding mean-weights", BF16, 40, short, short)
     yield _attention("padding weights", BF16, 1000, 25, short)
     yield _attention("causal", FP32, 512, short, short)
-    name, case = _attention("causal", FP32, 64, short, short)
-    yield f"{name} tf32", partial(trials.with_tf32, case)
-    yield "attention bf16 d64 packed causal dropout", partial(trials.run_packed, [long, 0, 1, 40])
+    yield _attention("mask dropout", FP16, 40, 13, 100)
+    yield _attention("causal large-scores", FP32, 40, short, short)
+    for features, dim in (("causal", 64), ("padding dropout", 64), ("mask dropout", 256)):
+        name, case = _attention(features, FP32, dim, short, short)
+        yield f"{name} tf32", partial(trials.with_tf32, case)
+    packed, many = "attention bf16 d64 packed causal dropout", [70, 0, 1, 40] * 10
+    yield packed, partial(trials.run_packed, [long, 0, 1, 40], long)
+    yield f"{packed} searched", partial(trials.run_packed, many, sum(many))
 
 
-def _decoding_cases(device: str) -> Cases:
-    keys = 2100 if device == "cuda" else 530  # enough to be split among programs
+def _decoding_cases() -> Cases:
+    keys = 2100 if full_size() else 530  # enough to be split among programs
     for dtype, dim in product((BF16, FP32), HEAD_DIMS):
         # Four heads share a tile, so one query takes the short tile and five take the tall one.
         sizes = {tiles.for_decoding(dim, dtype.itemsize, 4 * n): n for n in (5, 1)}
@@ -89,12 +94,12 @@ def _decoding_cases(device: str) -> Cases:
             yield _attention("decoding causal grouped", dtype, dim, queries, keys)
 
 
-def _rnn_attention_cases(device: str) -> Cases:
+def _rnn_attention_cases() -> Cases:
     def case(kind: str, dtype: torch.dtype, dim: int, queries: int, keys: int) -> tuple[str, Case]:
         name = f"{kind} {DTYPE_NAMES[dtype]} a{dim} {queries}x{keys}"
         return name, partial(trials.run_rnn_attention, kind, dtype, dim, queries, keys)
 
-    many, dim = (70, 512) if device == "cuda" else (9, 40)
+    many, dim = (70, 512) if full_size() else (9, 40)
     for keys in (25, 55, 136):  # each block of backward, and several blocks
         yield case("additive", BF16, dim, many, keys)
     yield case("additive large-inputs", BF16, dim, many, 25)  # which take the direct tanh
@@ -140,9 +145,9 @@ def _loss_cases() -> Cases:
         yield name, partial(trials.run_loss, vocabulary, dtype, reduction)
 
 
-def _long(device: str, dtype: torch.dtype) -> int:
-    """A length past the largest tile. On a GPU it is past the deepest pipeline too."""
-    return 648 if device == "cuda" else 40 if dtype == FP32 else 136
+def _long(dtype: torch.dtype) -> int:
+    """A length past the largest tile. When compiled, it is past the deepest pipeline too."""
+    return 648 if full_size() else 40 if dtype == FP32 else 136
 
 
 def _attention(

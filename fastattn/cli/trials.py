@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import triton
 from torch import Tensor
 
 import fastattn
@@ -28,11 +29,16 @@ BF16 = torch.bfloat16
 DROPOUT = 0.1
 
 
+def full_size() -> bool:
+    """Compiled kernels get inputs that fill their pipelines. The interpreter is too slow for it."""
+    return not triton.knobs.runtime.interpret
+
+
 def run_attention(
     features: list[str], dtype: torch.dtype, dim: int, queries: int, keys: int, device: str,
     seed: int,
 ) -> list[Verdict]:  # fmt: skip
-    batch, key_heads = (3, 2) if device == "cuda" else (1, 1)
+    batch, key_heads = (3, 2) if full_size() else (1, 1)
     heads = key_heads * (4 if "grouped" in features else 1)
     random = partial(random_leaf, device, dtype)
     columns = torch.arange(keys, device=device)
@@ -46,6 +52,8 @@ def run_attention(
     arguments: dict[str, Callable[[], dict[str, Any]]] = {
         "plain": dict,
         "grouped": dict,
+        # Such scores make each row one-hot, and leave only the values a gradient above rounding.
+        "large-scores": lambda: {name: 100 * inputs[name].detach() for name in ("query", "key")},
         "causal": lambda: {"causal": True},
         "window": lambda: {"window": (keys // 3, 5)},
         "padding": lambda: {"key_padding_mask": columns >= ends[:, None]},
@@ -74,8 +82,9 @@ def run_attention(
     return measure(stacked_attention, formula, inputs, seed) + _kept_share(keep)
 
 
-def run_packed(lengths: list[int], device: str, seed: int) -> list[Verdict]:
-    heads, longest = 2 if device == "cuda" else 1, max(lengths)
+def run_packed(lengths: list[int], bound: int, device: str, seed: int) -> list[Verdict]:
+    """`bound` is what the kernels are told of the longest length."""
+    heads, longest = 2 if full_size() else 1, max(lengths)
     offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
     inputs: dict[str, Any] = {
         name: random_leaf(device, BF16, sum(lengths), heads, 64)
@@ -86,13 +95,19 @@ def run_packed(lengths: list[int], device: str, seed: int) -> list[Verdict]:
     inputs |= {"causal": True, "dropout_p": DROPOUT}
     keep = attention_keep((len(lengths), heads, longest, longest), DROPOUT, device, seed)
     formula = partial(attention.varlen_attention, attend=attention.unfused_attention, keep=keep)
-    return measure(fastattn.varlen_attention, formula, inputs, seed) + _kept_share(keep)
+
+    def fused(**arguments: Any) -> Tensor:
+        return fastattn.varlen_attention(
+            **arguments | {"max_seqlen_q": bound, "max_seqlen_k": bound}
+        )
+
+    return measure(fused, formula, inputs, seed) + _kept_share(keep)
 
 
 def run_rnn_attention(
     kind: str, dtype: torch.dtype, dim: int, queries: int, keys: int, device: str, seed: int
 ) -> list[Verdict]:
-    batch = 16 if device == "cuda" else 2 if queries > 1 else 8
+    batch = 16 if full_size() else 2 if queries > 1 else 8
     random = partial(random_leaf, device, dtype)
     scale = 10.0 if "large-inputs" in kind else dim**-0.25 if "dot" in kind else 1.0
     lengths = torch.linspace(keys, keys // 3, batch, device=device).long()
@@ -116,12 +131,11 @@ def run_rnn_attention(
 def run_feed_forward(
     activation: str, dtype: torch.dtype, size: str, device: str, seed: int
 ) -> list[Verdict]:
-    on_gpu = device == "cuda"
     # A product is fused if its sizes are multiples of 16, and else goes to cuBLAS.
     rows, width, hidden = {
-        "small": (70, 512, 256) if on_gpu else (70, 144, 80),
-        "large": (4200, 512, 2048) if on_gpu else (130, 144, 144),
-        "unfused": (300 if on_gpu else 35, 2056, 136),
+        "small": (70, 512, 256) if full_size() else (70, 144, 80),
+        "large": (4200, 512, 2048) if full_size() else (130, 144, 144),
+        "unfused": (300 if full_size() else 35, 2056, 136),
     }[size]
     random = partial(random_leaf, device, dtype)
     inputs: dict[str, Any] = {
@@ -142,7 +156,7 @@ def run_feed_forward(
     keep = feed_forward_keep(inputs["x"], hidden, activation, DROPOUT, seed)
     # A batch that fills an H100 is too much to interpret. One multiprocessor is soon filled.
     tiny_card = mock.patch.object(feed_forward_kernels, "card", lambda _: Card(90, 1))
-    with tiny_card if size == "large" and not on_gpu else nullcontext():
+    with tiny_card if size == "large" and not full_size() else nullcontext():
         formula = partial(feed_forward.formula, keep=keep)
         return measure(fastattn.feed_forward, formula, inputs, seed) + _kept_share(keep)
 
@@ -151,7 +165,7 @@ def run_layer_norm(
     width: int, dtype: torch.dtype, stream: torch.dtype, pre_norm: bool, device: str, seed: int
 ) -> list[Verdict]:
     # On a GPU each program of backward then takes several tiles.
-    rows = (2**22 if device == "cuda" else 2**12) // width + 2
+    rows = (2**22 if full_size() else 2**12) // width + 2
     inputs: dict[str, Any] = {
         "x": random_leaf(device, dtype, rows, width),
         "residual": random_leaf(device, stream, rows, width),
@@ -169,7 +183,7 @@ def run_loss(
     vocabulary: int, dtype: torch.dtype, reduction: str, device: str, seed: int
 ) -> list[Verdict]:
     # On a GPU the larger vocabulary takes several chunks of tokens.
-    tokens, width = (4500, 512) if device == "cuda" else (9, 32)
+    tokens, width = (4500, 512) if full_size() else (9, 32)
     target = torch.randint(vocabulary, (tokens,), device=device)
     target[::4] = -100
     inputs: dict[str, Any] = {

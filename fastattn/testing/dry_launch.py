@@ -45,6 +45,7 @@ CARDS = {
     100: (232448, 148),
     120: (101376, 170),
 }
+SM_REGISTERS = 65536
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);")
 MATRIX_OPS = ("HGMMA", "HMMA", "UTCHMMA")
 ASYNC_COPIES = ("UTMALDG", "LDGSTS")
@@ -61,6 +62,11 @@ class Kernel:
     stack: int  # bytes a thread; anything above 0 is spills or a local array
     cubin: bytes = field(repr=False)
     launches: int = 0
+
+    def programs_per_sm(self, arch: int) -> int:
+        """How many fit at once. Registers come in eights, and CUDA keeps 1 KB for each program."""
+        registers = self.warps * 32 * (self.registers + -self.registers % 8)
+        return min(SM_REGISTERS // registers, (CARDS[arch][0] + 1024) // (self.shared + 1024))
 
     @cached_property
     def code(self) -> list[tuple[int, str, str]]:

@@ -152,7 +152,11 @@ def _patch_numerics(interpreter: Any, tl: Any) -> None:
     def create_dot(self: Any, a: Any, b: Any, into: Any, precision: Any, *rest: Any) -> Any:
         if a.dtype.scalar == tl.float32 and precision.name == "TF32":
             a, b = (handle(_truncate_to_tf32(x.data), tl.float32) for x in (a, b))
-        return dot(self, wide(a), wide(b), into, precision, *rest)
+        if not a.dtype.scalar.is_floating():
+            return dot(self, a, b, into, precision, *rest)
+        # Summed in float64: BLAS rounds A B and B^T A^T differently, and a GPU doesn't.
+        total = wide(a).data.astype(np.float64) @ wide(b).data.astype(np.float64) + into.data
+        return handle(total.astype(into.data.dtype), into.dtype.scalar)
 
     for name in ("unary_op", "binary_op", "create_fma", "create_clampf"):
         setattr(builder, name, in_float32(getattr(builder, name)))

@@ -1,7 +1,8 @@
 """One family of attention kernels, built from shared pieces.
 
     call      the host's description of a call, and the kernels' own
-    tiles     tile sizes by card
+    tiles     tile sizes by GPU
+    grid      which tile of which head each program owns
     rows      which sequence, queries and keys a tile holds, and how their rows are read
     ranges    which tiles a program visits, and which of them need no mask
     masks     scores, with every bias and mask applied

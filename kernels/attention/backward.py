@@ -15,8 +15,8 @@ from fastattn.kernels.attention.grad_key_value import attention_grad_key_value
 from fastattn.kernels.attention.grad_query import attention_grad_query
 from fastattn.kernels.attention.grad_short import attention_grad_short
 from fastattn.kernels.attention.gradients import Incoming
+from fastattn.kernels.attention.grid import programs_per_head
 from fastattn.kernels.attention.weights import weights_view
-from fastattn.kernels.device import cdiv
 from fastattn.kernels.views import constant, view
 
 
@@ -58,24 +58,26 @@ def backward(
     by_query = grad_query, None if sink_terms is None else view(sink_terms, False)
     by_key = grad_key, grad_value
     needs_delta = any(grad is not None for grad in (*grads[:2], *grads[3:]))
-    key_heads = call.sequences * call.heads // call.group
+    key_heads = call.heads // call.group
 
     sizes = call.tiles("grad_short")
     if grad_query and any(by_key) and call.fits(sizes):
-        call.launch(attention_grad_short, (key_heads,), sizes, incoming, *by_query, *by_key)
+        grid: tuple[int, ...] = (call.sequences * key_heads,)
+        call.launch(attention_grad_short, grid, sizes, incoming, *by_query, *by_key)
     else:
         if needs_delta:
             sizes = call.tiles("grad_query")
-            programs = call.sequences * call.heads * cdiv(call.queries, sizes.queries)
-            grid = programs, call.chunks if grad_query else 1
+            each, searched = programs_per_head(call, output.shape[2], call.queries, sizes.queries)
+            grid = call.heads * each, call.chunks if grad_query else 1
             from_weights = grad_weights is not None or call.keys <= sizes.keys
             source = None if from_weights else view(output)
-            call.launch(attention_grad_query, grid, sizes, incoming, source, *by_query)
+            call.launch(attention_grad_query, grid, sizes, incoming, source, *by_query, searched)
         if any(by_key):
             sizes = call.tiles("grad_key_value")
             chunks = max(call.chunks if grad_key else 1, call.value_chunks)
-            grid = key_heads * cdiv(call.keys, sizes.keys), chunks
-            call.launch(attention_grad_key_value, grid, sizes, incoming, *by_key)
+            each, searched = programs_per_head(call, call.key.shape[2], call.keys, sizes.keys)
+            grid = key_heads * each, chunks
+            call.launch(attention_grad_key_value, grid, sizes, incoming, *by_key, searched)
     if grads.bias is not None:
         write_bias_gradient(call, incoming, grads.bias[(None,) * (4 - grads.bias.dim())])
     if grads.padding is not None:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.attention import decode, ranges, softmax, tiles
+from fastattn.kernels.attention import decode, grid, ranges, softmax, tiles
 from fastattn.kernels.attention.call import Call, Problem
 from fastattn.kernels.attention.masks import dropout_mask, masked_scores
 from fastattn.kernels.attention.rows import (
@@ -18,10 +18,9 @@ from fastattn.kernels.attention.rows import (
     store_block,
 )
 from fastattn.kernels.attention.softmax import Running
-from fastattn.kernels.device import cdiv
 from fastattn.kernels.dot import dot
 from fastattn.kernels.dropout import Dropout, load_seed
-from fastattn.kernels.views import View, reveal, view
+from fastattn.kernels.views import View, view
 
 
 def forward(call: Call, output: Tensor, statistics: Tensor) -> None:
@@ -35,13 +34,14 @@ def forward(call: Call, output: Tensor, statistics: Tensor) -> None:
         sizes = tiles.for_decoding(call.width, output.element_size(), rows)
     else:
         sizes = call.tiles("forward")
-    programs = call.sequences * call.heads // sharing * cdiv(rows, sizes.queries)
+    each, searched = grid.programs_per_head(call, output.shape[2] * sharing, rows, sizes.queries)
+    programs = call.heads // sharing * each
 
     splits = decode.split_count(call, programs * call.value_chunks)
     results = decode.partial_results(output, splits) if splits > 1 else (output, statistics)
     call.launch(
         attention_forward, (programs, call.value_chunks, splits), sizes, view(results[0]),
-        view(results[1], vectors=False), SHARING=sharing, SPLIT=splits > 1,
+        view(results[1], vectors=False), searched, SHARING=sharing, SPLIT=splits > 1,
     )  # fmt: skip
     if splits > 1:
         decode.merge(call, *results, output, statistics)
@@ -53,24 +53,21 @@ def attention_forward(
     dropout: Dropout | None,
     output: View,
     statistics: View,
+    searched: tl.tensor | None,
     SHARING: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
-    tile_count = tl.cdiv(reveal(problem.queries) * SHARING, problem.QUERIES)
-    heads = problem.heads // SHARING
-    # Under a causal mask the last tiles have the most keys, so they start first.
-    tile, rest = tile_count - 1 - tl.program_id(0) % tile_count, tl.program_id(0) // tile_count
-    sequence = open_sequence(problem, rest // heads)
-    first = tile * problem.QUERIES
+    number, head, tile = grid.owned_queries(problem, searched, SHARING)
+    sequence, first = open_sequence(problem, number), tile * problem.QUERIES
     if problem.query_offsets is not None:
         if first >= sequence.queries * SHARING:
             return
     if SHARING > 1:
-        key_head = rest % heads
+        key_head = head
         queries = grouped_query_rows(problem, sequence, key_head, tile)
     else:
-        key_head = rest % heads // problem.GROUP
-        queries = query_rows(problem, sequence, rest % heads, tile, EDGE=True)
+        key_head = head // problem.GROUP
+        queries = query_rows(problem, sequence, head, tile, EDGE=True)
     query = load_block(problem, problem.query, queries)
     if dropout is not None:
         dropout = load_seed(dropout)

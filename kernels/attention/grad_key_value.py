@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastattn.kernels.attention import ranges
+from fastattn.kernels.attention import grid, ranges
 from fastattn.kernels.attention.call import Problem
 from fastattn.kernels.attention.delta import load_delta
 from fastattn.kernels.attention.gradients import (
@@ -26,7 +26,7 @@ from fastattn.kernels.attention.rows import (
 )
 from fastattn.kernels.dot import dot
 from fastattn.kernels.dropout import Dropout, load_seed
-from fastattn.kernels.views import View, reveal
+from fastattn.kernels.views import View
 
 
 @triton.jit
@@ -36,11 +36,10 @@ def attention_grad_key_value(
     incoming: Incoming,
     grad_key: View | None,
     grad_value: View | None,
+    searched: tl.tensor | None,
 ) -> None:
-    tile_count, heads = tl.cdiv(reveal(problem.keys), problem.KEYS), problem.heads // problem.GROUP
-    tile, rest = tl.program_id(0) % tile_count, tl.program_id(0) // tile_count
-    sequence, key_head = open_sequence(problem, rest // heads), rest % heads
-    first = tile * problem.KEYS
+    number, key_head, tile = grid.owned_keys(problem, searched)
+    sequence, first = open_sequence(problem, number), tile * problem.KEYS
     if problem.key_offsets is not None:
         if first >= sequence.keys:
             return

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastattn.kernels.attention import ranges
+from fastattn.kernels.attention import grid, ranges
 from fastattn.kernels.attention.call import Problem
 from fastattn.kernels.attention.delta import delta_of_output, delta_of_sums, row_sums, store_delta
 from fastattn.kernels.attention.gradients import (
@@ -26,7 +26,7 @@ from fastattn.kernels.attention.rows import (
 )
 from fastattn.kernels.dot import dot
 from fastattn.kernels.dropout import Dropout, load_seed
-from fastattn.kernels.views import View, reveal
+from fastattn.kernels.views import View
 
 
 @triton.jit
@@ -37,11 +37,11 @@ def attention_grad_query(
     output: View | None,
     grad_query: View | None,
     sink_terms: View | None,
+    searched: tl.tensor | None,
 ) -> None:
     """Without `output`, delta comes from the weights."""
-    tile_count = tl.cdiv(reveal(problem.queries), problem.QUERIES)
-    tile, rest = tile_count - 1 - tl.program_id(0) % tile_count, tl.program_id(0) // tile_count
-    sequence, head = open_sequence(problem, rest // problem.heads), rest % problem.heads
+    number, head, tile = grid.owned_queries(problem, searched, SHARING=1)
+    sequence = open_sequence(problem, number)
     first, key_head = tile * problem.QUERIES, head // problem.GROUP
     if problem.query_offsets is not None:
         if first >= sequence.queries:

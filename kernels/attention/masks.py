@@ -10,7 +10,7 @@ import triton.language as tl
 from fastattn.kernels.activations import tanh
 from fastattn.kernels.attention.call import Problem
 from fastattn.kernels.attention.rows import Rows, Sequence, inner_products, row_pointers
-from fastattn.kernels.dropout import Dropout, keep_for_scores
+from fastattn.kernels.dropout import Dropout, keep_for_scores, paired
 from fastattn.kernels.views import View, across, reveal
 
 
@@ -55,15 +55,19 @@ def masked_scores(
     else:
         scores = inner_products(problem, a, b, problem.DIM)
 
-    slope = 1.0
+    slope, bias = 1.0, 0.0
+    if problem.bias is not None:
+        bias = load_like_scores(problem, problem.bias, queries, keys, TRANSPOSED).to(tl.float32)
     if problem.softcap is not None:
         capped = tanh(scores * (problem.scale / problem.softcap))
         scores, slope = capped * problem.softcap, 1 - capped * capped
+        if problem.bias is not None:
+            scores += bias
     elif problem.EXACT:
-        scores *= problem.scale
+        # A plain multiplication would be fused with the later subtraction of the row's maximum in
+        # some tiles and rounded in others. Large scores must round alike in every kernel.
+        scores = tl.fma(scores, problem.scale, bias)
 
-    if problem.bias is not None:
-        scores += load_like_scores(problem, problem.bias, queries, keys, TRANSPOSED).to(tl.float32)
     if problem.attend is not None:
         attend = load_like_scores(problem, problem.attend, queries, keys, TRANSPOSED)
         scores = tl.where(attend != 0, scores, -float("inf"))
@@ -98,8 +102,14 @@ def dropout_mask(
 ) -> tl.tensor:  # fmt: skip
     """Which weights survive. Each head of each sequence has a stream of its own."""
     stream = sequence.number * problem.heads + queries.head
-    if len(stream.shape) > 0:
-        stream = by_query(stream, TRANSPOSED)
-    corner = queries.start - sequence.first_query, keys.start - sequence.first_key
-    steps = by_query(queries.steps, TRANSPOSED), by_key(keys.steps, TRANSPOSED)
-    return keep_for_scores(dropout, stream, corner, steps)
+    if len(stream.shape) > 0:  # grouped heads share the tile
+        stream, rows = by_query(stream, TRANSPOSED), paired(queries.position, None)
+    else:
+        rows = paired(queries.position, queries.start - sequence.first_query)
+    columns = paired(keys.position, keys.start - sequence.first_key)
+    return keep_for_scores(
+        dropout,
+        stream,
+        (by_query(rows[0], TRANSPOSED), by_query(rows[1], TRANSPOSED)),
+        (by_key(columns[0], TRANSPOSED), by_key(columns[1], TRANSPOSED)),
+    )

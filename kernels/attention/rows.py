@@ -98,6 +98,10 @@ def key_rows(
     position = first + steps
     if EDGE:
         valid, addend = read_padding(problem, sequence, position)
+        if problem.padding is not None:
+            # A reduction hides the mask's byte load from Triton, which would otherwise lay out
+            # every matmul that it reaches for 8-bit operands, at the cost of shuffles.
+            valid = tl.max(valid.to(tl.int32)[:, None], 1) != 0
     else:
         valid, addend = tl.full(steps.shape, True, tl.int1), 0.0
     return Rows(sequence.batch, head, sequence.first_key + first, steps, position, valid, addend)

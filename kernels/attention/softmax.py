@@ -95,7 +95,9 @@ def weights_from(
     problem: Problem, statistics: Statistics, scores: tl.tensor, TRANSPOSED: tl.constexpr = False
 ) -> tl.tensor:
     if problem.EXACT:
-        exponent = (scores - by_query(statistics.row_max, TRANSPOSED)) * LOG2_E
+        # A huge score that is summed in another order than forward's can pass the maximum.
+        below = scores - by_query(statistics.row_max, TRANSPOSED)
+        exponent = tl.minimum(below, 0.0, propagate_nan=tl.PropagateNan.ALL) * LOG2_E
     else:
         exponent = scores * (problem.scale * LOG2_E)
     return tl.exp2(exponent - by_query(statistics.log2_sum, TRANSPOSED))

@@ -1,7 +1,8 @@
-"""Tile sizes, from a static table by card. Nothing is tuned at run time.
+"""Tile sizes, from a static table by GPU. Nothing is tuned at run time.
 
-The table starts from published ones, narrowed until no matrix loop spills with dropout and padding
-on. It has not been timed.
+No matmul loop spills, with dropout and padding on. At head dims up to 128, two programs fit on an
+SM of sm_80 to sm_90, so that one's softmax overlaps the other's matmuls. The table has not been
+timed.
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ Row = tuple[int, int, int, int]
 @dataclass(frozen=True)
 class Tiles:
     queries: int
-    keys: int  # at least 32, the width of dropout's pattern
+    keys: int
     warps: int
     stages: int
 
@@ -25,29 +26,29 @@ class Tiles:
 # (queries, keys, warps, stages) in half precision, at head dims up to 64, 128 and 256.
 _HALF: dict[Kernel, dict[int, tuple[Row, Row, Row]]] = {
     "forward": {
-        80: ((128, 64, 8, 3), (128, 32, 8, 3), (64, 32, 4, 2)),
-        86: ((128, 64, 8, 3), (128, 32, 8, 3), (64, 32, 4, 1)),
-        90: ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 2)),
+        80: ((64, 64, 4, 3), (64, 32, 4, 3), (32, 32, 4, 2)),
+        86: ((64, 64, 4, 3), (64, 32, 4, 2), (32, 32, 4, 1)),
+        90: ((64, 64, 4, 3), (64, 64, 4, 3), (128, 32, 8, 2)),
         100: ((128, 64, 8, 3), (128, 64, 8, 3), (64, 32, 8, 2)),
     },
     "grad_query": {
-        80: ((64, 32, 4, 3), (128, 32, 8, 2), (32, 32, 8, 1)),
-        86: ((64, 32, 4, 3), (32, 64, 8, 2), (32, 32, 8, 1)),
-        90: ((128, 64, 8, 3), (128, 64, 8, 2), (64, 32, 8, 2)),
+        80: ((64, 32, 4, 3), (64, 32, 4, 2), (32, 32, 8, 1)),
+        86: ((64, 32, 4, 3), (32, 32, 4, 2), (32, 32, 8, 1)),
+        90: ((64, 64, 4, 3), (64, 32, 4, 3), (32, 32, 8, 2)),
         100: ((128, 64, 8, 3), (128, 64, 8, 2), (64, 32, 8, 1)),
     },
     "grad_key_value": {
-        80: ((16, 64, 4, 2), (32, 64, 8, 2), (32, 32, 8, 1)),
-        86: ((16, 64, 4, 2), (32, 64, 8, 2), (32, 32, 8, 1)),
-        90: ((32, 128, 8, 3), (32, 128, 8, 2), (32, 64, 8, 2)),
+        80: ((32, 64, 4, 3), (32, 32, 4, 2), (32, 32, 8, 1)),
+        86: ((32, 64, 4, 3), (32, 32, 4, 2), (32, 32, 8, 1)),
+        90: ((32, 64, 4, 3), (16, 64, 4, 3), (32, 32, 8, 2)),
         100: ((32, 128, 8, 3), (64, 128, 8, 2), (32, 32, 8, 1)),
     },
     # The longest sequences that take a backward pass of one launch.
     "grad_short": dict.fromkeys(
-        (80, 86, 90, 100), ((64, 64, 4, 1), (32, 32, 8, 1), (16, 32, 8, 1))
+        (80, 86, 90, 100), ((64, 64, 4, 1), (32, 32, 4, 1), (16, 32, 8, 1))
     ),
     # The kernels that write a tile of scores: weights, and the gradient of a bias.
-    "scores": dict.fromkeys((80, 86, 90, 100), ((64, 64, 4, 1), (64, 64, 8, 1), (32, 32, 4, 1))),
+    "scores": dict.fromkeys((80, 86, 90, 100), ((64, 64, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1))),
 }
 # float32 tiles take twice the room, and without TF32 their products are unrolled.
 _FLOAT32: tuple[Row, Row, Row] = ((32, 32, 4, 2), (32, 32, 8, 1), (16, 32, 8, 1))
