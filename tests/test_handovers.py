@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastattn
 from fastattn import backend
@@ -17,6 +18,7 @@ HALF = {"dtype": torch.float16, "grad": False}
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(backend, "_why_not", lambda tensor, limit: limit)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
 
 
 def reasons(function, *args, **options):
@@ -48,6 +50,60 @@ def test_a_layer_keeps_short_sequences(length, handed_over):
     x = randn(length, 1, 8, **HALF)
     layer = fastattn.nn.MultiheadAttention(8, 1).to(x)
     assert bool(reasons(layer, x, x, x, need_weights=False)) == handed_over
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("sizes", [(1, 1), (1, 40), (5, 40)])
+def test_decoding_is_never_handed_over(sizes, dtype):
+    assert not reasons(fastattn.attention, **qkv(*sizes, dtype=dtype, grad=False))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_call_is_kept_when_pytorchs_fused_backends_are_off(dtype):
+    inputs = qkv(dtype=dtype, grad=False)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert not reasons(fastattn.attention, **inputs)
+        assert "fastattn.attention" in compiled_code(inputs)
+
+
+def compiled_code(inputs, dynamic=False, **options):
+    graphs = []
+    torch.compiler.reset()
+    torch.compile(
+        fastattn.scaled_dot_product_attention,
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+        dynamic=dynamic,
+    )(**inputs, **options)
+    return graphs[0].code
+
+
+def pytorchs_operators(inputs, **options):
+    """Those of its attention backends that a call runs."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        fastattn.scaled_dot_product_attention(**inputs, **options)
+    names = {event.name for event in profile.events()}
+    return " ".join(name for name in names if name.startswith("aten::_scaled_dot_product"))
+
+
+@pytest.mark.gpu
+def test_cudnn_gets_only_shapes_that_repeat(monkeypatch):
+    inputs = qkv(128, 128, 64, heads=2, **HALF)
+    is_cudnn = torch._fused_sdp_choice(*inputs.values()) == SDPBackend.CUDNN_ATTENTION.value
+    assert ("cudnn" if is_cudnn else "flash") in pytorchs_operators(inputs)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    assert "cudnn" not in pytorchs_operators(inputs)
+    assert "fastattn.attention" not in compiled_code(inputs)
+    assert not is_cudnn or "fastattn.attention" in compiled_code(inputs, dynamic=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("sizes", "is_causal"), [((32, 64, 64), True), ((32, 32, 224), False)])
+def test_grouped_heads_never_reach_the_unfused_backend(sizes, is_causal):
+    inputs = qkv(*sizes, heads=4, key_heads=2, dtype=torch.float16)
+    options = {"is_causal": is_causal, "enable_gqa": True}
+    assert "math" not in pytorchs_operators(inputs, **options)
+    assert "fastattn.attention" in compiled_code(inputs, **options)
 
 
 def test_strict_float32():

@@ -16,6 +16,7 @@ from fastattn.functional.arguments import (
     check_shape,
 )
 from fastattn.reference.attention import Window
+from fastattn.reference.tracing import surely
 
 MAX_HEAD_DIM = 1024
 MAX_LENGTH = 2**29  # a position plus a window stays within 32 bits
@@ -124,7 +125,9 @@ def check_masks(
 
 def check_broadcasts(name: str, mask: Tensor, scores: tuple[int, ...]) -> None:
     pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.dim() > len(scores) or any(size != 1 and size != full for size, full in pairs):
+    if mask.dim() > len(scores) or any(
+        not surely(size == full) and size != 1 and size != full for size, full in pairs
+    ):
         raise ValueError(
             f"{name} must broadcast to the scores, of shape {tuple(scores)}, "
             f"got {tuple(mask.shape)}"
@@ -151,6 +154,6 @@ def kernel_limit(head_dim: int, value_dim: int, queries: int, keys: int) -> str 
     """What puts a call past the kernels' reach, if anything does."""
     if not (0 < head_dim <= MAX_HEAD_DIM and 0 < value_dim <= MAX_HEAD_DIM):
         return f"the kernels take head dims from 1 to {MAX_HEAD_DIM}, got {head_dim}, {value_dim}"
-    if queries >= MAX_LENGTH or keys >= MAX_LENGTH:
+    if surely(queries >= MAX_LENGTH) or surely(keys >= MAX_LENGTH):
         return f"the kernels take lengths below 2**29, got {queries} and {keys}"
     return None

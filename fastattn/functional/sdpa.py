@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastattn.backend import reaches_kernels, takes_kernels
@@ -17,6 +16,8 @@ from fastattn.functional.arguments import (
     check_tensors,
 )
 from fastattn.functional.attention import packed_attention, stacked_attention
+from fastattn.reference.attention import torch_attention
+from fastattn.reference.tracing import is_exporting, surely
 
 
 def scaled_dot_product_attention(
@@ -61,7 +62,7 @@ def scaled_dot_product_attention(
         checks.check_broadcasts("attn_mask", attn_mask, (*leading, queries, keys))
 
     batch, heads = leading[:-1], leading[-1] if leading else 1
-    if heads == 0:  # an empty batch of 3-D inputs
+    if surely(heads == 0):  # an empty batch of 3-D inputs
         batch, heads, key_heads = leading, 1, 1
         query, key, value = (t.unsqueeze(-3) for t in (query, key, value))
     elif attn_mask is not None:
@@ -132,9 +133,10 @@ def _as_4d(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
 def _routed(mask: Tensor, batch: tuple[int, ...], keys: int) -> dict[str, Tensor]:
     """The mask as the cheapest argument of `attention` that expresses it."""
     mask = mask[(None,) * (len(batch) + 3 - mask.dim())]
-    if not mask.requires_grad:  # an axis that was expanded holds nothing new
+    # An axis that was expanded holds nothing new. A recorded program may be given other strides.
+    if not (mask.requires_grad or torch.jit.is_tracing() or is_exporting()):
         mask = mask[tuple(slice(0, 1) if step == 0 else slice(None) for step in mask.stride())]
-    shared = all(size == 1 for size in mask.shape[:-3])
+    shared = all(surely(size == 1) for size in mask.shape[:-3])
     mask = _as_4d(mask, mask.shape[:-3] if shared else batch, mask.shape[-3])
     if mask.shape[1:] == (1, 1, keys) and not mask.requires_grad:
         padding = ~mask if mask.dtype == torch.bool else mask
@@ -155,7 +157,7 @@ def _jagged_attention(
             "the kernels take nested tensors that are jagged, without holes, and ragged in length"
         )
         takes_kernels("scaled_dot_product_attention", query, limit)
-        return F.scaled_dot_product_attention(*inputs, None, dropout_p, is_causal, scale=scale)
+        return torch_attention(*inputs, None, dropout_p, is_causal, scale=scale)
 
     headless = query.dim() == 3
     q, k, v = (t.values().unsqueeze(1) if headless else t.transpose(1, 2).values() for t in inputs)

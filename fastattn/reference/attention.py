@@ -7,7 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn.reference.tracing import has_values, surely
+
 Window = tuple[int | None, int | None]
+
+# What `F.scaled_dot_product_attention` names, until a program points that name at ours.
+torch_attention = torch._C._nn.scaled_dot_product_attention
 
 
 def attention(
@@ -24,14 +29,14 @@ def attention(
     **masks: Any,
 ) -> Any:
     """PyTorch's fused operator where it expresses the call, and else the formula."""
-    empty = key.numel() == 0 or query.numel() == 0
+    empty = surely(key.numel() == 0) or surely(query.numel() == 0)
     fused = not (
         need_weights or softcap is not None or sinks is not None
         or empty or dropout_p == 1 or (scale is not None and scale <= 0)
     )  # fmt: skip
-    is_causal = fused and _is_top_left_causal(query, key, **masks)
+    is_causal = fused and is_top_left_causal(query, key, **masks)
     mask = None if is_causal or not fused else additive_mask(query, key, **masks)
-    if not fused or (_may_swallow_a_row(query, key, value, **masks) and _swallows_a_row(mask)):
+    if not fused or _may_swallow_a_row(query, key, value, mask, **masks):
         dtype = query.dtype
         if dtype == torch.float16:  # whose range is too small for scores
             query, key, value = query.float(), key.float(), value.float()
@@ -48,7 +53,7 @@ def attention(
         if mask.stride(3) != 1 or mask.shape[3] == 1:
             mask = mask.expand(*mask.shape[:3], key.shape[2]).contiguous()
     grouped = True if query.shape[1] != key.shape[1] else False  # a plain bool, also when traced
-    return F.scaled_dot_product_attention(
+    return torch_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
     )
 
@@ -131,7 +136,7 @@ def additive_mask(
             hidden.append(distance > right)
     if key_padding_mask is not None:
         kind = hidden if key_padding_mask.dtype == torch.bool else terms
-        kind.append(key_padding_mask[:, None, None, :])
+        kind.append(key_padding_mask[:, None, None, :].clone())  # the caller may edit its own
     if attend_mask is not None:
         hidden.append(~attend_mask)
     if bias is not None:
@@ -184,33 +189,35 @@ def varlen_attention(
 def _padded_rows(offsets: Tensor, longest: int, tokens: int) -> tuple[Tensor, Tensor]:
     """Each sequence's rows and its length. Padding points at row `tokens`, one past the last."""
     offsets = offsets.long().clamp(0, tokens)
-    steps = torch.arange(torch.sym_min(longest, tokens), device=offsets.device)
+    most = longest if torch.jit.is_tracing() else torch.sym_min(longest, tokens)
+    steps = torch.arange(most, device=offsets.device)
     lengths = offsets.diff().clamp(0, longest)
     return torch.where(steps < lengths[:, None], offsets[:-1, None] + steps, tokens), lengths
 
 
-def _is_top_left_causal(
+def is_top_left_causal(
     query: Tensor, key: Tensor, causal: bool = False, diagonal: Any = None, **others: Any
 ) -> bool:
     if not causal or isinstance(diagonal, Tensor) or any(m is not None for m in others.values()):
         return False
-    return True if (key.shape[2] - query.shape[2] if diagonal is None else diagonal) == 0 else False
+    return surely((key.shape[2] - query.shape[2] if diagonal is None else diagonal) == 0)
 
 
-def _swallows_a_row(mask: Tensor | None) -> bool:
+def _may_swallow_a_row(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **masks: Any
+) -> bool:
     """Whether all of some row's scores get a huge finite term, such as -1e9 or `finfo.min`.
 
     PyTorch's fused backward then loses the row's sum to rounding, and its gradients come out as
-    many times too large as there are keys.
+    many times too large as there are keys. Looking is free only in eager code on the CPU.
     """
-    return mask is not None and bool(mask.detach().amax(-1).nan_to_num(0, 0, 0).abs().max() > 1e4)
-
-
-def _may_swallow_a_row(query: Tensor, key: Tensor, value: Tensor, **masks: Any) -> bool:
-    """Whether to look. That costs nothing in eager code on the CPU, and a wait elsewhere."""
     padding, bias = masks.get("key_padding_mask"), masks.get("bias")
     terms = [term for term in (padding, bias) if term is not None and term.is_floating_point()]
-    if not (terms and query.is_cpu and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+    if mask is None or not terms or not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
+    if torch._C._are_functorch_transforms_active():
+        return True  # which also hide whether a tensor wants a gradient
     wanted = any(tensor.requires_grad for tensor in (query, key, value, *terms))
-    return wanted and not torch._C._are_functorch_transforms_active()
+    if not (wanted and mask.is_cpu and has_values(mask)):
+        return False
+    return bool(mask.detach().amax(-1).nan_to_num(0, 0, 0).abs().max() > 1e4)

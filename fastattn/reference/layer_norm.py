@@ -55,7 +55,7 @@ def _layer_norm(total: Tensor, weight: Tensor | None, bias: Tensor | None, eps: 
         or parameter.dtype == total.dtype
         or (total.dtype != torch.float64 and (cpu_mixture or autocast_widens(total)))
     ):
-        return F.layer_norm(total, total.shape[-1:], weight, bias, eps)
+        return torch.layer_norm(total, total.shape[-1:], weight, bias, eps)
     wide = torch.promote_types(total.dtype, torch.float32)
     weight, bias = (None if tensor is None else tensor.to(wide) for tensor in (weight, bias))
-    return F.layer_norm(total.to(wide), total.shape[-1:], weight, bias, eps).to(total.dtype)
+    return torch.layer_norm(total.to(wide), total.shape[-1:], weight, bias, eps).to(total.dtype)

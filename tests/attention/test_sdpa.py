@@ -91,6 +91,26 @@ def test_jagged(backend, heads, is_causal):
     assert_accurate(jagged, one_by_one, {"query": query, "key": key})
 
 
+def test_standing_in_for_torchs_function(backend, monkeypatch):
+    layer, x = torch.nn.MultiheadAttention(16, 2).to(DEVICE), randn(5, 2, 16)
+
+    def stock_layer(x):
+        return layer(x, x, x, need_weights=False)[0]
+
+    expected = results({"x": x}, stock_layer)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", ours)
+    with fastattn.explain() as choices:
+        torch.testing.assert_close(results({"x": x}, stock_layer), expected)
+    assert [choice.op for choice in choices] == ["attention"]
+
+
+def test_standing_in_on_nested_tensors_that_torch_serves(monkeypatch):
+    x = torch.nested.nested_tensor([randn(2, n, 8, grad=False) for n in (3, 5)])
+    expected = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", ours)
+    torch.testing.assert_close(ours(x, x, x).unbind(), expected.unbind())
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
