@@ -16,8 +16,9 @@ from fastattn.functional.arguments import (
 )
 from fastattn.functional.values import check_packed, check_range
 from fastattn.ops import attention as ops
-from fastattn.reference import attention as reference
+from fastattn.reference import long_attention
 from fastattn.reference.attention import Window
+from fastattn.reference.packed_attention import varlen_attention as grouped_attention
 from fastattn.reference.padding import without_padding
 
 
@@ -196,7 +197,7 @@ def stacked_attention(
     if dirty_padding:
         k, v = (without_padding(t, key_padding_mask, cache_lengths) for t in (k, v))
     with without_autocast(q):
-        return reference.attention(
+        return long_attention.attention(
             q, k, v, causal=causal, window=window, diagonal=diagonal,
             key_padding_mask=key_padding_mask, cache_lengths=cache_lengths, attend_mask=attend_mask,
             bias=bias, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,
@@ -290,7 +291,7 @@ def packed_attention(
         return output.squeeze(0).transpose(0, 1)
 
     with without_autocast(query):
-        return reference.varlen_attention(
+        return grouped_attention(
             q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
             causal=causal, window=window, diagonal=diagonal, scale=scale, dropout_p=dropout_p,
             softcap=softcap, sinks=sinks,

@@ -15,7 +15,7 @@ from fastattn.functional.arguments import (
 )
 from fastattn.functional.values import check_range
 from fastattn.ops import cross_entropy as ops
-from fastattn.reference import cross_entropy as reference
+from fastattn.reference import chunked_cross_entropy as reference
 
 
 def linear_cross_entropy(

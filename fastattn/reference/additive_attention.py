@@ -1,8 +1,14 @@
-"""Additive attention in plain PyTorch. It builds the (batch, queries, keys, dim) tensor."""
+"""Additive attention in plain PyTorch."""
 
 import math
 
+import torch
 from torch import Tensor
+
+from fastattn.reference.chunks import recomputed, spans, widened
+from fastattn.reference.tracing import surely
+
+CHUNK_ENTRIES = 2**21  # of the (batch, queries, keys, dim) tensor
 
 
 def additive_attention(
@@ -19,12 +25,24 @@ def additive_attention(
 
 
 def additive_scores(query: Tensor, key: Tensor, score_weight: Tensor) -> Tensor:
-    return (query[:, :, None] + key[:, None]).tanh_() @ score_weight.to(query.dtype)
+    """(batch, queries, keys), a chunk of queries at a time if there are many."""
+    queries, entries = query.shape[1], key.numel()
+    if not (surely(queries >= 8) and surely(queries * entries > 2 * CHUNK_ENTRIES)):
+        return _scores(query, key, score_weight)
+    shared = widened(key), widened(score_weight)
+    chunks = spans(queries, torch.sym_max(CHUNK_ENTRIES // entries, 4))
+    return torch.cat([recomputed(_scores, query[:, a:b], *shared) for a, b in chunks], 1)
+
+
+def _scores(query: Tensor, key: Tensor, score_weight: Tensor) -> Tensor:
+    pairs = query[:, :, None] + key.to(query.dtype)[:, None]
+    return pairs.tanh() @ score_weight.to(query.dtype)
 
 
 def masked_softmax(scores: Tensor, hidden: Tensor | None) -> Tensor:
     """Over the entries that are not hidden. A row without any gives zeros."""
     if hidden is None:
         return scores.softmax(-1)
-    blind = hidden.all(-1, keepdim=True)
-    return scores.masked_fill(hidden & ~blind, -math.inf).softmax(-1).masked_fill(hidden, 0.0)
+    visible = ~hidden  # for backward, since the caller may edit its own mask before then
+    sees = visible.any(-1, keepdim=True)
+    return torch.where(visible, scores.masked_fill(hidden & sees, -math.inf).softmax(-1), 0.0)

@@ -37,14 +37,10 @@ def attention(
     is_causal = fused and is_top_left_causal(query, key, **masks)
     mask = None if is_causal or not fused else additive_mask(query, key, **masks)
     if not fused or _may_swallow_a_row(query, key, value, mask, **masks):
-        dtype = query.dtype
-        if dtype == torch.float16:  # whose range is too small for scores
-            query, key, value = query.float(), key.float(), value.float()
-        result = unfused_attention(
+        return formula_in_range(
             query, key, value, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,
             need_weights=need_weights, average_weights=average_weights, **masks,
         )  # fmt: skip
-        return (result[0].to(dtype), result[1].to(dtype)) if need_weights else result.to(dtype)
     if mask is not None and not query.is_cpu:
         # Only the CPU's kernels take a mask wider than the inputs, or one broadcast over the keys.
         if mask.dtype != query.dtype:
@@ -56,6 +52,15 @@ def attention(
     return torch_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
     )
+
+
+def formula_in_range(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+    """`unfused_attention`, in float32 for float16, whose range is too small for scores."""
+    dtype = query.dtype
+    if dtype != torch.float16:
+        return unfused_attention(query, key, value, **options)
+    result = unfused_attention(query.float(), key.float(), value.float(), **options)
+    return tuple(t.to(dtype) for t in result) if isinstance(result, tuple) else result.to(dtype)
 
 
 def unfused_attention(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fastattn.reference.additive_attention import additive_scores, masked_softmax
+from fastattn.reference.tracing import surely
 
 
 def local_attention(
@@ -31,9 +32,10 @@ def local_attention(
         # A centre of NaN gets some window, through which it reaches the output.
         middles = centres.detach().nan_to_num(0.0).floor().clamp(-(2**30), 2**30).long()[:, :, None]
 
-    # Copying out the windows pays when they are a small part of the source, unless the scores of
-    # many queries are one matrix product.
-    gathers = 2 * span <= keys and (score_weight is not None or queries == 1)
+    # Copying out the windows pays when they are a small part of the source: a far smaller one if
+    # the scores of many queries would be one matmul.
+    one_matmul = score_weight is None and not surely(queries == 1)
+    gathers = surely((32 if one_matmul else 2) * span <= keys)
     if gathers:
         starts = (middles - half_window).clamp(0, keys - span)
         positions = starts + torch.arange(span, device=key.device)

@@ -1,0 +1,112 @@
+"""The output projection and its loss in plain PyTorch, a chunk of tokens at a time.
+
+As on the kernels, forward makes the gradients while it holds each chunk's logits, where it can.
+Nothing here works in place, since a checkpointing policy may have cached any result.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastattn.reference import cross_entropy as whole
+from fastattn.reference.chunks import spans
+from fastattn.reference.tracing import is_exporting, is_transformed, surely
+
+CHUNK_LOGITS = 2**21
+MIN_ROWS = 256  # with fewer, adding up the weight's gradient rivals the matmuls. A GPU needs more.
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of x, the weight and the bias
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    label_smoothing: float = 0.0,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """The reference's `linear_cross_entropy`, which holds only one chunk's logits."""
+    if not surely(x.shape[0] > _chunk_rows(weight)):
+        return whole.linear_cross_entropy(
+            x, weight, target, bias, label_smoothing=label_smoothing, ignore_index=ignore_index,
+            reduction=reduction,
+        )  # fmt: skip
+    counted = target != ignore_index
+    inputs = x, weight, bias, torch.where(counted, target, 0), counted, label_smoothing
+    wanted = any(tensor is not None and tensor.requires_grad for tensor in (x, weight, bias))
+    if wanted and torch.is_grad_enabled() and not (is_exporting() or is_transformed()):
+        loss = _Loss.apply(*inputs, reduction != "none")
+    else:
+        loss = _sweep(*inputs, None, (False, False, False))[0]
+        loss = loss if reduction == "none" else loss.sum()
+    return loss / counted.sum() if reduction == "mean" else loss
+
+
+class _Loss(torch.autograd.Function):
+    """Each token's loss, or their sum."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, counted: Tensor,
+        smoothing: float, summed: bool,
+    ) -> Tensor:  # fmt: skip
+        # Gradients can be made now if one number will scale them all. In float16 that number is
+        # the loss scale, without which they would underflow.
+        ctx.early, ctx.smoothing = summed and x.dtype != torch.float16, smoothing
+        ctx.needs = tuple(t is not None and t.requires_grad for t in (x, weight, bias))
+        needs = ctx.needs if ctx.early else (False, False, False)
+        losses, grads = _sweep(x, weight, bias, target, counted, smoothing, None, needs)
+        ctx.save_for_backward(x, weight, bias, target, counted, *grads)
+        return losses.sum() if summed else losses
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, target, counted, *early = ctx.saved_tensors
+        if ctx.early and not torch.is_grad_enabled():
+            scale = torch.where(counted.any(), grad_loss, 0.0).view(1)  # a mean of nothing is 0 / 0
+            grads: Any = [None if grad is None else grad * scale for grad in early]
+        else:  # autograd can differentiate this again
+            grads = _sweep(x, weight, bias, target, counted, ctx.smoothing, grad_loss, ctx.needs)[1]
+        return *(None if grad is None else grad.to(x.dtype) for grad in grads), *(None,) * 4
+
+
+def _chunk_rows(weight: Tensor) -> int:
+    return torch.sym_max(CHUNK_LOGITS // weight.shape[0], MIN_ROWS) * (1 if weight.is_cpu else 4)
+
+
+def _sweep(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, counted: Tensor,
+    smoothing: float, grad_losses: Tensor | None, needs: tuple[bool, ...],
+) -> tuple[Tensor, Gradients]:  # fmt: skip
+    """Each token's loss, and the gradients of their sum, weighted by `grad_losses` if given."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    shares = counted.to(wide) if grad_losses is None else torch.where(counted, grad_losses, 0.0)
+    losses, grads_x = [], []
+    grad_weight = weight.new_zeros((), dtype=wide) if needs[1] else None
+    grad_bias = weight.new_zeros((), dtype=wide) if needs[2] else None
+    for start, end in spans(x.shape[0], _chunk_rows(weight)):
+        rows, words, share = x[start:end], target[start:end, None], shares[start:end, None]
+        log_probs = F.linear(rows, weight, bias).log_softmax(-1, dtype=wide)
+        loss = -log_probs.gather(1, words)[:, 0]
+        losses.append((1 - smoothing) * loss - smoothing * log_probs.mean(1) if smoothing else loss)
+        if not any(needs):
+            continue
+        grad = torch.addcmul(share * (-smoothing / weight.shape[0]), log_probs.exp(), share)
+        del log_probs
+        grad = grad.scatter_add(1, words, share * (smoothing - 1)).to(x.dtype)
+        if needs[0]:
+            grads_x.append(grad @ weight)
+        if grad_weight is not None and x.dtype == wide:
+            grad_weight = torch.addmm(grad_weight, grad.T, rows)
+        elif grad_weight is not None:  # summed in float32, so that the error doesn't grow
+            grad_weight = grad_weight + (grad.T @ rows).to(wide)
+        if grad_bias is not None:
+            grad_bias = grad_bias + grad.sum(0, dtype=wide)
+        del grad
+    grad_x = torch.cat(grads_x) if needs[0] else None
+    return torch.where(counted, torch.cat(losses), 0.0), (grad_x, grad_weight, grad_bias)

@@ -1,0 +1,130 @@
+"""Packed sequences in groups of like length, so that no short one is padded to the longest."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastattn.reference import long_attention
+from fastattn.reference.attention import varlen_attention as padded_attention
+from fastattn.reference.tracing import has_values, is_static
+
+MIN_SCORES = 2**16  # of one head, with all sequences padded alike. Fewer aren't worth grouping.
+SHORT = 16  # sequences up to this length share a group
+
+
+class Group(NamedTuple):
+    """Sequences that are padded alike, to so many queries and keys."""
+
+    members: Tensor
+    queries: int
+    keys: int
+    is_full: bool = False  # none of them needs padding
+    shift: int | None = None  # each one's keys less its queries, if that is known to be the same
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    diagonal: int | None = None,
+    **options: Any,
+) -> Tensor:
+    """The reference's `varlen_attention`, at a cost that follows the sequences' own lengths."""
+    count, tokens_q, tokens_k = cu_seqlens_q.shape[0] - 1, query.shape[0], key.shape[0]
+    is_self = cu_seqlens_q is cu_seqlens_k
+    static = is_static(count, tokens_q, tokens_k, max_seqlen_q, max_seqlen_k)
+    if not static or count * min(max_seqlen_q, tokens_q) * min(max_seqlen_k, tokens_k) < MIN_SCORES:
+        return padded_attention(
+            query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+            diagonal=diagonal, attend=long_attention.attention, **options,
+        )  # fmt: skip
+
+    starts_q, lengths_q = _extents(cu_seqlens_q, max_seqlen_q, tokens_q)
+    starts_k, lengths_k = _extents(cu_seqlens_k, max_seqlen_k, tokens_k)
+    if query.is_cpu and has_values(lengths_q) and has_values(lengths_k):
+        groups = _by_length(lengths_q, lengths_k)
+    else:
+        longest = min(max_seqlen_q, tokens_q), min(max_seqlen_k, tokens_k)
+        tokens = max(tokens_q, tokens_k) if is_self else tokens_q + tokens_k
+        shift = 0 if is_self and (tokens_q, max_seqlen_q) == (tokens_k, max_seqlen_k) else None
+        groups = _by_rank(lengths_q.maximum(lengths_k), tokens, *longest, shift)
+
+    rows_q = [_rows(starts_q, lengths_q, g.members, g.queries, tokens_q) for g in groups]
+    rows_k = [_rows(starts_k, lengths_k, g.members, g.keys, tokens_k) for g in groups]
+    outputs = []
+    for group, q, k, v in zip(
+        groups, _padded(query, rows_q), _padded(key, rows_k), _padded(value, rows_k), strict=True
+    ):
+        shifts: int | Tensor | None = group.shift if diagonal is None else diagonal
+        if shifts is None:
+            shifts = (lengths_k - lengths_q)[group.members].view(-1, 1, 1, 1)
+        lengths = None if group.is_full else lengths_k[group.members]
+        output = long_attention.attention(
+            q, k, v, cache_lengths=lengths, diagonal=shifts, **options
+        )
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    packed = query.new_zeros(tokens_q + 1, query.shape[1], value.shape[2])
+    rows = torch.cat([each.flatten() for each in rows_q])
+    return packed.index_put((rows,), torch.cat(outputs))[:-1]
+
+
+def _extents(offsets: Tensor, longest: int, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each sequence's start and length, clamped as the kernels clamp them."""
+    offsets = offsets.long().clamp(0, tokens)
+    return offsets[:-1], offsets.diff().clamp(0, longest)
+
+
+def _by_length(lengths_q: Tensor, lengths_k: Tensor) -> list[Group]:
+    """Sequences whose lengths round up to the same powers of two."""
+    pairs = list(zip(lengths_q.tolist(), lengths_k.tolist(), strict=True))
+    classes = defaultdict(list)
+    for index, (q, k) in enumerate(pairs):
+        classes[(max(q, SHORT) - 1).bit_length(), (max(k, SHORT) - 1).bit_length()].append(index)
+    groups = []
+    for members in classes.values():
+        shapes = {pairs[index] for index in members}
+        shifts = {k - q for q, k in shapes}
+        queries, keys = map(max, zip(*shapes, strict=True))
+        shift = shifts.pop() if len(shifts) == 1 else None
+        indices = torch.tensor(members, device=lengths_q.device)
+        groups.append(Group(indices, queries, keys, len(shapes) == 1, shift))
+    return groups
+
+
+def _by_rank(
+    lengths: Tensor, tokens: int, queries: int, keys: int, shift: int | None
+) -> list[Group]:
+    """Groups made without a look at the lengths: the nth longest has at most 1/n of the tokens."""
+    order, count = lengths.argsort(descending=True), lengths.shape[0]
+    groups, start, bound = [], 0, max(queries, keys)
+    while start < count:
+        # Past this rank the bound is less than half of this group's.
+        end = count if bound <= SHORT else min(count, max(2 * tokens // bound, start + 1))
+        groups.append(Group(order[start:end], min(queries, bound), min(keys, bound), shift=shift))
+        start, bound = end, tokens // (end + 1)
+    return groups
+
+
+def _rows(starts: Tensor, lengths: Tensor, members: Tensor, longest: int, tokens: int) -> Tensor:
+    """(members, longest) rows. Padding points at row `tokens`, one past the last."""
+    steps = torch.arange(longest, device=starts.device)
+    return torch.where(steps < lengths[members, None], starts[members, None] + steps, tokens)
+
+
+def _padded(packed: Tensor, rows: list[Tensor]) -> list[Tensor]:
+    """Each group as (members, heads, longest, dim). One gather serves all, and so one gradient."""
+    picks = torch.cat([each.flatten() for each in rows])
+    picked = F.pad(packed, (0, 0, 0, 0, 0, 1)).index_select(0, picks)
+    parts = picked.split([each.numel() for each in rows])
+    return [
+        part.unflatten(0, each.shape).transpose(1, 2)
+        for part, each in zip(parts, rows, strict=True)
+    ]
