@@ -50,6 +50,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(long_attention, "CHUNK_QUERIES", 32)
     monkeypatch.setattr(packed_attention, "MIN_SCORES", 1)
     monkeypatch.setattr(chunked_cross_entropy, "_chunk_rows", lambda _: 8)
+    monkeypatch.setattr(chunked_cross_entropy, "WHOLE_LOGITS", 1)
     monkeypatch.setattr(additive_attention, "CHUNK_ENTRIES", 1)
 
 
@@ -109,10 +110,10 @@ def test_short_sequences_are_not_padded_to_a_long_one(offsets_are):
 @pytest.mark.interpreter
 @pytest.mark.parametrize(("reduction", "matmuls"), [("mean", 3), ("none", 4)])
 def test_the_loss_never_holds_all_the_logits(reduction, matmuls):
-    inputs = problem(8192, vocabulary=2048, width=4)
+    inputs = problem(9000, vocabulary=2048, width=4)
     cost = cost_of(fastattn.linear_cross_entropy, inputs, reduction=reduction)
-    assert cost.peak_bytes < 8192 * 2048 * 4 / 2
-    assert cost.matmul_flops == matmuls * 2 * 8192 * 2048 * 4
+    assert cost.peak_bytes < 9000 * 2048 * 4 / 2
+    assert cost.matmul_flops == matmuls * 2 * 9000 * 2048 * 4
 
 
 def additive_inputs(length, dim=8, **like):

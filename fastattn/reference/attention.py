@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastattn.reference.tracing import has_values, surely
+from fastattn.reference.tracing import has_values, is_static, surely
 
 Window = tuple[int | None, int | None]
 
@@ -194,7 +194,12 @@ def varlen_attention(
 def _padded_rows(offsets: Tensor, longest: int, tokens: int) -> tuple[Tensor, Tensor]:
     """Each sequence's rows and its length. Padding points at row `tokens`, one past the last."""
     offsets = offsets.long().clamp(0, tokens)
-    most = longest if torch.jit.is_tracing() else torch.sym_min(longest, tokens)
+    if torch.jit.is_tracing():
+        most = longest
+    elif is_static(longest, tokens):
+        most = min(longest, tokens)
+    else:  # export has to know that it isn't zero
+        most = torch.sym_max(torch.sym_min(longest, tokens), 1)
     steps = torch.arange(most, device=offsets.device)
     lengths = offsets.diff().clamp(0, longest)
     return torch.where(steps < lengths[:, None], offsets[:-1, None] + steps, tokens), lengths

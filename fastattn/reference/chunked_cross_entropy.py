@@ -15,7 +15,7 @@ from fastattn.reference.chunks import spans
 from fastattn.reference.tracing import is_exporting, is_transformed, surely
 
 CHUNK_LOGITS = 2**21
-MIN_ROWS = 256  # with fewer, adding up the weight's gradient rivals the matmuls. A GPU needs more.
+WHOLE_LOGITS = 2**23  # up to here one chunk is the fastest, and further if backward would recompute
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of x, the weight and the bias
 
@@ -31,18 +31,28 @@ def linear_cross_entropy(
     reduction: str = "mean",
 ) -> Tensor:
     """The reference's `linear_cross_entropy`, which holds only one chunk's logits."""
-    if not surely(x.shape[0] > _chunk_rows(weight)):
+    tokens = x.shape[0]
+    wanted = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in (x, weight, bias)
+    )
+    # Gradients can be made in forward if one number will scale them all. In float16 that number is
+    # the loss scale, without which they would underflow.
+    early = reduction != "none" and x.dtype != torch.float16
+    is_whole = (
+        torch.jit.is_tracing()
+        or not surely(tokens > 2 * _chunk_rows(weight))
+        or not surely(tokens * weight.shape[0] > WHOLE_LOGITS * (2 if wanted and not early else 1))
+    )
+    if is_whole and not label_smoothing:  # which torch would do in place
         return whole.linear_cross_entropy(
-            x, weight, target, bias, label_smoothing=label_smoothing, ignore_index=ignore_index,
-            reduction=reduction,
-        )  # fmt: skip
+            x, weight, target, bias, ignore_index=ignore_index, reduction=reduction
+        )
     counted = target != ignore_index
     inputs = x, weight, bias, torch.where(counted, target, 0), counted, label_smoothing
-    wanted = any(tensor is not None and tensor.requires_grad for tensor in (x, weight, bias))
-    if wanted and torch.is_grad_enabled() and not (is_exporting() or is_transformed()):
-        loss = _Loss.apply(*inputs, reduction != "none")
+    if wanted and not (is_whole or is_exporting() or is_transformed()):
+        loss = _Loss.apply(*inputs, reduction != "none", early)
     else:
-        loss = _sweep(*inputs, None, (False, False, False))[0]
+        loss = (_losses if is_whole else _sweep)(*inputs)[0]
         loss = loss if reduction == "none" else loss.sum()
     return loss / counted.sum() if reduction == "mean" else loss
 
@@ -53,11 +63,9 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, counted: Tensor,
-        smoothing: float, summed: bool,
+        smoothing: float, summed: bool, early: bool,
     ) -> Tensor:  # fmt: skip
-        # Gradients can be made now if one number will scale them all. In float16 that number is
-        # the loss scale, without which they would underflow.
-        ctx.early, ctx.smoothing = summed and x.dtype != torch.float16, smoothing
+        ctx.early, ctx.smoothing = early, smoothing
         ctx.needs = tuple(t is not None and t.requires_grad for t in (x, weight, bias))
         needs = ctx.needs if ctx.early else (False, False, False)
         losses, grads = _sweep(x, weight, bias, target, counted, smoothing, None, needs)
@@ -72,16 +80,31 @@ class _Loss(torch.autograd.Function):
             grads: Any = [None if grad is None else grad * scale for grad in early]
         else:  # autograd can differentiate this again
             grads = _sweep(x, weight, bias, target, counted, ctx.smoothing, grad_loss, ctx.needs)[1]
-        return *(None if grad is None else grad.to(x.dtype) for grad in grads), *(None,) * 4
+        return *(None if grad is None else grad.to(x.dtype) for grad in grads), *(None,) * 5
 
 
 def _chunk_rows(weight: Tensor) -> int:
-    return torch.sym_max(CHUNK_LOGITS // weight.shape[0], MIN_ROWS) * (1 if weight.is_cpu else 4)
+    """Logits smaller than the weight would save little, since each chunk adds to its gradient."""
+    rows = torch.sym_max(CHUNK_LOGITS // weight.shape[0], weight.shape[1])
+    return torch.sym_max(rows, 256 if weight.is_cpu else 1024)
+
+
+def _losses(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, counted: Tensor,
+    smoothing: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Each token's loss, and its log-probabilities."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    log_probs = F.linear(x, weight, bias).log_softmax(-1, dtype=wide)
+    losses = -log_probs.gather(1, target[:, None])[:, 0]
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing / weight.shape[0] * log_probs.sum(1)
+    return torch.where(counted, losses, 0.0), log_probs
 
 
 def _sweep(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, counted: Tensor,
-    smoothing: float, grad_losses: Tensor | None, needs: tuple[bool, ...],
+    smoothing: float, grad_losses: Tensor | None = None, needs: tuple[bool, ...] = (False,) * 3,
 ) -> tuple[Tensor, Gradients]:  # fmt: skip
     """Each token's loss, and the gradients of their sum, weighted by `grad_losses` if given."""
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -90,15 +113,15 @@ def _sweep(
     grad_weight = weight.new_zeros((), dtype=wide) if needs[1] else None
     grad_bias = weight.new_zeros((), dtype=wide) if needs[2] else None
     for start, end in spans(x.shape[0], _chunk_rows(weight)):
-        rows, words, share = x[start:end], target[start:end, None], shares[start:end, None]
-        log_probs = F.linear(rows, weight, bias).log_softmax(-1, dtype=wide)
-        loss = -log_probs.gather(1, words)[:, 0]
-        losses.append((1 - smoothing) * loss - smoothing * log_probs.mean(1) if smoothing else loss)
+        rows, words, share = x[start:end], target[start:end], shares[start:end, None]
+        loss, grad = _losses(rows, weight, bias, words, counted[start:end], smoothing)
+        losses.append(loss)
         if not any(needs):
             continue
-        grad = torch.addcmul(share * (-smoothing / weight.shape[0]), log_probs.exp(), share)
-        del log_probs
-        grad = grad.scatter_add(1, words, share * (smoothing - 1)).to(x.dtype)
+        # One name from the log-probabilities to the logits' gradient, so that each frees the last.
+        grad = grad.exp()
+        grad = torch.addcmul(share * (-smoothing / weight.shape[0]), grad, share)
+        grad = grad.scatter_add(1, words[:, None], share * (smoothing - 1)).to(x.dtype)
         if needs[0]:
             grads_x.append(grad @ weight)
         if grad_weight is not None and x.dtype == wide:
@@ -109,4 +132,4 @@ def _sweep(
             grad_bias = grad_bias + grad.sum(0, dtype=wide)
         del grad
     grad_x = torch.cat(grads_x) if needs[0] else None
-    return torch.where(counted, torch.cat(losses), 0.0), (grad_x, grad_weight, grad_bias)
+    return torch.cat(losses), (grad_x, grad_weight, grad_bias)

@@ -15,7 +15,10 @@ COMPILED_CHUNKS = 8  # a compiler unrolls the loop, so their number is small and
 
 def spans(length: int, most: int) -> list[tuple[int, int]]:
     """The starts and ends of chunks of even size, each at most `most` long in eager code."""
-    count = -(-length // most) if is_static(length, most) else COMPILED_CHUNKS
+    if not is_static(length, most):  # few distinct symbolic sizes keep compilation short
+        starts = [length // COMPILED_CHUNKS * i for i in range(COMPILED_CHUNKS)]
+        return list(pairwise([*starts, length]))
+    count = -(-length // most)
     if torch.compiler.is_compiling():
         count = min(count, COMPILED_CHUNKS)
     return list(pairwise([length * i // count for i in range(count + 1)]))

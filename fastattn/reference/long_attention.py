@@ -32,7 +32,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
     left, right = options.get("window") or (None, None)
     right = 0 if options.get("causal") else right
     if left is not None and right is not None:
-        rows = max(32, (left + right) // 2)
+        rows = max(32 if query.is_cpu else 128, (left + right) // 2)  # a GPU has larger tiles
         if surely(2 * (rows + left + right) <= keys):
             return _banded(query, key, value, rows, left, right, **_split(query, key, **options))
 
@@ -151,7 +151,8 @@ def _chunked(
     unfused = not torch.compiler.is_compiling() and not torch.backends.cuda.flash_sdp_enabled()
 
     outputs = []
-    for start, end in spans(query.shape[2], CHUNK_QUERIES):
+    # Causal chunks grow. With the largest first, the others fit in the memory that it frees.
+    for start, end in reversed(spans(query.shape[2], CHUNK_QUERIES)):
         first, last = 0, keys
         if not isinstance(diagonal, Tensor):
             if left is not None and surely(0 < start + diagonal - left < keys):
@@ -172,7 +173,7 @@ def _chunked(
             draws=drops and not own_generator,
         )  # fmt: skip
         outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, 1).transpose(1, 2)
+    return torch.cat(outputs[::-1], 1).transpose(1, 2)
 
 
 def _attend_chunk(
