@@ -17,7 +17,7 @@ HALF = {"dtype": torch.float16, "grad": False}
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(backend, "_why_not", lambda tensor, limit: limit)
+    monkeypatch.setattr(backend, "_why_not_on", lambda device: None)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
 
 
