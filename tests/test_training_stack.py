@@ -335,7 +335,9 @@ def test_a_policy_that_saves_torchs_matmuls(kernels):
     assert_identical(gradients(selectively(layer, matmuls)), gradients(layer))
 
 
-@pytest.mark.parametrize("name", [*FUNCTIONS, "MultiheadAttention", "TransformerDecoderLayer"])
+@pytest.mark.parametrize(
+    "name", ["attention", "additive_attention", "MultiheadAttention", *RECURRENT]
+)
 def test_a_mask_made_in_inference_mode_and_edited_before_backward(kernels, name):
     model = subject(name)
 
