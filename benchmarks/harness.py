@@ -23,14 +23,17 @@ import torch._functorch.config
 from torch import Tensor
 
 import fastattn
-from benchmarks.summary import BEST, KERNELS, OURS, STOCK
+from benchmarks import gpu_lock
+from benchmarks.summary import KERNELS, OURS, STOCK
 from fastattn.testing import timing
 from fastattn.testing.accuracy import judge
 from fastattn.testing.machine import prepare
 
 MACHINE = prepare()
 DEVICE = MACHINE.device
-COMPILED, FLEX = "compiled", "flex"
+COMPILED, GRAPHED, FLEX = "compiled", "reduce-overhead", "flex"
+ON_INDUCTOR = COMPILED, GRAPHED, FLEX
+CHUNKED_LOSS = "chunked-loss"
 
 Contender = Callable[..., Callable[[], Any]]
 Results = dict[str, Tensor]  # outputs and gradients, by name
@@ -39,9 +42,10 @@ Results = dict[str, Tensor]  # outputs and gradients, by name
 @dataclass(frozen=True)
 class Problem:
     inputs: dict[str, Any]
-    flops: int = 0  # of the forward and backward products, on what the masks leave
+    flops: int = 0  # of the forward and backward matmuls, on what the masks leave
     bytes: int = 0  # the fewest that any implementation must move
     dropout_p: float = 0.0
+    period: int = 1  # the batches that the calls go round; `flops` is their mean
 
 
 @dataclass(frozen=True)
@@ -56,15 +60,6 @@ class Workload:
     subject: str = OURS  # the contender that the targets are set for
     backward_only: bool = False
     optimizer: Callable[[list[Tensor]], torch.optim.Optimizer] | None = None  # steps when timed
-
-    def urgency(self, contender: str) -> tuple[bool, int, bool]:
-        """Lowest first, so that a run that is cut off has what matters most."""
-        judged = OURS, STOCK, self.subject, *self.targets
-        if self.targets and (contender in judged or BEST in self.targets):
-            rank = 0
-        else:
-            rank = 1 if contender in (OURS, STOCK) else 2
-        return not self.headline, rank, contender == COMPILED
 
 
 def size(on_gpu: Any, in_rehearsal: Any) -> Any:
@@ -86,10 +81,13 @@ def calling(function: Callable[..., Any]) -> Contender:
     return lambda **inputs: partial(function, **inputs)
 
 
-def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
+def compiled(
+    function: Callable[..., Any], dynamic: bool | None = False, mode: str | None = None
+) -> Callable[..., Any]:
     """A rehearsal traces the function and generates no code."""
-    torch.compiler.reset()  # past a few shapes, a function silently runs uncompiled
-    return torch.compile(function, dynamic=dynamic, backend=size("inductor", "eager"))
+    torch.compiler.reset()  # or the shapes of earlier workloads count towards the limit
+    gpu_lock.follow_the_compiler()
+    return torch.compile(function, dynamic=dynamic, **size({"mode": mode}, {"backend": "eager"}))
 
 
 def compiling(contender: Contender) -> Contender:
@@ -106,28 +104,39 @@ def installed(module: str, name: str) -> Any:
 
 
 def suite(*workloads: Workload) -> Callable[..., None]:
-    entries = [(workload, name) for workload in workloads for name in workload.contenders]
-    ids = [f"{workload.name}-{name}" for workload, name in entries]
+    entries = [
+        pytest.param(w, name, id=f"{w.name}-{name}", marks=[pytest.mark.headline] * w.headline)
+        for w in workloads
+        for name in w.contenders
+    ]
 
     @pytest.mark.benchmark(timer=_replay)
-    @pytest.mark.parametrize(("workload", "contender"), entries, ids=ids)
+    @pytest.mark.parametrize(("workload", "contender"), entries)
     def test(request: pytest.FixtureRequest, row: dict, workload: Workload, contender: str) -> None:
         torch.manual_seed(0)
-        with fastattn.use_backend("triton" if MACHINE.interprets else "auto"):
+        with (
+            fastattn.use_backend("triton" if MACHINE.interprets else "auto"),
+            # Code for dynamic shapes is tuned for the first sizes, so workloads must not share it.
+            torch.compiler.config.patch(cache_key_tag=workload.name),
+            torch._dynamo.config.patch(fail_on_recompile_limit_hit=True),
+        ):
             if request.config.getoption("compile_only"):
-                _compile(workload, contender)
+                with gpu_lock.sharing_the_gpu(request.config.getoption("gpu_lock")):
+                    _compile(workload, contender, request.getfixturevalue("with_dropout"))
             elif (measured := _run(workload, contender, row)) is not None:
                 _report(request.getfixturevalue("benchmark"), workload, measured, row)
 
     return test
 
 
-def _compile(workload: Workload, contender: str) -> None:
-    if contender not in (OURS, KERNELS, COMPILED, FLEX):
-        pytest.skip("leaves nothing in a cache")
+def _compile(workload: Workload, contender: str, with_dropout: bool) -> None:
+    """The check runs one batch without dropout, and the timing runs every batch with it."""
     problem = workload.build()
-    for dropout_p in {problem.dropout_p, 0.0}:
-        _prepare(workload, contender, problem.inputs, dropout_p)
+    if not (with_dropout or problem.dropout_p):
+        pytest.skip("has no dropout to switch off")
+    step = _prepare(workload, contender, problem.inputs, problem.dropout_p * with_dropout)[0]
+    for _ in range(problem.period - 1 if with_dropout else 0):
+        step()
 
 
 def _run(workload: Workload, contender: str, row: dict) -> timing.Timing | None:
@@ -139,26 +148,33 @@ def _run(workload: Workload, contender: str, row: dict) -> timing.Timing | None:
     if problem.dropout_p:
         with fastattn.explain() as choices:
             step, _ = _prepare(workload, contender, problem.inputs, problem.dropout_p)
-    tensors = {n: t for n, t in problem.inputs.items() if isinstance(t, Tensor) and "." not in n}
     if workload.optimizer is not None:
         step = _updating(step, workload.optimizer, problem.inputs)
         step()  # makes the optimizer's state
-    row["shapes"] = {name: list(tensor.shape) for name, tensor in tensors.items()}
+    shapes = {name: _shape(value) for name, value in problem.inputs.items() if "." not in name}
+    row["shapes"] = {name: shape for name, shape in shapes.items() if shape is not None}
     row["dropout_p"] = problem.dropout_p
     if contender == OURS:
         row["backends"] = sorted({choice.backend for choice in choices})
     if not MACHINE.on_gpu:
         return None
-    measured = timing.measure(step)
+    measured = timing.measure(step, period=problem.period)
     quantiles = torch.tensor(measured.gpu_samples).quantile(torch.tensor([0.1, 0.9])) * 1000
     row["wall_ms"], row["gpu_ms"] = measured.wall * 1000, measured.gpu * 1000
     row["gpu_ms_p10"], row["gpu_ms_p90"] = quantiles.tolist()
-    row["peak_mb"] = measured.peak_bytes / 1e6
+    if contender != GRAPHED:  # a replay allocates nothing: its memory is the graphs' own pool
+        row["peak_mb"] = measured.peak_bytes / 1e6
     if problem.flops:
         row["tflop_s"] = problem.flops / measured.gpu / 1e12
     if problem.bytes:
         row["gb_s"] = problem.bytes / measured.gpu / 1e9
     return measured
+
+
+def _shape(value: Any) -> list | None:
+    if isinstance(value, list):
+        return [_shape(each) for each in value]
+    return list(value.shape) if isinstance(value, Tensor) else None
 
 
 def _check(workload: Workload, results: Results, inputs: dict[str, Any]) -> None:
@@ -233,6 +249,8 @@ def _incoming(outputs: tuple[Tensor, ...]) -> list[Tensor]:
 
 
 def _in_float32(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return torch.float32
     if isinstance(value, torch.nn.Parameter):
         return torch.nn.Parameter(value.detach().float())
     if isinstance(value, Tensor) and value.is_floating_point():

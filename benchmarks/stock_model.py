@@ -4,10 +4,25 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.harness import compiled
+from benchmarks.harness import compiled, installed
 from fastattn.models.search import BeamSearch, parent_rows
 from fastattn.models.seq2seq import STEPS_BETWEEN_READS
 from fastattn.models.transformer import sinusoids
+
+
+def chunked_loss(x, weight, target, label_smoothing, ignore_index=-100):
+    """Torch's own `linear_cross_entropy`, on the path that never stores all the logits.
+
+    That path takes no label smoothing. Smoothing adds a share of the target's logit minus the mean
+    logit, and neither needs the matmul.
+    """
+    options = installed("torch.nn", "LinearCrossEntropyOptions")()
+    loss = F.linear_cross_entropy(x, weight, target, ignore_index=ignore_index, options=options)
+    real = target != ignore_index
+    margins = (x * (F.embedding(target * real, weight) - weight.mean(0))).sum(
+        1, dtype=torch.float32
+    )
+    return loss + label_smoothing * (margins * real).sum() / real.sum()
 
 
 def stock_encoder(config, **options):
@@ -24,11 +39,29 @@ class StockTransformer(nn.Module):
         layer = _layer(nn.TransformerDecoderLayer, config)
         self.decoder = nn.TransformerDecoder(layer, config.num_decoder_layers)
 
-    def compile_for_training(self):
+    def compile_for_training(self, dynamic):
         """By regions: the layers of a stack share their code, so each kind compiles once."""
         for layer in (*self.encoder.layers, *self.decoder.layers):
-            layer.forward = compiled(layer.forward)
-        self.embed, self.score = compiled(self.embed), compiled(self.score)
+            layer.forward = compiled(layer.forward, dynamic)
+        self.embed, self.score = compiled(self.embed, dynamic), compiled(self.score, dynamic)
+
+    def compile_with_cuda_graphs(self):
+        """The whole model, so that a step is two replays. Each shape gets its own graphs."""
+        whole = compiled(self.loss, dynamic=None, mode="reduce-overhead")
+
+        def loss(source, target):
+            torch.compiler.cudagraph_mark_step_begin()
+            for tokens in (source, target):  # or it would first compile for one shape alone
+                torch._dynamo.maybe_mark_dynamic(tokens, (0, 1))
+            return whole(source, target)
+
+        self.loss = loss
+
+    def use_chunked_loss(self, dtype):
+        self.score = lambda states, target: chunked_loss(
+            states.flatten(0, 1).to(dtype), self.embedding.weight.to(dtype), target.flatten(),
+            self.config.label_smoothing, self.config.pad_id,
+        )  # fmt: skip
 
     def compile_for_decoding(self):
         """The encoder runs once, and keeps its fast path."""

@@ -49,7 +49,7 @@ class Comparison(NamedTuple):
 
 
 def ceiling_share(row: dict, machine: dict) -> float | None:
-    """A row's rate over the card's, in whichever of products and copies it comes nearer to."""
+    """A row's rate over the GPU's, in whichever of matmuls and copies it comes nearer to."""
     ceilings = {"tflop_s": "product_tflop_s", "gb_s": "copy_gb_s"}
     return max(
         (row[rate] / machine[c] for rate, c in ceilings.items() if rate in row), default=None
@@ -95,7 +95,7 @@ def summarize(run: dict, every_row: bool = False) -> Iterator[str]:
     yield ", ".join(f"{name} {machine[name]}" for name in ("gpu", "torch", "triton", "commit"))
     if any(workloads.values()):
         ceilings = machine["copy_gb_s"], machine["product_tflop_s"]
-        yield "Ceilings: a copy {:,.0f} GB/s, a product {:,.0f} TFLOP/s".format(*ceilings)
+        yield "Ceilings: a copy {:,.0f} GB/s, a matmul {:,.0f} TFLOP/s".format(*ceilings)
     else:
         yield "Nothing was timed." + " Without a GPU, a run rehearses." * (machine["gpu"] == "none")
     yield f"{'speed-up':<26}{'GPU ms':>8}{'ceiling':>8}  {'over':<20}{'GPU':>6}{'wall':>6}  target"
@@ -121,10 +121,10 @@ def cell(row: dict, column: str) -> str:
 
 
 def _figures(workloads: dict[str, Rows]) -> Iterator[str]:
-    yield f"\n{'':<40}" + "".join(f" {column:>9}" for column in COLUMNS)
+    yield f"\n{'':<42}" + "".join(f" {column:>9}" for column in COLUMNS)
     for name, timed in workloads.items():
         for contender, row in timed.items():
-            yield f"{name:<26}{contender:<14}" + "".join(f" {cell(row, c):>9}" for c in COLUMNS)
+            yield f"{name:<26}{contender:<16}" + "".join(f" {cell(row, c):>9}" for c in COLUMNS)
 
 
 def read(parser: argparse.ArgumentParser, path: Path) -> dict:

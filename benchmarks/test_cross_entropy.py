@@ -4,6 +4,7 @@ import torch
 
 import fastattn
 from benchmarks.harness import (
+    CHUNKED_LOSS,
     COMPILED,
     DEVICE,
     Problem,
@@ -14,6 +15,7 @@ from benchmarks.harness import (
     size,
     suite,
 )
+from benchmarks.stock_model import chunked_loss
 from benchmarks.summary import OURS, STOCK
 from fastattn.reference.cross_entropy import linear_cross_entropy as stock
 
@@ -49,6 +51,7 @@ CONTENDERS = {
     OURS: contender(fastattn.linear_cross_entropy),
     STOCK: contender(stock),
     COMPILED: compiling(contender(stock)),
+    CHUNKED_LOSS: contender(chunked_loss),
     "liger": liger,
 }
 test_cross_entropy = suite(Workload("linear_cross_entropy", build, CONTENDERS, {STOCK: 1.5}))

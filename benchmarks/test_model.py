@@ -1,13 +1,16 @@
 """The base Transformer: the headline training step, encoder inference and beam search."""
 
 from functools import partial
+from itertools import cycle
 
 import torch
 
 import fastattn
 from benchmarks.harness import (
+    CHUNKED_LOSS,
     COMPILED,
     DEVICE,
+    GRAPHED,
     Problem,
     Workload,
     compiled,
@@ -23,6 +26,11 @@ from fastattn.models import Seq2SeqTransformer, Seq2SeqTransformerConfig
 TINY = {"d_model": 32, "nhead": 2, "dim_feedforward": 32}
 TINY |= {"num_encoder_layers": 1, "num_decoder_layers": 1}
 BEAMS, NEW_TOKENS = size((4, 50), (2, 3))
+# The longest source and target of each batch, as from a loader that buckets sentences by length.
+BUCKETS = size(
+    ((27, 29), (12, 14), (43, 47), (18, 17), (35, 33), (68, 73), (22, 25), (52, 49)),
+    ((5, 7), (6, 4)),
+)
 
 
 def config(dropout_p=0.0, **changes):
@@ -30,9 +38,9 @@ def config(dropout_p=0.0, **changes):
     return Seq2SeqTransformerConfig.base(vocabulary, dropout=dropout_p, **sizes, **changes)
 
 
-def new_model():
+def new_model(dtype=torch.bfloat16):
     with torch.device(DEVICE):
-        return Seq2SeqTransformer(config()).bfloat16()
+        return Seq2SeqTransformer(config()).to(dtype)
 
 
 def holding(weights, kind, *arguments, **options):
@@ -59,26 +67,56 @@ def forward_flops(stack, lengths, pairs):
     return 2 * int(lengths.sum()) * weights + 4 * config().d_model * len(stack.layers) * int(pairs)
 
 
-def training(length, shortest):
-    model, padding = new_model(), padding_for(25_000, length, shortest)
-    lengths = (~padding).sum(1)
-    full, causal = (lengths**2).sum(), (lengths * (lengths + 1) // 2).sum()
-    flops = forward_flops(model.encoder, lengths, full)
-    flops += forward_flops(model.decoder, lengths, full + causal)
-    flops += 2 * int(lengths.sum()) * model.embedding.weight.numel()
-    inputs = {"source": sentences(padding), "target": sentences(padding)}
-    return Problem(inputs | dict(model.named_parameters()), flops=3 * flops, dropout_p=0.1)
+def step_flops(model, source_padding, target_padding):
+    source, target = ((~padding).sum(1) for padding in (source_padding, target_padding))
+    flops = forward_flops(model.encoder, source, (source**2).sum())
+    pairs = (source * target + target * (target + 1) // 2).sum()
+    flops += forward_flops(model.decoder, target, pairs)
+    # The cross-attention's keys and values are projected from the source's tokens.
+    flops += 4 * config().d_model ** 2 * len(model.decoder.layers) * int((source - target).sum())
+    return 3 * (flops + 2 * int(target.sum()) * model.embedding.weight.numel())
 
 
-def trainer(name, unpad, source, target, dropout_p, **weights):
+def training(model, paddings):
+    """`paddings` has the source's mask and the target's for each batch."""
+    batches = [[sentences(padding) for padding in pair] for pair in paddings]
+    inputs = {"batches": batches, "dtype": torch.bfloat16} | dict(model.named_parameters())
+    flops = sum(step_flops(model, *pair) for pair in paddings) // len(batches)
+    return Problem(inputs, flops=flops, dropout_p=0.1, period=len(batches))
+
+
+def mixed_precision(tokens):
+    """Float32 weights, and batches of about so many real source tokens whose shape changes."""
+    paddings = []
+    for longest in BUCKETS:
+        batch = size(round(tokens / (0.9 * longest[0])), 8 - longest[0])
+        paddings.append([right_padding(batch, length, 0.8 * length) for length in longest])
+    return training(new_model(torch.float32), paddings)
+
+
+def one_shape(length, shortest):
+    return training(new_model(), [[padding_for(25_000, length, shortest)] * 2])
+
+
+def trainer(name, unpad, batches, dtype, dropout_p, **weights):
     if name == OURS:
         model = holding(weights, Seq2SeqTransformer, config(dropout_p, unpad=unpad))
     else:
         model = holding(weights, StockTransformer, config(dropout_p))
     if name == COMPILED:
-        model.compile_for_training()
-    # Rounded, because the reference's error in one number can be nothing by chance.
-    return lambda: model.loss(source, target).to(model.embedding.weight.dtype)
+        model.compile_for_training(dynamic=None if len(batches) > 1 else False)
+    elif name == GRAPHED:
+        model.compile_with_cuda_graphs()
+    elif name == CHUNKED_LOSS:
+        model.use_chunked_loss(dtype)
+    upcoming, autocasts = cycle(batches), model.embedding.weight.dtype != dtype
+
+    def loss():
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocasts):
+            # Rounded, because the reference's error in one number can be nothing by chance.
+            return model.loss(*next(upcoming)).to(dtype)
+
+    return loss
 
 
 def encoding(length, shortest):
@@ -115,19 +153,35 @@ def searcher(name, source, dropout_p, **weights):
     return lambda: generate().scores.to(model.embedding.weight.dtype)
 
 
-def contenders(function, *arguments):
-    return {name: partial(function, name, *arguments) for name in (OURS, STOCK, COMPILED)}
+def contenders(function, *arguments, others=()):
+    return {name: partial(function, name, *arguments) for name in (OURS, STOCK, COMPILED, *others)}
 
 
-def step(name, length, shortest, unpad, targets):
+def step(name, build, targets, unpad=None, others=(), headline=True):
     adam = partial(torch.optim.Adam, lr=1e-5, betas=(0.9, 0.98), eps=1e-9, fused=True)
-    build = partial(training, length, shortest)
-    return Workload(name, build, contenders(trainer, unpad), targets, headline=True, optimizer=adam)
+    rivals = contenders(trainer, unpad, others=(CHUNKED_LOSS, *others))
+    return Workload(name, build, rivals, targets, headline, optimizer=adam)
 
 
+TARGETS = {STOCK: 2.0, COMPILED: 1.3, MEMORY: 2.0}
 test_model = suite(
-    step("step_bucketed", 50, 46, None, {STOCK: 2.0, COMPILED: 1.3, MEMORY: 2.0}),
-    step("step_half_padding", 100, 1, True, {STOCK: 3.5, COMPILED: 2.0}),
+    step(
+        "step_4096",
+        partial(mixed_precision, 4096),
+        {STOCK: 2.0, COMPILED: 1.3, GRAPHED: 1.0},
+        others=[GRAPHED],
+    ),
+    step(
+        "step_25000", partial(mixed_precision, 25_000), TARGETS | {GRAPHED: 1.0}, others=[GRAPHED]
+    ),
+    step("step_bucketed", partial(one_shape, 50, 46), TARGETS),
+    step(
+        "step_half_padding",
+        partial(one_shape, 100, 1),
+        {STOCK: 3.5, COMPILED: 2.0},
+        unpad=True,
+        headline=False,
+    ),
     Workload("beam_search", translating, contenders(searcher), {STOCK: 5.0}),
     Workload("encoding_bucketed", partial(encoding, 50, 46), contenders(encoder)),
     Workload("encoding_half_padding", partial(encoding, 100, 1), contenders(encoder)),

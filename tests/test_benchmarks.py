@@ -1,10 +1,12 @@
 """The benchmarks and the GPU script, rehearsed on the CPU."""
 
+import fcntl
 import json
 import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import harness
+from benchmarks import gpu_lock, harness
 from benchmarks.harness import Problem, Workload, calling
 from benchmarks.summary import BEST, COPY, KERNELS, MEMORY, OURS, STOCK, ceiling_share, summarize
 from fastattn.testing import timing
@@ -23,53 +25,133 @@ SCRIPT = Path(__file__).parents[1] / "benchmarks" / "on_gpu.sh"
 
 
 def on_gpu(folder, *arguments, **variables):
+    return without_a_gpu([SCRIPT, *arguments], folder, **variables)
+
+
+def without_a_gpu(command, folder, **variables):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST", "TRITON_INT"))}
     environment = inherited | {"CUDA_VISIBLE_DEVICES": "", "PYTHON": sys.executable} | variables
-    command = [SCRIPT, *arguments]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
 def test_rehearsal(tmp_path):
     # At a rehearsal's sizes these repeat another workload, or only trace PyTorch's code.
     repeats = "_4k or _8k or _16k or encoding_bucketed or (causal_ and flex)"
+    repeats += " or step_25000 or step_bucketed or reduce-overhead"
     repeats += " or (compiled and (test_attention or test_model or decoder or multihead or _long))"
     done = on_gpu(tmp_path, "a run", BUDGET="5000", PYTEST_ADDOPTS=f"-k 'not ({repeats})'")
     assert done.returncode == 0, done.stdout + done.stderr
     stages = ("check", "tests", "compile", "compare", "benchmarks")
-    files = {"benchmarks.json", "summary.txt", *(f"{stage}.log" for stage in stages)}
+    files = {
+        "benchmarks.json",
+        "progress.txt",
+        "summary.txt",
+        *(f"{stage}.log" for stage in stages),
+    }
     assert {path.name for path in (tmp_path / "a run").iterdir()} == files
     assert done.stdout.endswith((tmp_path / "a run/summary.txt").read_text())
     assert "Nothing was timed" in done.stdout
-    assert re.search(r"step_bucketed +pytorch +unmeasured +2.00", done.stdout)
+    assert re.search(r"step_4096 +pytorch +unmeasured +2.00", done.stdout)
     assert re.search(r"tests: passed in \d+ s, 1 passed, 0 failed", done.stdout)
 
     rows = json.loads((tmp_path / "a run/benchmarks.json").read_text())["rows"]
     assert [(row["workload"], row["contender"]) for row in rows[:2]] == [
-        ("step_bucketed", OURS),
-        ("step_bucketed", STOCK),
+        ("step_4096", OURS),
+        ("step_4096", STOCK),
     ]
+    assert len({(row["workload"], row["contender"]) for row in rows}) == len(rows)
+    assert len({str(pair) for pair in rows[0]["shapes"]["batches"]}) > 1
     assert not any("_ms" in field for row in rows for field in row)
     assert all(row["backends"] == ["triton"] for row in rows if row["contender"] == OURS)
     only_on_gpus = {"cudnn", "flash", "efficient", "varlen"}
     only_on_gpus |= {"flash-attn", "flash-attn-3", "liger"}
+    if not hasattr(torch.nn.functional, "linear_cross_entropy"):
+        only_on_gpus.add(harness.CHUNKED_LOSS)
     assert {row["contender"] for row in rows if row["outcome"] != "passed"} <= only_on_gpus
 
 
-def test_a_stage_runs_after_one_that_hung_and_one_that_failed(tmp_path):
-    python = tmp_path / "python"
-    python.write_text(
-        '#!/bin/sh\ncase "$*" in\n-c*) echo 1 ;;\n'
-        '*"fastattn check") echo "ok    a case"; exec sleep 60 ;;\n'
-        '*" tests "*) echo "[gw1] [ 50%] FAILED tests/test_a.py::test_b"; exit 1 ;;\n'
-        '*) echo "$*" ;;\nesac\n'
-    )
-    python.chmod(0o755)
-    done = on_gpu(tmp_path, "out", PYTHON="./python", BUDGET="15")
-    assert done.returncode == 1
-    assert re.search(r"check: CUT OFF in \d+ s, 1 passed, 0 failed", done.stdout)
-    assert re.search(r"tests: FAILED .* 1 failed\n.*test_a.py::test_b", done.stdout)
-    assert "benchmarks: passed" in done.stdout
-    assert "--compile-only -n" in (tmp_path / "out/compile.log").read_text()
+def test_a_second_run_goes_on_where_the_first_stopped(tmp_path):
+    def run(gpu="H100", hangs="nothing", budget="100"):
+        (tmp_path / "python").write_text(
+            f'#!/bin/sh\ncase "$*" in\n-c*) echo 1 {gpu} ;;\n'
+            f'*"{hangs}"*) echo "[gw1] [ 50%] PASSED tests/test_a.py::test_b"; exec sleep 60 ;;\n'
+            '*"fastattn check") echo "FAIL  a case"; exit 1 ;;\n'
+            '*) echo "$*" ;;\nesac\n'
+        )
+        (tmp_path / "python").chmod(0o755)
+        done = on_gpu(tmp_path, "out", PYTHON="./python", BUDGET=budget, TMPDIR=str(tmp_path))
+        assert done.returncode == 1, done.stderr
+        return re.findall(r"(\S+): at most", done.stdout), done.stdout
+
+    started, output = run(hangs=" tests ", budget="5")
+    assert started == ["check", "compile-headline", "headline", "compare", "tests"]
+    assert re.search(r"check: FAILED .* 1 failed\n +FAIL  a case", output)
+    assert re.search(r"tests: CUT OFF in \d+ s, 1 passed, 0 failed", output)
+    assert "benchmarks: not started" in output and "Unfinished" in output
+
+    started, output = run()
+    assert started == ["tests", "compile", "benchmarks"]
+    assert "check: FAILED" in output and "benchmarks: passed" in output
+    assert "Unfinished" not in output and run()[0] == []
+
+    assert len(run(gpu="A100")[0]) == 7
+    assert "H100" in (tmp_path / "out/earlier/progress.txt").read_text()
+
+
+def test_resuming_keeps_whole_workloads_and_runs_the_others_again(tmp_path):
+    def row(workload, contender):
+        return {"workload": workload, "contender": contender, "outcome": "passed", "earlier": True}
+
+    rows = [row("linear_cross_entropy", name) for name in (OURS, STOCK)]
+    rows.append(row("feed_forward_relu", OURS))
+    results = tmp_path / "run.json"
+    results.write_text(json.dumps(played_run() | {"rows": rows}))
+    files = "benchmarks/test_cross_entropy.py", "benchmarks/test_feed_forward.py"
+    chosen = f"(entropy or relu) and (-{OURS}] or -{STOCK}])"
+    command = [sys.executable, "-m", "pytest", *files, "-k", chosen, f"--results={results}"]
+    done = without_a_gpu([*command, "--resume"], SCRIPT.parents[1])
+    assert done.returncode == 0, done.stdout + done.stderr
+    after = json.loads(results.read_text())["rows"]
+    assert after[:2] == rows[:2]
+    assert [(row["contender"], "earlier" in row) for row in after[2:]] == [
+        (OURS, False),
+        (STOCK, False),
+    ]
+
+
+def test_resuming_the_tests_repeats_only_those_that_did_not_pass(tmp_path):
+    (tmp_path / "test_it.py").write_text("def test_a(): pass\ndef test_ab(): 1 / 0\n")
+    command = [sys.executable, "-m", "pytest", "-p", "benchmarks.resume_tests", "--progress=done"]
+    variables = {"PYTHONPATH": str(SCRIPT.parents[1]), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    for options, counts in ((), "1 failed, 1 passed"), (("-p", "xdist", "-n1"), "= 1 failed in"):
+        assert counts in without_a_gpu([*command, *options], tmp_path, **variables).stdout
+    assert (tmp_path / "done").read_text() == "test test_it.py::test_a\n"
+
+
+def test_inductor_has_the_gpu_alone_except_while_it_compiles(tmp_path, monkeypatch):
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    def others_may():
+        with (tmp_path / "lock").open() as file:
+            for mode, what in ((fcntl.LOCK_EX, "autotune"), (fcntl.LOCK_SH, "run")):
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, mode | fcntl.LOCK_NB)
+                    return what
+        return "wait"
+
+    seen = {}
+
+    def compiler(graph, inputs):
+        seen["compiling"], seen["timing"] = others_may(), benchmarker.benchmark_gpu()
+        return lambda x: (seen.update(running=others_may()), x)[1:]
+
+    monkeypatch.setattr(benchmarker, "benchmark_gpu", others_may)
+    monkeypatch.setattr(harness, "size", lambda *_: {"backend": compiler})
+    with gpu_lock.sharing_the_gpu(tmp_path / "lock"):
+        seen["before"] = others_may()
+        harness.compiled(lambda x: x + 1)(torch.ones(1))
+    assert seen == {"before": "run", "compiling": "autotune", "timing": "wait", "running": "wait"}
+    assert others_may() == "autotune"
 
 
 @pytest.mark.parametrize("arguments", [(), ("--help",), ("out", "tuning")])
@@ -84,6 +166,14 @@ def test_gpu_time_is_taken_behind_a_wait_and_a_flush(monkeypatch):
     measured = timing.measure(lambda: calls.append("step"))
     assert calls[-7:-1] == ["sleep", "flush", "record", "step", "record", "synchronize"]
     assert (measured.gpu, measured.peak_bytes) == (fake_gpu.EVENT_MS / 1000, fake_gpu.PEAK_BYTES)
+
+
+def test_a_step_over_several_batches_is_timed_in_whole_rounds(monkeypatch):
+    calls = fake_gpu.install(monkeypatch)
+    measured = timing.measure(lambda: calls.append("step"), period=7)
+    assert calls.count("step") % 7 == 0
+    assert calls.count("flush") == 7 * len(measured.gpu_samples)
+    assert measured.gpu == pytest.approx(fake_gpu.EVENT_MS / 1000)
 
 
 def doubling(rival):

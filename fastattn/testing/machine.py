@@ -51,8 +51,8 @@ def describe(machine: Machine) -> dict[str, str]:
 
         facts["triton"] = triton.__version__
     if machine.on_gpu:
-        card = torch.cuda.get_device_properties(0)
-        facts["gpu"] = f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory >> 30} GiB"
+        gpu = torch.cuda.get_device_properties(0)
+        facts["gpu"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory >> 30} GiB"
         facts["cuda"] = str(torch.version.cuda)
         facts["cudnn"] = str(torch.backends.cudnn.version())
         facts["driver"] = _driver_version()

@@ -9,8 +9,8 @@ import torch
 
 WARM_UP = 3
 ROUNDS = 10, 200  # the fewest and the most
-FLUSH_BYTES = 256 * 2**20  # more than any card's L2 cache
-CYCLES_A_SECOND = 3e9  # more than any card's clock
+FLUSH_BYTES = 256 * 2**20  # more than any GPU's L2 cache
+CYCLES_A_SECOND = 3e9  # more than any GPU's clock
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,20 @@ class Timing:
         return statistics.median(self.gpu_samples)
 
 
-def measure(step: Callable[[], object], seconds: float = 0.1) -> Timing:
-    """Run `step` for about `seconds` on each of the two clocks. It must leave nothing allocated."""
-    _wall_time(step, WARM_UP)
-    rounds = min(max(int(seconds / _wall_time(step, WARM_UP)), ROUNDS[0]), ROUNDS[1])
-    wall = statistics.median(_wall_time(step, rounds // 2) for _ in range(3))
-    return Timing(wall, _gpu_times(step, rounds, head_start=1.5 * wall), _peak_bytes(step))
+def measure(step: Callable[[], object], seconds: float = 0.1, period: int = 1) -> Timing:
+    """Run `step` for about `seconds` on each of the two clocks. It must leave nothing allocated.
+
+    A step that goes round `period` batches runs in whole rounds. Each time is then the mean of a
+    round, and the peak is the highest in one.
+    """
+    _wall_time(step, WARM_UP * period)
+    estimate = _wall_time(step, max(WARM_UP, period))
+    calls = min(max(int(seconds / estimate), ROUNDS[0]), ROUNDS[1])
+    rounds = max(calls // period, min(calls, 3))
+    wall = statistics.median(_wall_time(step, rounds // 2 * period) for _ in range(3))
+    times = _gpu_times(step, rounds * period, head_start=1.5 * wall)
+    means = [statistics.fmean(times[i : i + period]) for i in range(0, len(times), period)]
+    return Timing(wall, means, max(_peak_bytes(step) for _ in range(period)))
 
 
 def _wall_time(step: Callable[[], object], rounds: int) -> float:
