@@ -118,7 +118,7 @@ def _attend(
     module: Any, dropout: nn.Module, query: Tensor, key: Tensor, value: Tensor, **masks: Any
 ) -> tuple[Tensor, None]:
     """Torch's own attention weights, then `dropout` and the rest of the formula."""
-    options = masks | {"need_weights": True, "average_attn_weights": False}
+    options: dict[str, Any] = masks | {"need_weights": True, "average_attn_weights": False}
     _, weights = nn.MultiheadAttention.forward(module, query, key, value, **options)
     values = F.linear(value, module.in_proj_weight.chunk(3)[2], module.in_proj_bias.chunk(3)[2])
     heads = dropout(weights) @ values.unflatten(2, (module.num_heads, -1)).transpose(1, 2)

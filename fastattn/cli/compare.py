@@ -35,6 +35,7 @@ from fastattn.testing.machine import Machine, describe, prepare
 SUMMARY = "Run a training step of a Transformer, stock and ours, and compare them."
 
 JUDGED_SENTENCES = 64  # float64 is slow on most GPUs, and its attention stores the scores
+JUDGED_TOKENS = 1024  # with dropout: past this, the reference draws its masks in chunks
 NARROWEST = 16
 GPU_DEFAULTS = {"batch": 1024, "max_length": 128, "dtype": "bfloat16"}
 CPU_DEFAULTS = {"batch": 2, "max_length": 24, "dtype": "float32"}
@@ -115,9 +116,10 @@ def _compare(
     failures: dict[str, str] = {}
     for rate in sorted({0.0, options.dropout}):
         setting = f"dropout {rate or 'off'}"
+        judged = batch.first(JUDGED_SENTENCES, JUDGED_TOKENS if rate else options.max_length)
         recorder: Any = nullcontext(()) if machine.obstacle else recorded_launches()
         with recorder as launches, working(f"Running both models and float64, {setting}", launches):
-            agreements = agreement.measure(ours, stock, batch.first(JUDGED_SENTENCES), rate)
+            agreements = agreement.measure(ours, stock, judged, rate)
         console.print(_agreement_table(agreements, setting))
         for verdict, _ in agreements:
             if not verdict.ok:

@@ -31,8 +31,9 @@ class Batch(NamedTuple):
     target: Tensor  # START and the words
     vocabulary: int
 
-    def first(self, sentences: int) -> "Batch":
-        return Batch(self.source[:sentences], self.target[:sentences], self.vocabulary)
+    def first(self, sentences: int, tokens: int) -> "Batch":
+        source, target = (t[:sentences, :tokens].contiguous() for t in (self.source, self.target))
+        return Batch(source, target, self.vocabulary)
 
 
 def read(path: str | None) -> list[str]:
