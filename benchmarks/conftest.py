@@ -53,6 +53,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "headline: a step that the script for a GPU times first")
     path = config.getoption("results")
     if config.getoption("resume"):
         if path is None:

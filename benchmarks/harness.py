@@ -105,7 +105,9 @@ def installed(module: str, name: str) -> Any:
 
 def suite(*workloads: Workload) -> Callable[..., None]:
     entries = [
-        pytest.param(w, name, id=f"{w.name}-{name}", marks=[pytest.mark.headline] * w.headline)
+        pytest.param(
+            w, name, id=f"{w.name}-{name}", marks=pytest.mark.headline if w.headline else ()
+        )
         for w in workloads
         for name in w.contenders
     ]
