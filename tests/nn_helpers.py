@@ -10,9 +10,11 @@ from torch.func import functional_call
 
 import fastattn.nn
 from fastattn.testing.accuracy import assert_accurate, judge
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, randn
 
 WIDTH, HEADS, HIDDEN = 16, 2, 24
+STACKS = ["TransformerEncoder", "TransformerDecoder", "Transformer"]
+KINDS = ["MultiheadAttention", "TransformerEncoderLayer", "TransformerDecoderLayer", *STACKS]
 
 
 def build(library, kind, *, layers=2, norm=True, **options):
@@ -40,6 +42,30 @@ def twins(kind, **options):
             parameter.add_(0.1 * torch.randn_like(parameter))
     ours.load_state_dict(stock.state_dict())
     return ours, stock
+
+
+def arguments(kind, mask):
+    """The positional arguments of a call of `kind` that has `mask` for each padding mask."""
+    x, y = randn(2, *mask.shape, WIDTH, grad=False)
+    if kind == "MultiheadAttention":
+        return x, x, x, mask
+    if kind == "Transformer":
+        return x, y, None, None, None, mask, mask, mask
+    return (x, None, mask) if "Encoder" in kind else (x, y, None, None, mask, mask)
+
+
+def unpadding(kind, **options):
+    """`twins` of one layer. Ours unpads, and the stock one leaves the same zeros over padding."""
+    ours, stock = twins(kind, layers=1, heads=1, **options)
+    if kind in STACKS:
+        last = getattr(stock, "decoder", stock).layers[-1]
+        last.register_forward_hook(_blank, with_kwargs=True)
+    return fastattn.convert(ours, unpad=True), stock
+
+
+def _blank(layer, args, kwargs, output):
+    mask = kwargs.get("src_key_padding_mask", kwargs.get("tgt_key_padding_mask"))
+    return output if mask is None else output * (mask == 0)[..., None]
 
 
 def padding(lengths, longest):

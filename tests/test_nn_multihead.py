@@ -135,3 +135,11 @@ def test_autocast_with_appended_keys_and_float32_masks(backend, dtype):
     inputs = self_attending(randn(2, 5, WIDTH), attn_mask=randn(5, 5, grad=False))
     with torch.autocast(DEVICE.type, dtype):
         assert_matches(ours, stock, inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_weights_under_autocast_have_torchs_dtype_which_is_float32_on_a_gpu(dtype):
+    x = randn(1, 3, WIDTH, dtype=dtype)
+    with torch.autocast(DEVICE.type, torch.float16):
+        ours, stock = ([t.dtype for t in module(x, x, x)] for module in twins(KIND, dtype=dtype))
+    assert ours == stock

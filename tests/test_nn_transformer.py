@@ -23,6 +23,7 @@ from tests.nn_helpers import (
     future,
     padding,
     slow_path,
+    tensors,
     twins,
 )
 
@@ -197,6 +198,20 @@ def test_a_nested_batch_gives_what_each_sequence_gives_alone(backend, kind, layo
         for rows in (outputs.unbind(), expected)
     )
     torch.testing.assert_close(*ours_and_stock)
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("kind", ["MultiheadAttention", "TransformerEncoderLayer", "Transformer"])
+def test_a_nested_batch_of_only_empty_sequences(backend, kind, training, layout):
+    ours, empty = twins(kind, layers=1)[0].train(training), randn(0, WIDTH, grad=training)
+    x = torch.nested.as_nested_tensor([empty, empty], layout=layout)
+    count = 3 if kind == "MultiheadAttention" else 1 if "Encoder" in kind else 2
+    with torch.set_grad_enabled(training):
+        output = tensors(ours(*[x] * count))[0]
+    assert output.layout == layout and [row.shape for row in output.unbind()] == [empty.shape] * 2
+    if training:
+        assert torch.autograd.grad(output.unbind()[0].sum(), empty)[0].shape == empty.shape
 
 
 @pytest.mark.parametrize("average", [True, False])

@@ -15,7 +15,7 @@ from fastattn.ops import attention, feed_forward, layer_norm
 from fastattn.testing import count_work
 from fastattn.testing.accuracy import assert_accurate
 from tests.helpers import DEVICE, randn
-from tests.nn_helpers import WIDTH, build, floats, future, padding, twins
+from tests.nn_helpers import STACKS, WIDTH, arguments, build, floats, future, padding, twins
 
 
 def drawn(*rows):
@@ -123,7 +123,11 @@ def test_a_decoder(backend, own, cross, aligned, batch_first, packs):
 
 
 def test_a_transformer_under_autocast(backend):
-    inputs = translation()
+    """With a few tokens, a bias's gradient has too few rounding errors for the rule to compare."""
+    source = padding([30, 17], 32)
+    inputs = translation() | {"src": sequences(32), "tgt": sequences(28)}
+    inputs |= dict.fromkeys(("src_key_padding_mask", "memory_key_padding_mask"), source)
+    inputs["tgt_key_padding_mask"] = padding([19, 27], 28)
     with torch.autocast(DEVICE.type, torch.bfloat16):
         assert_unpads(small("Transformer"), inputs, inputs["tgt_key_padding_mask"], [True, True])
 
@@ -285,10 +289,10 @@ def test_each_dropout_has_its_own_aligned_seed_from_one_draw_a_layer(kernels, un
 def test_packed_dropout_repeats_under_checkpointing(backend):
     ours = build(fastattn.nn, "TransformerEncoder", layers=1, heads=1, dropout=0.3, norm_first=True)
     fastattn.convert(ours, unpad=True)
-    arguments, gradients = (sequences(5), None, MASKS["holes"]), []
+    inputs, gradients = (sequences(5), None, MASKS["holes"]), []
     for run in (ours, lambda *given: checkpoint(ours, *given, use_reentrant=False)):
         torch.manual_seed(1)
-        gradients += torch.autograd.grad(run(*arguments).sin().sum(), arguments[0])
+        gradients += torch.autograd.grad(run(*inputs).sin().sum(), inputs[0])
     assert torch.equal(*gradients)
 
 
@@ -310,3 +314,79 @@ def test_convert_keeps_the_encoder_of_a_subclassed_transformer_padded(caplog):
     fastattn.convert(model, unpad=True)
     torch.testing.assert_close(model(x, x, src_key_padding_mask=padding), expected)
     assert "left the encoder of the model padded" in caplog.text
+
+
+def void(queries, keys, dtype=torch.bool):
+    return torch.zeros(queries, keys, dtype=dtype, device=DEVICE)
+
+
+VOIDS = {"src_mask": void(5, 5), "memory_mask": void(4, 5, torch.float32)}
+HOST_LENGTHS = {"src_lengths": [4, 2], "tgt_lengths": [2, 3]}
+
+
+def test_attention_masks_that_hide_nothing_leave_a_transformer_packed(backend):
+    inputs = translation() | VOIDS | {"tgt_mask": void(4, 4), "tgt_is_causal": None}
+    ours = small("Transformer", heads=1)
+    assert_unpads(ours, inputs, inputs["tgt_key_padding_mask"], [True, True])
+
+
+@pytest.mark.parametrize("lengths", [{}, HOST_LENGTHS], ids=["read", "given"])
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, [True, True]),
+        ({"src_mask": future(5).T.tril(-4)}, [False, True]),
+        ({"src_mask": void(5, 5, torch.float32).requires_grad_()}, [False, True]),
+        ({"memory_mask": 0.5 * future(4, 5)}, [True, False]),
+        ({"tgt_mask": future(4).triu(3), "tgt_is_causal": False}, [True, False]),
+    ],
+)
+def test_each_attention_mask_decides_for_its_own_stack(changes, expected, lengths):
+    inputs = translation() | VOIDS | changes | lengths
+    with fastattn.use_backend("reference"):
+        assert_unpads(small("Transformer"), inputs, inputs["tgt_key_padding_mask"], expected)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("kind", STACKS)
+@pytest.mark.parametrize("padded", ["all", "last"])
+def test_attention_masks_share_the_host_sync_of_a_padding_mask(kind, padded):
+    ours = fastattn.convert(small(kind), unpad=True)
+    bare = [*arguments(kind, MASKS["trailing"])]
+    masked = [void(5, 5) if given is None else given for given in bare]
+    if padded == "last" and kind != "TransformerEncoder":
+        bare[-1] = masked[-1] = None  # only the target's padding is read
+    hints, reads = [False] * (2 if kind == "Transformer" else 1), []
+    for inputs in (bare, masked):
+        with count_work.count() as cost, fastattn.explain() as log:
+            ours(*inputs, *hints)
+        reads.append(cost.host_reads)
+        assert packed(log)[-1]
+    assert reads[0] == reads[1] > 0
+
+
+def test_layers_with_rms_norm_are_packed(backend):
+    ours, inputs = small("Transformer", norm_first=backend == "triton"), translation()
+    for name, module in [*ours.named_modules()]:
+        if isinstance(module, nn.LayerNorm):
+            ours.set_submodule(name, nn.RMSNorm(WIDTH, 1e-5, device=DEVICE))
+    assert_unpads(ours, inputs, inputs["tgt_key_padding_mask"], [True, True])
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_host_lengths_stay_on_the_host_under_a_default_device(as_tensor):
+    ours, inputs = fastattn.convert(small("Transformer"), unpad=True), translation()
+    lengths = {name: torch.tensor(n) if as_tensor else n for name, n in HOST_LENGTHS.items()}
+    expected = ours(**inputs)
+    with torch.device("meta" if DEVICE.type == "cpu" else DEVICE), fastattn.explain() as log:
+        output = ours(**inputs, **lengths)
+    assert_close(output, expected)
+    assert packed(log) == [True, True]
+
+
+@torch.no_grad()
+def test_none_computes_padding_under_a_default_device_as_torch_does(backend):
+    inputs = arguments("TransformerEncoder", MASKS["trailing"])
+    ours, stock = (model.eval() for model in twins("TransformerEncoder", layers=1))
+    with torch.device(DEVICE):
+        assert_close(ours(*inputs), stock(*inputs))

@@ -128,7 +128,23 @@ def check_input(module: nn.MultiheadAttention, name: str, tensor: Tensor) -> Non
     if weight is None:
         weight = module._parameters.get("q_proj_weight")
     if weight is not None:
+        if weight.is_meta:
+            check_loaded(module, module, tensor)
         check_like_weight(name, tensor, weight)
+
+
+def check_loaded(owner: nn.Module, part: nn.Module, x: Tensor) -> None:
+    """For a `part` of `owner` whose own parameters are about to be applied to `x`.
+
+    A weight on meta has no values, and torch's matmul can return garbage for it with no error.
+    """
+    for weight in part._parameters.values():
+        if weight is not None and weight.is_meta and not x.is_meta:
+            name = next(name for name, other in owner.named_parameters() if other is weight)
+            raise ValueError(
+                f"{name} of a {type(owner).__name__} is on meta, but its input is on {x.device}: "
+                "load that parameter first"
+            )
 
 
 def check_like_weight(name: str, tensor: Tensor, weight: Tensor) -> None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastattn.backend import active_transform
 from fastattn.functional.arguments import FLOATS
 
 
@@ -16,11 +17,16 @@ class Masks(NamedTuple):
     causal: bool  # a promise about `dense`, which is then never read and may be None
 
 
+def dense_masks(*all_masks: Masks) -> list[Tensor]:
+    """The attention masks that have to be applied, as no causal hint stands for them."""
+    return [masks.dense for masks in all_masks if masks.dense is not None and not masks.causal]
+
+
 def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """A bool mask as 0 and -inf. Any other is returned as it is."""
     if mask is None or mask.dtype != torch.bool:
         return mask
-    return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf)
+    return torch.where(mask, -torch.inf, mask.new_zeros((), dtype=dtype))
 
 
 def spelled_out(masks: Masks, query: Tensor, key: Tensor, module: Any) -> Masks:
@@ -59,12 +65,12 @@ def is_causal_mask(mask: Tensor, size: int) -> bool:
 
 def why_unreadable(mask: Tensor) -> str | None:
     """Why the host may not choose a path by the values of `mask`."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling():
         return "a traced call can't read a mask"
+    if transform := active_transform():
+        return f"a call under {transform} can't read a mask"
     if type(mask) not in (Tensor, torch.nn.Parameter) or mask.is_meta or not _is_dense(mask):
         return "the mask is not an ordinary tensor"
-    if torch._C._functorch.is_functorch_wrapped_tensor(mask):
-        return "the mask is under a torch.func transform"
     if not (mask.dtype == torch.bool or mask.dtype in FLOATS):
         return "the mask is neither bool nor floating-point"
     if mask.requires_grad:
@@ -80,4 +86,4 @@ def _is_dense(mask: Tensor) -> bool:
 
 def future(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
     masked = True if dtype == torch.bool else -torch.inf
-    return torch.full(shape, masked, dtype=dtype, device=device).triu_(1)
+    return torch.full(shape, masked, dtype=dtype, device=device).triu(1)

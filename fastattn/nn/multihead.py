@@ -11,12 +11,13 @@ from fastattn.backend import check_local, reaches_kernels
 from fastattn.functional.attention import packed_attention, stacked_attention
 from fastattn.functional.attention_arguments import check_window
 from fastattn.nn import native
-from fastattn.nn.checks import MULTIHEAD, check_input, check_shapes, truth
+from fastattn.nn.checks import MULTIHEAD, check_input, check_loaded, check_shapes, truth
 from fastattn.nn.masks import Masks
 from fastattn.nn.nested import nest_like, unnest, unnest_keys
 from fastattn.nn.packing import Sequences
 from fastattn.nn.sharded import check_not_split, is_sharded
 from fastattn.reference.attention import Window
+from fastattn.reference.layer_norm import autocast_widens
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -139,6 +140,8 @@ def attend(
     )
     heads, weights = result if isinstance(result, tuple) else (result, None)
     if weights is not None:
+        if autocast_widens(weights):  # it treats torch's softmax as it does LayerNorm
+            weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
         weights = weights.roll(-extra, -1) if extra else weights
         weights = weights if batched else weights.squeeze(0)
     return project_heads(module, heads, query.shape), weights
@@ -159,20 +162,27 @@ def attend_packed(
         window=getattr(module, "window", None), diagonal=0,
         dropout_p=module.dropout if module.training else 0.0, has_gaps=False, seed=seed,
     )  # fmt: skip
-    return _project_out(module.out_proj, heads.flatten(1))
+    return _project_out(module, heads.flatten(1))
 
 
 def project_heads(module: nn.MultiheadAttention, heads: Tensor, shape: torch.Size) -> Tensor:
     """The output, of the query's `shape`, from (batch, heads, length, dim)."""
     heads = heads.transpose(1, 2) if module.batch_first else heads.permute(2, 0, 1, 3)
-    return _project_out(module.out_proj, heads.reshape(shape))
+    return _project_out(module, heads.reshape(shape))
 
 
-def _project_out(out_proj: nn.Linear, heads: Tensor) -> Tensor:
-    """Torch reads this module's parameters and never calls it. Only FSDP gets an exception."""
+def _project_out(module: nn.MultiheadAttention, heads: Tensor) -> Tensor:
+    """Torch reads `out_proj`'s parameters and never calls it, and so do we.
+
+    The exception is where only its call brings them here: under FSDP, or when they are offloaded.
+    """
+    out_proj = module.out_proj
     if is_sharded(out_proj):
         return out_proj(heads)
     weight = out_proj.weight
+    if weight.is_meta and ("forward" in vars(out_proj) or out_proj._forward_pre_hooks):
+        return out_proj(heads)
+    check_loaded(module, out_proj, heads)
     check_not_split("out_proj.weight", weight)
     return F.linear(heads, weight, out_proj.bias)
 
@@ -187,6 +197,7 @@ def _project(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The inputs of `stacked_attention`, from one product for each distinct input."""
     width, weight, bias = module.embed_dim, module.in_proj_weight, module.in_proj_bias
+    check_loaded(module, module, query)
     check_not_split("in_proj_weight", weight)
     check_local("query", query)
     check_local("key", key)

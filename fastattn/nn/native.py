@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function
 
-from fastattn.backend import reaches_kernels, takes_kernels
+from fastattn.backend import active_transform, reaches_kernels, takes_kernels
 from fastattn.nn.masks import Masks, future
 from fastattn.nn.plain import activation_name, dropout_rate, is_plain
 
@@ -28,7 +29,9 @@ def applies(attention: Any, x: Tensor) -> bool:
         and getattr(attention, "batch_first", False)
         and not torch.compiler.is_compiling()
         and not reaches_kernels(x)
+        and active_transform() is None
         and type(x) is Tensor
+        and not has_torch_function((x,))
         and x.dim() == 3
         and x.numel() > 0
         and not (x.requires_grad and torch.is_grad_enabled())
@@ -113,9 +116,11 @@ def _layer_arguments(layer: Any) -> tuple | None:
 
 
 def _constants(module: nn.Module, weight: str = "weight", bias: str = "bias") -> tuple:
-    """Both parameters, if they are there and want no gradient, and else nothing."""
+    """Both parameters, if they are on the CPU and want no gradient, and else nothing."""
     first, second = module._parameters.get(weight), module._parameters.get(bias)
     if type(first) is not nn.Parameter or type(second) is not nn.Parameter:
+        return ()
+    if not (first.is_cpu and second.is_cpu):  # these operators would read garbage from meta
         return ()
     if torch.is_grad_enabled() and (first.requires_grad or second.requires_grad):
         return ()

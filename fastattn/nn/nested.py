@@ -21,7 +21,10 @@ def unnest(name: str, sequences: Tensor, module: nn.Module) -> tuple[Tensor, Ten
         lengths = sequences.offsets().diff()  # type: ignore[attr-defined]
     else:
         lengths = sequences._nested_tensor_size()[:, 0].to(sequences.device, non_blocking=True)
-    padded = sequences.to_padded_tensor(0.0)
+    if sequences.numel() == 0:  # which torch won't pad
+        padded = sequences.values().view(sequences.size(0), 0, sequences.size(-1))
+    else:
+        padded = sequences.to_padded_tensor(0.0)
     return padded, torch.arange(padded.shape[1], device=padded.device) >= lengths[:, None]
 
 
@@ -48,6 +51,8 @@ def nest_like(padded: Tensor, like: Tensor) -> Tensor:
     if not like.is_nested:
         return padded
     if like.layout != torch.jagged:
+        if padded.numel() == 0:  # or the backward pass would have to pad
+            return torch.nested.as_nested_tensor(list(padded))
         return torch._nested_from_padded(padded.contiguous(), like._nested_tensor_size())
     like = like.contiguous()
     offsets = like.offsets()  # type: ignore[attr-defined]

@@ -1,13 +1,13 @@
 """A padded batch's real tokens, end to end: finding them, gathering them and putting them back."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastattn.backend import note
+from fastattn.backend import active_transform, note
 from fastattn.functional.arguments import check_shape
 from fastattn.functional.attention_arguments import check_count
 from fastattn.functional.values import require
@@ -25,6 +25,12 @@ class Packing(NamedTuple):
     longest: int
     trailing: bool = True  # every token keeps its position
     unbroken: bool = True  # any two tokens of a sequence keep their distance
+    # The attention masks that shared its host sync, each with whether it is all False or all zero.
+    voids: tuple[tuple[Tensor, bool], ...] = ()
+
+    def is_void(self, mask: Tensor) -> bool | None:
+        """Whether an attention mask changes no score, or None if it wasn't read."""
+        return next((void for read, void in self.voids if read is mask), None)
 
 
 class Padded(NamedTuple):
@@ -50,8 +56,10 @@ SEEN_BY_DECODER = Padded("the memory's padding mask may not be the source's", bl
 
 
 def check_lengths(name: str, lengths: Lengths, mask_name: str, mask: Tensor | None) -> None:
-    """`lengths` fit `mask`'s shape. Compiled code has no use for them, and doesn't look."""
+    """`lengths` fit `mask`'s shape. Traced code has no use for them, and doesn't look."""
     if torch.compiler.is_compiling() or lengths is None or isinstance(lengths, (Packing, Padded)):
+        return
+    if active_transform():
         return
     if not isinstance(mask, Tensor) or mask.is_nested or mask.dim() != 2:
         raise ValueError(f"{name} describes {mask_name}: pass that too, shaped (batch, length)")
@@ -74,11 +82,16 @@ def check_lengths(name: str, lengths: Lengths, mask_name: str, mask: Tensor | No
 
 
 def find_packing(
-    mask: Tensor, lengths: Lengths, batch_first: bool, twin: Tensor | None = None
+    mask: Tensor,
+    lengths: Lengths,
+    batch_first: bool,
+    twin: Tensor | None = None,
+    dense: Sequence[Tensor] = (),
 ) -> Packing | Padded:
     """The packing of a (batch, length) padding mask: one host read, or none with `lengths`.
 
     `twin` is the mask under which a decoder reads this batch's output. It has to be the same.
+    `dense` are attention masks, which are read along with `mask` if that is read.
     """
     if isinstance(lengths, Padded):
         return lengths
@@ -99,7 +112,7 @@ def find_packing(
 
     if lengths is not None:
         counts = _as_list(lengths)
-        sizes = torch.tensor(counts).to(mask.device, non_blocking=True)
+        sizes = torch.tensor(counts, device="cpu").to(mask.device, non_blocking=True)
         real = torch.arange(mask.shape[1], device=mask.device) < sizes[:, None]
         for given in (mask,) if twin is None else (mask, twin):
             require(~_departs(given, real), "the padding must be all that follows the lengths")
@@ -108,12 +121,22 @@ def find_packing(
     real = ~is_padding(mask)
     sizes, restarts = real.sum(1), (real[:, 1:] > real[:, :-1]).sum(1)
     facts = sizes, restarts, restarts + real[:, 0], _departs(mask, real), _departs(twin, real)
-    counts, late_runs, runs, biased, unlike = torch.stack(facts).tolist()
+    dense = [m for m in dense if not why_unreadable(m) and m.device == mask.device]
+    nonzero = (m.any().expand_as(sizes) for m in dense)
+    counts, late_runs, runs, biased, unlike, *active = torch.stack((*facts, *nonzero)).tolist()
     if any(unlike):
         return SEEN_BY_DECODER
     if any(biased):
         return Padded("the padding mask holds numbers other than 0 and -inf")
-    return _packing(mask, real, sizes, counts, batch_first, not any(late_runs), max(runs) <= 1)
+    voids = tuple((m, not flags[0]) for m, flags in zip(dense, active, strict=True))
+    found = not any(late_runs), max(runs) <= 1, voids
+    return _packing(mask, real, sizes, counts, batch_first, *found)
+
+
+def unread_masks(dense: Sequence[Tensor], *found: Lengths) -> list[Tensor]:
+    """The attention masks that were read with none of the packings among `found`."""
+    packings = [packing for packing in found if isinstance(packing, Packing)]
+    return [mask for mask in dense if all(packing.is_void(mask) is None for packing in packings)]
 
 
 def whole(batch: int, length: int, batch_first: bool, device: torch.device) -> Packing:
@@ -123,7 +146,7 @@ def whole(batch: int, length: int, batch_first: bool, device: torch.device) -> P
 
 
 def is_padding(mask: Tensor) -> Tensor:
-    return mask if mask.dtype == torch.bool else mask.isneginf()
+    return mask if mask.dtype == torch.bool else mask == -torch.inf
 
 
 def pack(padded: Tensor, packing: Packing) -> Tensor:
@@ -144,16 +167,14 @@ def unpack(packed: Tensor, packing: Packing, fill: Tensor | None = None) -> Tens
         padded = padded if packing.batch_first else padded.transpose(0, 1)
         return padded.clone(memory_format=torch.contiguous_format)
     shape = batch * length, *packed.shape[1:]
-    if fill is None:
-        padded = packed.new_zeros(shape).index_copy_(0, packing.rows, packed)
-    else:
-        padded = fill.to(packed.dtype).expand(shape).index_copy(0, packing.rows, packed)
+    fill = packed.new_zeros(()) if fill is None else fill.to(packed.dtype)
+    padded = fill.expand(shape).index_copy(0, packing.rows, packed)
     leading = (batch, length) if packing.batch_first else (length, batch)
     return torch.ops.aten._unsafe_view(padded, leading + shape[1:])  # safe: nobody else holds it
 
 
 def _packing(
-    mask: Tensor, real: Tensor, sizes: Tensor, counts: list[int], batch_first: bool, *order: bool
+    mask: Tensor, real: Tensor, sizes: Tensor, counts: list[int], batch_first: bool, *found: Any
 ) -> Packing | Padded:
     (batch, length), tokens = mask.shape, sum(counts)
     if tokens == 0:
@@ -163,7 +184,7 @@ def _packing(
         rows = torch.nonzero_static(real.flatten(), size=tokens)[:, 0]
         rows = rows if batch_first else rows % length * batch + rows // length
     offsets = F.pad(sizes.cumsum(0, dtype=torch.int32), (1, 0))
-    return Packing(mask, (batch, length), batch_first, rows, offsets, max(counts), *order)
+    return Packing(mask, (batch, length), batch_first, rows, offsets, max(counts), *found)
 
 
 def _departs(mask: Tensor | None, real: Tensor) -> Tensor:

@@ -71,8 +71,8 @@ def _is_intercepted(module: nn.Module) -> bool:
     )
 
 
-def is_plain_norm(norm: Any, ungathered: bool = False) -> bool:
-    return is_plain(norm, nn.LayerNorm, ungathered=ungathered) and len(norm.normalized_shape) == 1
+def is_plain_norm(norm: Any) -> bool:
+    return is_plain(norm, nn.LayerNorm) and len(norm.normalized_shape) == 1
 
 
 def inherits(module: nn.Module, method: str, owner: type) -> bool:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from fastattn.backend import note, reaches_kernels
 from fastattn.functional.layer_norm import seeded_add_layer_norm
+from fastattn.nn.checks import check_loaded
 from fastattn.nn.plain import dropout_rate, is_plain_norm, worth_fusing
 from fastattn.nn.sharded import check_not_split, is_sharded
 
@@ -26,7 +27,7 @@ def total(stream: Stream) -> Tensor:
     return residual + (branch if dropout is None else dropout(branch))
 
 
-def normalize(stream: Stream, norm: Any, return_sum: Any = False) -> Any:
+def normalize(owner: nn.Module, stream: Stream, norm: Any, return_sum: Any = False) -> Any:
     """`norm(total(stream))`. With `return_sum` also the total, which flows past a pre-norm."""
     residual, branch, dropout, seed = stream
     if not (worth_fusing("add_layer_norm", residual) and is_plain_norm(norm)):
@@ -37,6 +38,7 @@ def normalize(stream: Stream, norm: Any, return_sum: Any = False) -> Any:
             check_not_split("a norm's weight", norm._parameters.get("weight"))
         summed = total(stream)
         return (norm(summed), summed) if return_sum else norm(summed)
+    check_loaded(owner, norm, residual)
     rate = 0.0 if dropout is None else dropout_rate(dropout)
     if rate is None:
         branch, rate = dropout(branch), 0.0

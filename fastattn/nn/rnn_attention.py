@@ -17,9 +17,10 @@ from fastattn.functional.arguments import (
 from fastattn.functional.attention import stacked_attention
 from fastattn.functional.local_attention import check_half_window, check_step, local_attention
 from fastattn.functional.values import require
-from fastattn.nn.checks import check_factory, check_like_weight, check_positive
+from fastattn.nn.checks import check_factory, check_like_weight, check_loaded, check_positive
 from fastattn.nn.memory import AttentionMemory
 from fastattn.nn.plain import is_plain
+from fastattn.nn.tracing import traced_forward
 from fastattn.reference.padding import without_padding
 
 Score = Literal["dot", "general", "concat"]
@@ -33,6 +34,7 @@ class _DecoderAttention(nn.Module):
     query_proj: nn.Module | None
     key_proj: nn.Module | None
     score_weight: nn.Parameter | None
+    _slow_forward = traced_forward
 
     def __init__(
         self,
@@ -146,7 +148,7 @@ class _DecoderAttention(nn.Module):
                 f"got {tuple(keys.shape)}"
             )
         check_padding(key_padding_mask, keys)
-        _check_projects(self.key_proj, name, keys)
+        self._check_projects(self.key_proj, name, keys)
 
     def _check_query(self, query: Tensor, keys: Tensor, step: Step) -> None:
         check_tensors({"query": query, "memory": keys}, {})
@@ -162,10 +164,19 @@ class _DecoderAttention(nn.Module):
             )
         if step is not None:
             check_step(step, query)
-        if query.dtype != keys.dtype:
-            _check_projects(self.query_proj, "query", query)
-            if self.query_proj is None:
-                check_same_float_dtype(query=autocast(query[:0]), memory=autocast(keys[:0]))
+        if self.query_proj is not None:
+            self._check_projects(self.query_proj, "query", query)
+        elif query.dtype != keys.dtype:
+            check_same_float_dtype(query=autocast(query[:0]), memory=autocast(keys[:0]))
+
+    def _check_projects(self, projection: Any, name: str, tensor: Tensor) -> None:
+        """A projection that is replaced, or has hooks, may move and cast for itself."""
+        weight = None if projection is None else projection._parameters.get("weight")
+        if weight is None or (tensor.dtype == weight.dtype and tensor.device == weight.device):
+            return
+        if is_plain(projection, nn.Linear):
+            check_loaded(self, projection, tensor)
+            check_like_weight(name, tensor, weight)
 
     def _attend(
         self, query: Tensor, memory: AttentionMemory, step: Step, need_weights: bool
@@ -274,8 +285,8 @@ class LuongAttention(_DecoderAttention):
         check_tensors({"context": context, "query": query}, {})
         check_shape("query", query, (*query.shape[:-1], self.query_dim), "(..., query_dim)")
         check_shape("context", context, (*query.shape[:-1], self.value_dim), "(..., value_dim)")
-        _check_projects(self.combine_proj, "context", context)
-        _check_projects(self.combine_proj, "query", query)
+        self._check_projects(self.combine_proj, "context", context)
+        self._check_projects(self.combine_proj, "query", query)
         return torch.tanh(self.combine_proj(torch.cat([autocast(context), autocast(query)], -1)))
 
     def _attend(
@@ -305,15 +316,6 @@ class LuongAttention(_DecoderAttention):
 
 def _linear(inputs: int, outputs: int, factory: dict[str, Any]) -> nn.Module:
     return nn.Linear(inputs, outputs, bias=False, **factory)
-
-
-def _check_projects(projection: Any, name: str, tensor: Tensor) -> None:
-    """A projection that is replaced, or has hooks, may move and cast for itself."""
-    weight = None if projection is None else projection._parameters.get("weight")
-    if weight is None or (tensor.dtype == weight.dtype and tensor.device == weight.device):
-        return
-    if is_plain(projection, nn.Linear):
-        check_like_weight(name, tensor, weight)
 
 
 def _width(name: str, width: int) -> int:

@@ -28,6 +28,7 @@ from fastattn.nn.nested import nest_like, unnest_keys
 from fastattn.nn.packing import Lengths, Packing, Sequences, check_lengths, pack, unpack
 from fastattn.nn.plain import inherits, is_plain, is_plain_norm
 from fastattn.nn.residual import Stream, normalize, total
+from fastattn.nn.tracing import traced_forward
 from fastattn.nn.unpad import blanked, check_unpad, plan_decoding, plan_encoding, torch_would_nest
 
 
@@ -37,9 +38,11 @@ class TransformerEncoder(nn.TransformerEncoder):
     With `unpad=True` no work is spent on padding, whose outputs are zero before the final norm.
     None does so where torch's encoder would, and False never does. It takes one host read, unless
     `forward` is given `src_lengths` on the host, beside a mask that pads each sequence after them.
+    An attention mask has to be causal, or all False or zero.
     """
 
     unpad: bool | None = None  # also that of a stock module which has become one of ours
+    _slow_forward = traced_forward
 
     def __init__(
         self,
@@ -116,6 +119,7 @@ class TransformerDecoder(nn.TransformerDecoder):
     """
 
     unpad: bool | None = None
+    _slow_forward = traced_forward
 
     def __init__(
         self,
@@ -236,11 +240,11 @@ def _is_causal(
 
 
 def finish(stack: Any, stream: Stream) -> Tensor:
-    return total(stream) if stack.norm is None else normalize(stream, stack.norm)
+    return total(stream) if stack.norm is None else normalize(stack, stream, stack.norm)
 
 
 def _finish_packed(stack: Any, stream: Stream, packing: Packing) -> Tensor:
     """`finish`, as if the stream had zeros for padding. LayerNorm makes those its bias."""
     if is_plain_norm(stack.norm):
-        return unpack(normalize(stream, stack.norm), packing, stack.norm.bias)
+        return unpack(normalize(stack, stream, stack.norm), packing, stack.norm.bias)
     return finish(stack, Stream(unpack(total(stream), packing)))

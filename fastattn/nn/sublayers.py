@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fastattn.backend import note, reaches_kernels
 from fastattn.functional.arguments import dropout_seeds
 from fastattn.functional.feed_forward import seeded_feed_forward
+from fastattn.nn.checks import check_loaded
 from fastattn.nn.masks import Masks, as_floats, spelled_out
 from fastattn.nn.multihead import MultiheadAttention, attend, attend_packed
 from fastattn.nn.packing import Sequences
@@ -46,10 +47,10 @@ def sublayer(
     """`seeds` are for the dropout inside the block, and for the one on its output."""
     inner, outer = seeds
     if layer.norm_first:
-        normed, x = normalize(stream, norm, return_sum=True)
+        normed, x = normalize(layer, stream, norm, return_sum=True)
         return Stream(x, *block(layer, normed, inner, *arguments), outer)
     x = total(stream)
-    return Stream(normalize(Stream(x, *block(layer, x, inner, *arguments), outer), norm))
+    return Stream(normalize(layer, Stream(x, *block(layer, x, inner, *arguments), outer), norm))
 
 
 def _seeds(layer: Any, x: Tensor, count: int) -> Sequence[Tensor | None]:
@@ -103,6 +104,8 @@ def feed_forward_block(layer: Any, x: Tensor, seed: Tensor | None, last_dropout:
             and is_plain(first, nn.Linear)
             and is_plain(second, nn.Linear)
         ):
+            check_loaded(layer, first, x)
+            check_loaded(layer, second, x)
             weights = first.weight, first.bias, second.weight, second.bias
             return seeded_feed_forward(x, *weights, activation, rate, seed), dropout
         note("feed_forward", "reference", "a submodule or the activation has to be called")

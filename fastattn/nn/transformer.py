@@ -1,6 +1,6 @@
 """The Transformer: two stacks, which share what is known of the padding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,19 @@ from torch import Tensor, nn
 from fastattn.functional.arguments import check_is_tensor
 from fastattn.nn.checks import SOURCE, check_same_batch, check_sequences, truth
 from fastattn.nn.layers import DECODER_LAYERS, ENCODER_LAYERS, check_decoding, check_encoding
-from fastattn.nn.masks import Masks
+from fastattn.nn.masks import Masks, dense_masks, why_unreadable
 from fastattn.nn.nested import check_unmasked
-from fastattn.nn.packing import SEEN_BY_DECODER, Lengths, Packing, check_lengths, find_packing
+from fastattn.nn.packing import (
+    SEEN_BY_DECODER,
+    Lengths,
+    Packing,
+    check_lengths,
+    find_packing,
+    unread_masks,
+)
 from fastattn.nn.plain import inherits, is_plain
 from fastattn.nn.stacks import PARTS, TransformerDecoder, TransformerEncoder, adopt, set_unpad
+from fastattn.nn.tracing import traced_forward
 from fastattn.nn.unpad import check_unpad
 
 
@@ -24,6 +32,8 @@ class Transformer(nn.Transformer):
     `unpad` goes to both stacks: see `TransformerEncoder`. `src_lengths` describes the padding masks
     of the source and of the memory.
     """
+
+    _slow_forward = traced_forward
 
     def __init__(
         self,
@@ -81,13 +91,13 @@ class Transformer(nn.Transformer):
         check_same_batch("tgt", tgt, "src", src, self.batch_first)
         check_lengths("src_lengths", src_lengths, "src_key_padding_mask", src_key_padding_mask)
         check_lengths("tgt_lengths", tgt_lengths, "tgt_key_padding_mask", tgt_key_padding_mask)
+        source = Masks(src_mask, src_key_padding_mask, truth("src_is_causal", src_is_causal))
+        own = Masks(tgt_mask, tgt_key_padding_mask, truth("tgt_is_causal", tgt_is_causal))
+        cross = Masks(
+            memory_mask, memory_key_padding_mask, truth("memory_is_causal", memory_is_causal)
+        )
         if _is_plain_throughout(self):
             # Here, or a fault in the decoder's arguments would wait for the whole encoder.
-            source = Masks(src_mask, src_key_padding_mask, truth("src_is_causal", src_is_causal))
-            own = Masks(tgt_mask, tgt_key_padding_mask, truth("tgt_is_causal", tgt_is_causal))
-            cross = Masks(
-                memory_mask, memory_key_padding_mask, truth("memory_is_causal", memory_is_causal)
-            )
             check_unmasked("tgt", tgt, own)
             check_unmasked("src", src, cross)
             if not (src.is_nested or tgt.is_nested):
@@ -96,6 +106,7 @@ class Transformer(nn.Transformer):
         encoding, decoding = share_packings(
             self, self.batch_first, src_key_padding_mask, tgt_key_padding_mask,
             memory_key_padding_mask, src_lengths, tgt_lengths,
+            dense=dense_masks(source, own, cross),
         )  # fmt: skip
         memory = self.encoder(
             src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal,
@@ -131,37 +142,49 @@ def share_packings(
     memory_mask: Tensor | None,
     source: Lengths,
     target: Lengths,
+    *,
+    dense: Sequence[Tensor] = (),
 ) -> tuple[dict[str, Lengths], dict[str, Lengths]]:
     """The lengths to pass to `model.encoder` and to `model.decoder`, as keywords.
 
     Each mask is read once, and before the encoder fills the queue that a read has to wait for.
+    The attention masks, `dense`, share the first host sync.
     """
     memory = None if memory_mask is None else source
     if source_mask is not None and unpads(model.encoder):
         if memory_mask is None:
             source = SEEN_BY_DECODER
         else:
-            source = find_packing(source_mask, source, batch_first, twin=memory_mask)
+            source = find_packing(source_mask, source, batch_first, twin=memory_mask, dense=dense)
             if isinstance(source, Packing):
                 memory = source._replace(mask=memory_mask)
             elif memory_mask is source_mask:
                 memory = source
     elif source_mask is not None and memory_mask is not source_mask:
-        if not _takes_lengths(model.encoder) and any(
-            getattr(module, "unpad", None) for module in model.encoder.modules()
+        if (
+            not _takes_lengths(model.encoder)
+            and any(getattr(module, "unpad", None) for module in model.encoder.modules())
+            and not _are_equal(source_mask, memory_mask)
         ):
             raise ValueError(
                 "a wrapped encoder with unpad=True leaves zeros over its padding, which the "
                 "decoder would read: pass src_key_padding_mask as memory_key_padding_mask too"
             )
     if target_mask is not None and unpads(model.decoder):
-        target = find_packing(target_mask, target, batch_first)
+        target = find_packing(target_mask, target, batch_first, dense=unread_masks(dense, memory))
     encodes = source is not None and _takes_lengths(model.encoder)
     decodes = (target is not None or memory is not None) and unpads(model.decoder)
     return (
         {"src_lengths": source} if encodes else {},
         {"tgt_lengths": target, "memory_lengths": memory} if decodes else {},
     )
+
+
+def _are_equal(mask: Tensor, other: Tensor | None) -> bool:
+    """A wrapper that moves a call's arguments to its device makes two copies of one mask."""
+    if other is None or why_unreadable(mask) or why_unreadable(other):
+        return False
+    return mask.device == other.device and torch.equal(mask, other)
 
 
 def _is_plain_throughout(model: nn.Transformer) -> bool:

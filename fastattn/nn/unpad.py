@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function
 
 from fastattn.backend import note, reaches_kernels
 from fastattn.functional.arguments import autocast_dtype
@@ -17,14 +18,22 @@ from fastattn.nn.layers import (
     check_decoding,
     check_encoding,
 )
-from fastattn.nn.masks import Masks, is_batch_first, why_unreadable
-from fastattn.nn.packing import Lengths, Packing, Padded, Sequences, find_packing, is_padding, whole
+from fastattn.nn.masks import Masks, dense_masks, is_batch_first, why_unreadable
+from fastattn.nn.packing import (
+    Lengths,
+    Packing,
+    Padded,
+    Sequences,
+    find_packing,
+    is_padding,
+    unread_masks,
+    whole,
+)
 from fastattn.nn.plain import (
     activation_name,
     dropout_rate,
     is_only_sharded,
     is_plain,
-    is_plain_norm,
 )
 from fastattn.nn.residual import Stream, total
 from fastattn.nn.sharded import is_sharded
@@ -32,6 +41,7 @@ from fastattn.nn.sublayers import fuses_attention, is_stock
 
 NO_PADDING = Padded("there is no padding", blanks=False)
 BROKEN_WINDOW = Padded("a window spans padding that lies between real tokens")
+MASKED = Padded("there is an attention mask that is neither causal nor all False or zero")
 
 
 def check_unpad(unpad: bool | None) -> None:
@@ -45,15 +55,22 @@ def torch_would_nest(encoder: Any, src: Tensor, masks: Masks) -> bool:
         getattr(encoder, "use_nested_tensor", False)
         and not encoder.layers[0].training
         and not torch.compiler.is_compiling()
+        and not has_torch_function((src,))  # as under `with torch.device(...)`
         and masks.dense is None
         and not masks.causal
         and src.dim() == 3
         and autocast_dtype(src) is None
         and torch.backends.mha.get_fastpath_enabled()
-        and not (
-            torch.is_grad_enabled()
-            and any(tensor.requires_grad for tensor in (src, *encoder.layers[0].parameters()))
-        )
+        and not (torch.is_grad_enabled() and (src.requires_grad or _learns(encoder.layers[0])))
+    )
+
+
+def _learns(layer: nn.Module) -> bool:
+    """A `DataParallel` replica has no `parameters()`: its weights are ordinary attributes."""
+    return any(
+        isinstance(weight, Tensor) and weight.requires_grad
+        for module in layer.modules()
+        for weight in (*module._parameters.values(), *vars(module).values())
     )
 
 
@@ -78,10 +95,10 @@ def plan_decoding(
 
 def blanked(stream: Stream, padding: Tensor, layer: nn.Module) -> Stream:
     """Zeros over the padding, as packing would have left."""
-    hidden = is_padding(padding)
-    if hidden.dim() == 2 and not is_batch_first(layer):
-        hidden = hidden.T
-    return Stream(total(stream).masked_fill(hidden[..., None], 0.0))
+    real = ~is_padding(padding)  # a new tensor: the caller may edit its own before backward
+    if real.dim() == 2 and not is_batch_first(layer):
+        real = real.t()
+    return Stream(torch.where(real[..., None], total(stream), 0.0))
 
 
 def _encoding(
@@ -92,7 +109,8 @@ def _encoding(
     if reason := _obstacle(layers, src, masks):
         return Padded(reason)
     check_encoding(layers[0], src, masks, SOURCE_OF_STACK)
-    tokens = _packing(src, masks, lengths, layers[0])
+    dense = dense_masks(masks)
+    tokens = _packing(src, masks, lengths, layers[0], dense)
     if isinstance(tokens, Padded):
         return tokens
     if tokens.rows is None:
@@ -101,7 +119,7 @@ def _encoding(
         return Padded("unpad=None skips only padding that follows the real tokens")
     if not tokens.unbroken and _has_window(layers, "self_attn"):
         return BROKEN_WINDOW
-    return Sequences(tokens, tokens, masks.causal)
+    return Sequences(tokens, tokens, masks.causal) if _are_void(dense, tokens) else MASKED
 
 
 def _decoding(
@@ -115,9 +133,11 @@ def _decoding(
     if reason := _obstacle(layers, tgt, own, cross):
         return Padded(reason)
     check_decoding(layers[0], tgt, memory, own, cross)
-    if isinstance(keys := _packing(memory, cross, lengths[1], layers[0]), Padded):
+    dense = dense_masks(own, cross)
+    if isinstance(keys := _packing(memory, cross, lengths[1], layers[0], dense), Padded):
         return Padded(keys.reason)
-    if isinstance(queries := _packing(tgt, own, lengths[0], layers[0]), Padded):
+    unread = unread_masks(dense, keys)
+    if isinstance(queries := _packing(tgt, own, lengths[0], layers[0], unread), Padded):
         return queries
     if queries.rows is None and keys.rows is None:
         return NO_PADDING
@@ -126,16 +146,22 @@ def _decoding(
     aligned = cross.causal or _has_window(layers, "multihead_attn")
     if aligned and not (queries.trailing and keys.trailing):
         return Padded("the cross-attention goes by positions, which this padding would shift")
-    return Sequences(queries, keys, cross.causal)
+    return Sequences(queries, keys, cross.causal) if _are_void(dense, keys, queries) else MASKED
+
+
+def _are_void(dense: Sequence[Tensor], *packings: Packing) -> bool:
+    """Whether these attention masks change no score. Any that no packing read cost one sync."""
+    if any(packing.is_void(mask) is False for packing in packings for mask in dense):
+        return False
+    unread = unread_masks(dense, *packings)
+    return not (unread and torch.stack([mask.any() for mask in unread]).any())
 
 
 def _obstacle(layers: Sequence[Any], x: Tensor, *all_masks: Masks) -> str | None:
     """What rules packing out, before any mask is read."""
-    for masks in all_masks:
-        if masks.padding is not None and (reason := why_unreadable(masks.padding)):
+    for mask in [masks.padding for masks in all_masks] + dense_masks(*all_masks):
+        if mask is not None and (reason := why_unreadable(mask)):
             return reason
-        if masks.dense is not None and not masks.causal:
-            return "there is an attention mask that isn't known to be the causal one"
     if x.dim() != 3 or x.numel() == 0:
         return "there is no batch, or it is empty"
     for index, layer in enumerate(layers):
@@ -166,15 +192,22 @@ def _is_tokenwise(layer: Any, first: Any) -> bool:
         and is_plain(layer.linear1, nn.Linear, ungathered=sharded)
         and is_plain(layer.linear2, nn.Linear, ungathered=sharded)
         and activation_name(layer.activation) is not None
-        and all(is_plain_norm(norm, sharded) for norm in norms)
+        and all(_is_tokenwise_norm(norm, sharded) for norm in norms)
         and all(dropout_rate(dropout) is not None for dropout in dropouts)
     )
 
 
-def _packing(x: Tensor, masks: Masks, lengths: Lengths, layer: nn.Module) -> Packing | Padded:
+def _is_tokenwise_norm(norm: Any, sharded: bool) -> bool:
+    known = is_plain(norm, nn.LayerNorm, nn.RMSNorm, ungathered=sharded)
+    return known and len(norm.normalized_shape) == 1
+
+
+def _packing(
+    x: Tensor, masks: Masks, lengths: Lengths, layer: nn.Module, dense: Sequence[Tensor]
+) -> Packing | Padded:
     batch_first = is_batch_first(layer)
     if masks.padding is not None:
-        return find_packing(masks.padding, lengths, batch_first)
+        return find_packing(masks.padding, lengths, batch_first, dense=dense)
     batch, length = x.shape[:2] if batch_first else (x.shape[1], x.shape[0])
     return whole(batch, length, batch_first, x.device)
 
