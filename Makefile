@@ -1,11 +1,15 @@
 PYTHON ?= python3
 MINUTES ?= 10
+ARCH ?= 90
 VENV := .venv
 BIN := $(VENV)/bin
 OLDEST := .venvs/oldest
+TRITONS := .venvs/triton-oldest/triton .venvs/triton-newest/triton
+LAYOUTS := tests/compiled/test_dot_layouts.py
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal -q
 
-.PHONY: run test test-tritons test-oldest test-installs campaign lint bench clean
+.PHONY: run test test-compiled test-layouts test-compiled-core test-tritons
+.PHONY: test-oldest test-installs campaign lint bench clean
 
 run: $(VENV)/installed
 	$(BIN)/fastattn compare
@@ -13,8 +17,25 @@ run: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/python $(PYTEST)
 
+# The kernels' PTX for one GPU, run on the CPU. TRITON=oldest takes Triton 3.6.0.
+test-compiled: $(VENV)/installed $(TRITON:%=.venvs/triton-%/triton)
+	PTX_ARCH=$(ARCH) PYTHONPATH=$(TRITON:%=.venvs/triton-%) $(BIN)/python $(PYTEST) tests/compiled \
+		--ignore $(LAYOUTS)
+
+# Every tile setting's dot layouts, on four architectures and three Tritons.
+test-layouts: $(VENV)/installed $(TRITONS)
+	for triton in "" $(dir $(TRITONS)); do \
+		PTX_ARCH=80 PYTHONPATH=$$triton $(BIN)/python $(PYTEST) $(LAYOUTS) $(ONLY) || exit; \
+	done
+
+# CI's share of those two.
+test-compiled-core: $(VENV)/installed
+	PTX_ARCH=80 $(BIN)/python $(PYTEST) tests/compiled --ignore $(LAYOUTS) -m core
+	PTX_ARCH=90 $(BIN)/python $(PYTEST) tests/compiled --ignore $(LAYOUTS) -m core
+	$(MAKE) test-layouts ONLY="-m core"
+
 # The `portable` tests, with each end of the supported Triton range ahead of the pinned one.
-test-tritons: $(VENV)/installed .venvs/triton-oldest/triton .venvs/triton-newest/triton
+test-tritons: $(VENV)/installed $(TRITONS)
 	PYTHONPATH=.venvs/triton-oldest $(BIN)/python $(PYTEST) -m portable
 	PYTHONPATH=.venvs/triton-newest $(BIN)/python $(PYTEST) -m portable
 

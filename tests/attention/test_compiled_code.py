@@ -60,17 +60,34 @@ def names(kernels):
     return {kernel.name.removeprefix("attention_") for kernel in kernels}
 
 
-@pytest.mark.parametrize("dropout_p", [0.0, 0.1])
+def causal_and_padded(length):
+    return {"causal": True, "key_padding_mask": blank(2, length, dtype=torch.bool, grad=False)}
+
+
+def long_step(arch, dim, dropout_p):
+    return dry_launch.compiled(arch, step, 512, dim, dropout_p=dropout_p, **causal_and_padded(512))
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_matrix_loops_do_not_spill(arch, dim, dropout_p):
-    masks = {"causal": True, "key_padding_mask": blank(2, 512, dtype=torch.bool, grad=False)}
-    kernels = dry_launch.compiled(arch, step, 512, dim, dropout_p=dropout_p, **masks)
-    assert names(kernels) == {"forward", "grad_query", "grad_key_value"}
-    for kernel in kernels:
+def test_matmul_loops_do_not_spill_and_can_overlap(arch, dim):
+    plain, dropping = (long_step(arch, dim, dropout_p) for dropout_p in (0.0, 0.1))
+    assert names(plain) == names(dropping) == {"forward", "grad_query", "grad_key_value"}
+    for kernel in plain + dropping:
         loops = kernel.matrix_loops()
         assert loops and not any(map(dry_launch.spills, loops)), dry_launch.report([kernel])
         assert arch != 90 or all(loop["HGMMA"] and not loop["HMMA"] for loop in loops)
+        assert arch == 100 or kernel.programs_per_sm(arch) >= 2, dry_launch.report([kernel])
+    for without, with_dropout in zip(plain, dropping, strict=True):
+        for before, after in zip(without.matrix_loops(), with_dropout.matrix_loops(), strict=True):
+            assert after["BAR"] <= before["BAR"] + 2, dry_launch.report([without, with_dropout])
+
+
+def test_four_weights_share_a_philox_call():
+    """The source asks for a call each, and only the compiler merges them. One takes 7 XORs."""
+    for kernel in long_step(90, 64, 0.1):
+        loop = min(kernel.matrix_loops(), key=lambda loop: loop.total())
+        assert loop["LOP3"] <= 2.5 * loop["MUFU"], dry_launch.report([kernel])
 
 
 @pytest.mark.portable

@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -6,8 +7,9 @@ import torch
 
 import fastattn
 from fastattn.kernels.dropout import dropout_argument
+from fastattn.testing.revealed_masks import attention_keep
 from tests.attention.oracle import assert_identical, check, dropout_mask, qkv, results
-from tests.helpers import DTYPES
+from tests.helpers import DEVICE, DTYPES
 
 
 @pytest.mark.portable
@@ -22,16 +24,37 @@ def test_the_mask_does_not_depend_on_the_tiles(kernels, request):
     assert torch.equal(dropout_mask(1, 1, 40, 70, 0.5), shipped)
 
 
+def standardised(p):
+    """Masks of two calls, shaped (call, batch, head, query, key), with mean 0 and variance 1."""
+    keep = torch.stack([attention_keep((2, 2, 192, 192), p, DEVICE, seed) for seed in range(2)])
+    return (keep.double() - (1 - p)) / (p * (1 - p)) ** 0.5
+
+
+def is_chance(terms):
+    """Whether the mean of terms of variance 1 is within 4.5 standard errors of zero."""
+    return abs(terms.mean()) < 4.5 / terms.numel() ** 0.5
+
+
 @pytest.mark.parametrize("p", [0.1, 0.5])
 def test_masks_are_independent_and_keep_the_right_share(kernels, p):
-    keep = torch.stack([dropout_mask(2, 2, 32, 64, p, seed) for seed in range(2)]).float()
-    assert abs(keep.mean() - (1 - p)) < 4 * (p * (1 - p) / keep.numel()) ** 0.5
-    centred = (keep - (1 - p)) / (p * (1 - p)) ** 0.5
-    # Calls, batch rows, heads, queries, and keys at the distances of dropout's own pattern.
-    shifts = [*itertools.product(range(4), [1]), (3, 8), (4, 1), (4, 2), (4, 8), (4, 16), (4, 32)]
-    for axis, shift in shifts:
-        correlation = (centred * centred.roll(shift, axis)).mean()
-        assert abs(correlation) < 4 * (2 / keep.numel()) ** 0.5, (axis, shift)
+    mask = standardised(p)
+    # The four that share a Philox call: each alone, in pairs, in threes and all together.
+    blocks = mask.unflatten(4, (-1, 2, 8)).unflatten(3, (-1, 2, 8))
+    four = [blocks[..., row, :, :, column, :] for row in range(2) for column in range(2)]
+    for size in range(1, 5):
+        assert all(is_chance(math.prod(some)) for some in itertools.combinations(four, size))
+    for axis in range(3):  # calls, batch rows and heads
+        assert is_chance(mask.select(axis, 0) * mask.select(axis, 1))
+    for rows, columns in itertools.product((0, 1, 2, 4, 7, 8, 16, 32, 64), repeat=2):
+        if rows or columns:
+            assert is_chance(mask * mask.roll((rows, columns), (3, 4))), (rows, columns)
+    assert is_chance((mask * mask.mT).triu(1) * 2**0.5)
+    for axis in (3, 4):  # no query, and no key, is dropped more evenly or less than by chance
+        assert is_chance((mask.sum(axis).square() / mask.shape[axis] - 1) / 2**0.5)
+
+
+def test_grouped_heads_that_share_a_tile_draw_their_own_masks(kernels):
+    check(qkv(11, 80, heads=4, key_heads=2), dropout_p=0.3)
 
 
 def test_the_seed_decides_the_mask(backend):

@@ -5,8 +5,10 @@ import torch
 
 import fastattn
 from fastattn.functional.attention import packed_attention
+from fastattn.kernels import device
+from fastattn.kernels.attention import grid
 from tests.attention.oracle import check_packed, packed, results, tensor
-from tests.helpers import randn
+from tests.helpers import DEVICE, randn
 
 
 @pytest.mark.portable
@@ -81,3 +83,35 @@ def test_wrong_offsets_are_clamped(backend, offsets, longest, meaning):
 def test_bad_input(change, error, message):
     with pytest.raises(error, match=message):
         fastattn.varlen_attention(**(packed([4], [4]) | change))
+
+
+@pytest.fixture
+def grids(monkeypatch):
+    """The number of programs of each launch."""
+    sizes, run = [], device._run
+    monkeypatch.setattr(
+        device, "_run", lambda k, grid, *rest: (sizes.append(grid[0]), run(k, grid, *rest))
+    )
+    return sizes
+
+
+@pytest.mark.parametrize("margin", [0, 40])
+def test_programs_that_search_for_their_sequence(kernels, small_tiles, grids, monkeypatch, margin):
+    monkeypatch.setattr(grid, "SEARCH_GAIN", 0)
+    queries, keys = [0, 33, 16, 0, 1, 47, 0], [5, 64, 31, 0, 70, 1, 0]
+    inputs = packed(queries, keys, heads=2, key_heads=1, margin=margin)
+    check_packed(inputs, causal=True, dropout_p=0.2)
+    by_query, by_key = len(inputs["query"]) // 16 + 7, len(inputs["key"]) // 32 + 7
+    assert grids[-3:] == [2 * by_query, 2 * by_query, by_key]
+
+
+@pytest.mark.parametrize("sequences", [2_560, 40_000])
+def test_programs_follow_the_tokens_of_a_jagged_batch_with_no_known_longest(monkeypatch, sequences):
+    programs = []
+    monkeypatch.setattr(device, "_run", lambda kernel, grid, *rest: programs.append(grid[0]))
+    values = torch.zeros(32 * sequences, 2, 8, dtype=torch.float16, device=DEVICE).requires_grad_()
+    offsets = torch.arange(sequences + 1, device=DEVICE) * 32
+    x = torch.nested.nested_tensor_from_jagged(values, offsets).transpose(1, 2)
+    with fastattn.use_backend("triton"):
+        fastattn.scaled_dot_product_attention(x, x, x).values().sum().backward()
+    assert len(programs) == 3 and max(programs) <= 2 * 2 * sequences

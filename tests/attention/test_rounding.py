@@ -46,3 +46,19 @@ def test_tf32_does_not_shrink_results(kernels):
     wide = {name: t.detach().double().requires_grad_() for name, t in inputs.items()}
     for result, exact in zip(ours, results(wide, unfused_attention), strict=True):
         assert abs((result * exact).sum() / exact.square().sum() - 1) < 2e-4
+
+
+@pytest.mark.parametrize("size", [100, 10_000])
+@pytest.mark.parametrize("dim", [40, 64])
+def test_large_float32_scores(kernels, dim, size):
+    """Each row is one-hot, so a weight that backward makes again must be exactly 1."""
+    inputs = qkv(70, 70, dim)
+    inputs |= {name: size * inputs[name].detach() for name in ("query", "key")}
+    check(inputs, causal=True)
+    inputs = {name: tensor.requires_grad_() for name, tensor in inputs.items()}
+    _, grad_query, grad_key, _ = results(inputs, causal=True)
+    wide = {name: t.detach().double().requires_grad_() for name, t in inputs.items()}
+    exact = results(wide, unfused_attention, causal=True)
+    # These two nearly vanish. What rounding leaves of them grows with the inputs.
+    for gradient, expected in zip((grad_query, grad_key), exact[1:3], strict=True):
+        assert (gradient - expected).abs().max() <= 1e-5 * size + 1e-2 * expected.abs().max()

@@ -1,23 +1,58 @@
 """The half-precision and TF32 cases of `fastattn check`, at the sizes that a GPU gets."""
 
-import pytest
+import importlib
+import pkgutil
+import re
 
+import pytest
+import triton
+
+import fastattn.kernels
 from fastattn.cli.cases import all_cases
 
-# Between them these launch every kernel, with dropout and masks.
-CORE = {
-    "attention bf16 d64 648x648 padding dropout": {"forward", "grad_query", "grad_key_value"},
-    "attention bf16 d64 55x55 padding dropout": {"grad_short"},
-    "attention bf16 d256 13x25 padding dropout": {"grad_short"},
-    "attention bf16 d64 55x55 bias weights dropout": {"cells", "weights", "grad_bias"},
-}
 CASES = {
     name: case for name, case in all_cases("cpu").items() if "fp32" not in name or "tf32" in name
 }
+# The cases that CI runs, and the kernels that each is there for.
+CORE = {
+    "attention bf16 d64 648x648 padding dropout": (
+        "attention_forward attention_grad_query attention_grad_key_value"
+    ),
+    "attention bf16 d128 25x648 padding dropout": "attention_grad_key_value",
+    "attention bf16 d256 13x25 padding dropout": "attention_grad_short",
+    "attention bf16 d64 55x55 bias weights dropout": "attention_weights attention_grad_bias",
+    "attention fp16 d40 13x100 mask dropout": "attention_cells",
+    "attention bf16 d64 packed causal dropout searched": "attention_grad_key_value",
+    "attention bf16 d64 1x2100 decoding causal grouped": "attention_merge",
+    "additive bf16 a512 70x136": (
+        "additive_scores additive_mix additive_softmax_backward additive_gradients"
+    ),
+    "local-p concat bf16 a512 70x55": "window_forward window_weights window_backward window_gather",
+    "feed_forward bf16 relu large": "feed_forward_forward feed_forward_backward",
+    "feed_forward bf16 gelu small": "feed_forward_forward feed_forward_backward",
+    "add_layer_norm bf16 w512 mixed": "layer_norm_forward layer_norm_backward column_sums",
+    "add_layer_norm bf16 w16384": "layer_norm_row_terms",
+    "linear_cross_entropy bf16 v100 mean": "cross_entropy_rows",
+}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.core] * (name in CORE)) for name in CASES]
+)
 def test_case(kernels, name):
     verdicts = CASES[name]("cpu", 0)
     assert verdicts and not [str(verdict) for verdict in verdicts if not verdict.ok]
-    print(sorted(set(kernels)))
+    assert set(CORE.get(name, "").split()) <= set(kernels)
+
+
+@pytest.mark.core
+def test_the_core_cases_launch_every_kernel():
+    """A kernel is a jit function that no other calls."""
+    modules = pkgutil.walk_packages(fastattn.kernels.__path__, "fastattn.kernels.")
+    members = [
+        each for module in modules for each in vars(importlib.import_module(module.name)).values()
+    ]
+    sources = {each.__name__: each.src for each in members if isinstance(each, triton.JITFunction)}
+    called = set(re.findall(r"(?<!def )\b(\w+)\(", "".join(sources.values())))
+    covered = {kernel for name in CORE if name in CASES for kernel in CORE[name].split()}
+    assert covered == set(sources) - called

@@ -1,0 +1,67 @@
+"""Training steps of a whole Transformer, with padding and dropout, on the compiled kernels.
+
+    PTX_ARCH=80 python -m tests.compiled.test_training sentences.txt
+
+takes such steps at the base model's width, on sentences of your own.
+"""
+
+import tests.conftest  # noqa: F401  (it installs the emulator)
+
+# isort: split
+
+import sys
+
+import pytest
+import torch
+
+import fastattn
+from fastattn.cli import agreement, sentences
+from fastattn.cli.translator import ours_and_stock
+from fastattn.testing.launches import recorded_launches
+
+
+def train(batches, **shape):
+    """Yields each step's verdicts. The weights are float32, under bfloat16 autocast."""
+    ours, stock = ours_and_stock(
+        max(batches, key=lambda batch: batch.vocabulary),
+        dtype=torch.bfloat16,
+        autocast=True,
+        **shape,
+    )
+    optimizer = torch.optim.Adam(ours.parameters(), 1e-4)
+    for batch in batches:
+        with fastattn.use_backend("triton"):
+            yield [each.ours for each in agreement.measure(ours, stock, batch, dropout_p=0.1)]
+        optimizer.step()
+        stock.load_state_dict(ours.state_dict())
+
+
+def in_words_and_letters(text, size):
+    """Short sequences take the backward pass of one launch. Spelled out, they take the other."""
+    spelled = [" ".join(sentence.replace(" ", "_")) for sentence in text]
+    return [sentences.make_batch(each, size, 128, "cpu") for each in (text, spelled)]
+
+
+@pytest.mark.core
+def test_every_gradient_of_each_step_is_right():
+    batches = in_words_and_letters(sentences.BUILT_IN, 4)
+    with recorded_launches() as launches:
+        for verdicts in train(batches, layers=1, width=128, heads=2, feed_forward=256):
+            assert len(verdicts) > 30 and not [str(each) for each in verdicts if not each.ok]
+    assert {"attention_grad_short", "attention_grad_key_value"} <= set(launches)
+
+
+def main(path):
+    text, passed = sentences.read(path), True
+    batches = in_words_and_letters(text[:8], 8) + in_words_and_letters(text[8:], 8)[:1]
+    steps = train(batches, layers=6, width=512, heads=8, feed_forward=2048)
+    for batch, verdicts in zip(batches, steps, strict=True):
+        right = sum(verdict.ok for verdict in verdicts)
+        nearest = max(verdicts, key=lambda verdict: verdict.error / verdict.allowed)
+        print(f"{tuple(batch.source.shape)}: {right} of {len(verdicts)} right. Nearest: {nearest}")
+        passed &= right == len(verdicts)
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))
