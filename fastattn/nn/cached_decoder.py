@@ -72,7 +72,6 @@ class CachedDecoder:
             beams=beams, device=projected.device, dtype=projected.dtype,
         )  # fmt: skip
 
-    @torch.no_grad()
     def __call__(self, tgt: Tensor, *, need_weights: bool = False) -> tuple[Tensor, Tensor | None]:
         """The output for the next tokens: (batch * beams, tokens, width), in the decoder's layout.
 
@@ -81,6 +80,12 @@ class CachedDecoder:
         """
         check_flag("need_weights", need_weights)
         self.cache._begin(self._checked_length(tgt))
+        result = self._decode(tgt, need_weights)
+        self.cache._commit()  # last, so that a call that is interrupted can be made again
+        return result
+
+    @torch.no_grad()
+    def _decode(self, tgt: Tensor, need_weights: bool) -> tuple[Tensor, Tensor | None]:
         stream = Stream(tgt)
         weights: list[Tensor] = []
         for index, layer in enumerate(self._layers):
@@ -88,9 +93,7 @@ class CachedDecoder:
             stream = sublayer(layer, stream, layer.norm1, self._self_attention, index)
             stream = sublayer(layer, stream, layer.norm2, self._cross_attention, index, kept)
             stream = sublayer(layer, stream, layer.norm3, feed_forward_block, "dropout3")
-        output = finish(self.decoder, stream)
-        self.cache._commit()  # last, so that a call that is interrupted can be made again
-        return output, weights[0] if need_weights else None
+        return finish(self.decoder, stream), weights[0] if need_weights else None
 
     def _self_attention(self, layer: Any, x: Tensor, _seed: None, index: int) -> Branch:
         module = layer.self_attn

@@ -92,7 +92,13 @@ def test_an_interrupted_cached_step_can_be_tried_again(beams):
     memory, parents = torch.randn(4, 1, 16), torch.arange(beams).flip(0)[None]
     calm, troubled = (CachedDecoder(decoder, memory, 4, beams=beams) for _ in range(2))
     for tgt in torch.randn(4, beams, 16).split([2, 1, 1]):
-        assert_close(until_it_passes(lambda tgt=tgt: troubled(tgt), stride=29), calm(tgt))
+        with torch.no_grad(), Interrupt(after=10**6) as counter:
+            expected = calm(tgt)
+        last = 10**6 - counter.left - 1
+        for after in range(last, 0, -61):
+            with pytest.raises(KeyboardInterrupt), torch.no_grad(), Interrupt(after):
+                troubled(tgt)
+        assert_close(troubled(tgt), expected)
         until_it_passes(lambda: troubled.cache.reorder(parents))
         calm.cache.reorder(parents)
     assert troubled.cache.length == 4

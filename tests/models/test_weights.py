@@ -1,8 +1,15 @@
 """Models whose weights are not finite, offloaded, on the meta device, or a replica's."""
 
+import copy
+
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 from fastattn.models import seq2seq
 from fastattn.nn import CachedDecoder
@@ -118,3 +125,27 @@ def test_torchs_default_device_changes_nothing(kind):
     with torch.device("meta"):
         found = results(model, *batch)
     assert_close(found, expected)
+
+
+def test_host_lengths_stay_on_the_host_under_a_default_device():
+    model, batch = lively("post-norm", unpad=True), (sentences(4, 2), sentences(2, 3))
+    with torch.device("meta"):
+        loss = model.loss(*batch, source_lengths=[4, 2], target_lengths=[2, 3])
+    assert_close(loss, model.loss(*batch))
+
+
+@pytest.mark.parametrize("unpad", [False, True])
+def test_a_loss_overwrites_nothing_that_a_checkpointing_policy_saved(unpad):
+    model = lively("post-norm", layers=1, unpad=unpad).train()
+    batch = sentences(4, 2), sentences(2, 3)
+    kept = copy.deepcopy(batch)
+
+    def saving_everything():
+        return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+
+    losses = [
+        checkpoint(model.loss, *batch, use_reentrant=False, context_fn=saving_everything),
+        model.loss(*batch),
+    ]
+    assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))
+    assert_close(batch, kept)
