@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastattn.functional.arguments import cast_dtype, check_flag, check_is_tensor
 from fastattn.functional.attention import stacked_attention
 from fastattn.nn.cache import KeyValueCache, beams_as_queries, beams_as_rows
-from fastattn.nn.checks import MEMORY, check_input, check_positive, check_shapes
+from fastattn.nn.checks import MEMORY, check_input, check_loaded, check_positive, check_shapes
 from fastattn.nn.layers import DECODER_LAYERS
 from fastattn.nn.masks import Masks
 from fastattn.nn.multihead import project_heads, split_heads
@@ -50,7 +50,9 @@ class CachedDecoder:
         if not isinstance(decoder, nn.TransformerDecoder):
             raise TypeError(f"decoder must be a TransformerDecoder, got {type(decoder).__name__}")
         check_is_tensor("memory", memory)
-        _check_attentions_loaded(decoder, memory)
+        for module in decoder.modules():
+            if isinstance(module, nn.MultiheadAttention):  # never called, so no hook would load it
+                check_loaded(decoder, module, memory)
         if reason := why_uncacheable(decoder):
             raise ValueError(f"decoder can't be cached: {reason}")
         check_positive(capacity=capacity, beams=beams)
@@ -166,18 +168,6 @@ def why_uncacheable(decoder: Any) -> str | None:
             if module.in_proj_weight is None or module.bias_k is not None or module.add_zero_attn:
                 return f"layer {index} has kdim, vdim, add_bias_kv or add_zero_attn"
     return None
-
-
-def _check_attentions_loaded(decoder: nn.Module, memory: Tensor) -> None:
-    """Their weights are read without their calls, in which an offloading hook would load them."""
-    for prefix, module in decoder.named_modules(prefix="decoder"):
-        if isinstance(module, nn.MultiheadAttention):
-            for name, weight in module.named_parameters(prefix):
-                if weight.is_meta and not memory.is_meta:
-                    raise ValueError(
-                        f"{name} is on the meta device, so it has no values: "
-                        "load it, and keep a cached decoder's attentions out of any offloading"
-                    )
 
 
 def _project(module: Any, x: Tensor, rows: slice) -> Tensor:

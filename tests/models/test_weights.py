@@ -89,12 +89,16 @@ def test_an_offloaded_encoder_and_decoder_give_the_same(kind):
     assert_close(results(model, *batch), expected)
 
 
-@pytest.mark.parametrize("part", ["", "layers.1.multihead_attn.out_proj"])
-def test_a_cached_decoder_names_an_offloaded_weight(part):
+def test_a_cached_decoder_loads_an_offloaded_weight_or_names_it():
+    offload = pytest.importorskip("accelerate").cpu_offload
     decoder = lively("post-norm", dtype=torch.float32).decoder
-    pytest.importorskip("accelerate").cpu_offload(decoder.get_submodule(part), DEVICE)
-    with pytest.raises(ValueError, match=rf"decoder\.{part}.*weight is on the meta device"):
-        CachedDecoder(decoder, randn(2, 3, 16), 4)
+    memory, tgt = randn(2, 3, 16), randn(2, 1, 16)
+    expected = CachedDecoder(decoder, memory, 4)(tgt)
+    offload(decoder.layers[0].multihead_attn.out_proj, DEVICE)
+    assert_close(CachedDecoder(decoder, memory, 4)(tgt), expected)
+    offload(decoder.layers[1].self_attn, DEVICE)
+    with pytest.raises(ValueError, match=r"layers\.1\.self_attn\.in_proj_weight .* on meta"):
+        CachedDecoder(decoder, memory, 4)
 
 
 def replica_of(module):
