@@ -253,6 +253,22 @@ def test_under_torchs_tools(small_chunks, name, tool):
     torch.testing.assert_close(results(inputs, tool(function)), results(inputs, formula))
 
 
+def test_one_graph_serves_every_number_of_tokens():
+    graphs = []
+    torch.compiler.reset()
+    loss = torch.compile(
+        fastattn.linear_cross_entropy,
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+    )
+    for tokens in (2100, 2203):
+        inputs = problem(tokens, vocabulary=4096, width=2, grad=False)
+        torch._dynamo.maybe_mark_dynamic(inputs["x"], 0)
+        torch._dynamo.maybe_mark_dynamic(inputs["target"], 0)
+        torch.testing.assert_close(loss(**inputs), cross_entropy.linear_cross_entropy(**inputs))
+    assert [graph.code.count(".log_softmax(") for graph in graphs] == [8]
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_double_backward(small_chunks, name):
     function, formula, inputs = large_call(name)

@@ -31,7 +31,7 @@ def additive_scores(query: Tensor, key: Tensor, score_weight: Tensor) -> Tensor:
         return _scores(query, key, score_weight)
     # Backward reads copies, as the formula keeps neither and so lets the caller edit them.
     query, shared = query.clone(), (widened(key.clone()), widened(score_weight))
-    chunks = spans(queries, torch.sym_max(CHUNK_ENTRIES // entries, 4))
+    chunks = spans(queries, max(CHUNK_ENTRIES // entries, 4))
     return torch.cat([recomputed(_scores, query[:, a:b], *shared) for a, b in chunks], 1)
 
 

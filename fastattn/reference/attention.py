@@ -194,12 +194,10 @@ def varlen_attention(
 def _padded_rows(offsets: Tensor, longest: int, tokens: int) -> tuple[Tensor, Tensor]:
     """Each sequence's rows and its length. Padding points at row `tokens`, one past the last."""
     offsets = offsets.long().clamp(0, tokens)
-    if torch.jit.is_tracing():
-        most = longest
-    elif is_static(longest, tokens):
+    if is_static(longest, tokens):
         most = min(longest, tokens)
-    else:  # export has to know that it isn't zero
-        most = torch.sym_max(torch.sym_min(longest, tokens), 1)
+    else:  # PyTorch's operator can't take a length that depends on data
+        most = torch.sym_min(longest, tokens) if surely(tokens > 0) else longest
     steps = torch.arange(most, device=offsets.device)
     lengths = offsets.diff().clamp(0, longest)
     return torch.where(steps < lengths[:, None], offsets[:-1, None] + steps, tokens), lengths

@@ -85,8 +85,7 @@ class _Loss(torch.autograd.Function):
 
 def _chunk_rows(weight: Tensor) -> int:
     """Logits smaller than the weight would save little, since each chunk adds to its gradient."""
-    rows = torch.sym_max(CHUNK_LOGITS // weight.shape[0], weight.shape[1])
-    return torch.sym_max(rows, 256 if weight.is_cpu else 1024)
+    return max(CHUNK_LOGITS // weight.shape[0], weight.shape[1], 256 if weight.is_cpu else 1024)
 
 
 def _losses(

@@ -105,7 +105,7 @@ def _banded(
     term: Tensor | None, diagonal: int | Tensor, **options: Any,
 ) -> Tensor:  # fmt: skip
     """One call on a batch of tiles: so many `rows` of queries, with the keys in their windows."""
-    batch, heads, queries, _ = query.shape
+    batch, heads, queries, dim = query.shape
     keys, device = key.shape[2], query.device
     rows = queries if surely(queries < rows) else rows
     tiles, span = (queries + rows - 1) // rows, left + rows + right
@@ -122,7 +122,7 @@ def _banded(
 
     padded = F.pad(query.transpose(1, 2), (0, 0, 0, 0, 0, tiles * rows - queries))
     output = whole.attention(
-        padded.reshape(batch * tiles, rows, heads, -1).transpose(1, 2),
+        padded.reshape(batch * tiles, rows, heads, dim).transpose(1, 2),
         windows(key),
         windows(value),
         window=(left, right),
@@ -158,7 +158,7 @@ def _chunked(
             if left is not None and surely(0 < start + diagonal - left < keys):
                 first = start + diagonal - left
             if right is not None and surely(end + diagonal + right < keys):
-                last = torch.sym_max(end + diagonal + right, first + 1)
+                last = max(end + diagonal + right, first + 1)
         attend = partial(
             _attend_chunk,
             seed=int(torch.randint(2**62, (), device="cpu")) if own_generator else None,
