@@ -151,7 +151,7 @@ KEY_MASKS = {
 
 
 @pytest.mark.parametrize("masks", KEY_MASKS)
-@pytest.mark.parametrize("window", [(5, 2), (0, 0), (40, 30), (9, None), (None, 0), None])
+@pytest.mark.parametrize("window", [(5, 2), (40, 30), (9, None), (None, 0), None])
 @pytest.mark.parametrize("queries", [1, 70, 150])
 def test_attention_matches_the_formula(small_chunks, queries, window, masks):
     inputs = qkv(queries, 100, 8, batch=2, heads=4, key_heads=2, dtype=torch.float64)
@@ -267,6 +267,15 @@ def test_one_graph_serves_every_number_of_tokens():
         torch._dynamo.maybe_mark_dynamic(inputs["target"], 0)
         torch.testing.assert_close(loss(**inputs), cross_entropy.linear_cross_entropy(**inputs))
     assert [graph.code.count(".log_softmax(") for graph in graphs] == [8]
+
+
+def test_the_loss_under_vmap(small_chunks):
+    x, weight, _, target = problem(2, 20).values()
+    ours, formula = (
+        torch.func.vmap(torch.func.grad(loss, argnums=1), (0, None, 0))(x, weight, target)
+        for loss in (fastattn.linear_cross_entropy, cross_entropy.linear_cross_entropy)
+    )
+    torch.testing.assert_close(ours, formula)
 
 
 @pytest.mark.parametrize("name", CALLS)

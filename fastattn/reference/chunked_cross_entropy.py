@@ -1,7 +1,7 @@
 """The output projection and its loss in plain PyTorch, a chunk of tokens at a time.
 
 As on the kernels, forward makes the gradients while it holds each chunk's logits, where it can.
-Nothing here works in place, since a checkpointing policy may have cached any result.
+No result of an operator is overwritten, since a checkpointing policy may have cached it.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastattn.reference import cross_entropy as whole
 from fastattn.reference.chunks import spans
-from fastattn.reference.tracing import is_exporting, is_transformed, surely
+from fastattn.reference.tracing import has_values, is_exporting, is_transformed, surely
 
 CHUNK_LOGITS = 2**21
 WHOLE_LOGITS = 2**23  # up to here one chunk is the fastest, and further if backward would recompute
@@ -108,21 +108,22 @@ def _sweep(
     """Each token's loss, and the gradients of their sum, weighted by `grad_losses` if given."""
     wide = torch.promote_types(x.dtype, torch.float32)
     shares = counted.to(wide) if grad_losses is None else torch.where(counted, grad_losses, 0.0)
-    losses, grads_x = [], []
+    losses = x.new_zeros(x.shape[0], dtype=wide)
+    grad_x = x.new_zeros(x.shape) if needs[0] else None
     grad_weight = weight.new_zeros((), dtype=wide) if needs[1] else None
     grad_bias = weight.new_zeros((), dtype=wide) if needs[2] else None
     for start, end in spans(x.shape[0], _chunk_rows(weight)):
         rows, words, share = x[start:end], target[start:end], shares[start:end, None]
         loss, grad = _losses(rows, weight, bias, words, counted[start:end], smoothing)
-        losses.append(loss)
+        losses = _filled(losses, start, end, loss)
         if not any(needs):
             continue
         # One name from the log-probabilities to the logits' gradient, so that each frees the last.
         grad = grad.exp()
         grad = torch.addcmul(share * (-smoothing / weight.shape[0]), grad, share)
         grad = grad.scatter_add(1, words[:, None], share * (smoothing - 1)).to(x.dtype)
-        if needs[0]:
-            grads_x.append(grad @ weight)
+        if grad_x is not None:
+            grad_x = _filled(grad_x, start, end, grad @ weight)
         if grad_weight is not None and x.dtype == wide:
             grad_weight = torch.addmm(grad_weight, grad.T, rows)
         elif grad_weight is not None:  # summed in float32, so that the error doesn't grow
@@ -130,5 +131,15 @@ def _sweep(
         if grad_bias is not None:
             grad_bias = grad_bias + grad.sum(0, dtype=wide)
         del grad
-    grad_x = torch.cat(grads_x) if needs[0] else None
-    return torch.cat(losses), (grad_x, grad_weight, grad_bias)
+    return losses, (grad_x, grad_weight, grad_bias)
+
+
+def _filled(buffer: Tensor, start: int, end: int, rows: Tensor) -> Tensor:
+    """Our buffer with these rows, written in place unless a dispatch mode may have cached it.
+
+    A list of each chunk's rows would fragment the CPU's heap, up to the size of all the logits.
+    """
+    if not has_values(buffer) or torch._C._len_torch_dispatch_stack():
+        return buffer.slice_scatter(rows, 0, start, end)
+    buffer[start:end] = rows
+    return buffer
