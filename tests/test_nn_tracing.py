@@ -1,6 +1,7 @@
 """Under a tracer or a transform the layers read no values, so one trace serves every mask."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -116,12 +117,16 @@ def test_gradients_for_each_sample(kind):
 
 @pytest.mark.parametrize("kind", ["MultiheadAttention", "TransformerEncoder"])
 @torch.no_grad()
-def test_vmap_over_masks_in_inference(kind):
+def test_vmap_in_inference(kind):
     ours, stock = unpadding(kind)
-    *inputs, _ = arguments(kind, OTHER)
-    masks = torch.stack((TRACED, OTHER))
-    mapped = vmap(lambda mask: tensors(ours.eval()(*inputs, mask))[0])(masks)
-    assert_close(list(mapped), [tensors(stock(*inputs, mask))[0] for mask in masks])
+
+    def run(model, x, mask):
+        inputs = (x, x, x, mask) if kind == "MultiheadAttention" else (x, None, mask)
+        return tensors(model(*inputs))[0]
+
+    xs, masks = randn(2, 2, 4, WIDTH, grad=False), torch.stack((TRACED, OTHER))
+    mapped = vmap(partial(run, ours.eval()))(xs, masks)
+    assert_close(list(mapped), list(map(partial(run, stock), xs, masks)))
 
 
 def test_a_jacobian_with_a_mask_that_the_transform_does_not_wrap():
