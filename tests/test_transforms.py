@@ -83,14 +83,10 @@ CASES = [
     ("jacrev", "Transformer"),
     ("onnx by dynamo", "TransformerEncoderLayer"),
 ]
-# The TorchScript exporter has no `mT` and no `diff`, which their references call.
-UNEXPORTED = ["attention", "varlen_attention", "MultiheadAttention", "LuongAttention"]
 
 
 @pytest.mark.parametrize(("tool", "name"), CASES)
-def test_auto_takes_the_reference(tool, name, request):
-    if tool == "onnx" and name in UNEXPORTED:
-        request.applymarker(pytest.mark.xfail(raises=RuntimeError, strict=True))
+def test_auto_takes_the_reference(tool, name):
     reason, run = TOOLS[tool]
     model = subject(name, dropout_p=0.0).eval()
     with fastattn.explain() as choices, recorded_launches() as launches:
@@ -107,6 +103,15 @@ def test_a_demand_for_the_kernels_is_refused(tool):
     message = f"feed_forward can't run on the triton backend: {reason} can't follow"
     with fastattn.use_backend("triton"), pytest.raises(ValueError, match=message):
         run(subject("feed_forward", dropout_p=0.0).eval())
+
+
+def test_an_exported_query_that_sees_no_key_gives_zeros():
+    class Window(torch.nn.Module):
+        def forward(self, x, padding):
+            return (fastattn.attention(*[x[:, None]] * 3, window=(1, 1), key_padding_mask=padding),)
+
+    (output,), _ = onnx_export(Window(), dynamo=False)
+    assert output.isfinite().all() and not output[0, 0, 3:].any()
 
 
 def test_a_transform_inside_compiled_code():

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastattn.reference.tracing import has_values, is_static, surely
+from fastattn.reference.tracing import exports_onnx, has_values, is_static, surely
 
 Window = tuple[int | None, int | None]
 
@@ -36,6 +36,8 @@ def attention(
     )  # fmt: skip
     is_causal = fused and is_top_left_causal(query, key, **masks)
     mask = None if is_causal or not fused else additive_mask(query, key, **masks)
+    # In ONNX the fused operator gives NaN for a query that sees no key.
+    fused = fused and (mask is None or not exports_onnx())
     if not fused or _may_swallow_a_row(query, key, value, mask, **masks):
         return formula_in_range(
             query, key, value, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,
@@ -81,7 +83,8 @@ def unfused_attention(
     if query.shape[1] != key.shape[1]:
         group = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    scores = (query * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)) @ key.mT
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    scores = (query * scale) @ key.transpose(-2, -1)  # the TorchScript ONNX exporter has no `mT`
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
 
@@ -199,7 +202,7 @@ def _padded_rows(offsets: Tensor, longest: int, tokens: int) -> tuple[Tensor, Te
     else:  # PyTorch's operator can't take a length that depends on data
         most = torch.sym_min(longest, tokens) if surely(tokens > 0) else longest
     steps = torch.arange(most, device=offsets.device)
-    lengths = offsets.diff().clamp(0, longest)
+    lengths = (offsets[1:] - offsets[:-1]).clamp(0, longest)
     return torch.where(steps < lengths[:, None], offsets[:-1, None] + steps, tokens), lengths
 
 

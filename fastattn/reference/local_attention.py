@@ -43,7 +43,10 @@ def local_attention(
     else:
         positions = torch.arange(keys, device=key.device).expand(batch, queries, keys)
 
-    scores = query @ key.mT if score_weight is None else additive_scores(query, key, score_weight)
+    if score_weight is None:
+        scores = query @ key.transpose(-2, -1)
+    else:
+        scores = additive_scores(query, key, score_weight)
     hidden = ((positions - middles).abs() > half_window) | (positions >= ends)
     weights = masked_softmax(scores.view(positions.shape), hidden)
     if centres is not None:

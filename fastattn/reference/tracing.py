@@ -33,6 +33,10 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag  # in 2.11, `is_exporting()` is True when compiling too
 
 
+def exports_onnx() -> bool:
+    return (torch.jit.is_tracing() or is_exporting()) and torch.onnx.is_in_onnx_export()
+
+
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode autograd runs the call."""
     return torch._C._are_functorch_transforms_active() or (
