@@ -9,7 +9,7 @@ LAYOUTS := tests/compiled/test_dot_layouts.py
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal -q
 
 .PHONY: run test test-compiled test-layouts test-compiled-core test-tritons
-.PHONY: test-oldest test-installs campaign lint bench clean
+.PHONY: test-transformers test-oldest test-installs campaign lint bench clean
 
 run: $(VENV)/installed
 	$(BIN)/fastattn compare
@@ -38,6 +38,11 @@ test-compiled-core: $(VENV)/installed
 test-tritons: $(VENV)/installed $(TRITONS)
 	PYTHONPATH=.venvs/triton-oldest $(BIN)/python $(PYTEST) -m portable
 	PYTHONPATH=.venvs/triton-newest $(BIN)/python $(PYTEST) -m portable
+
+# The transformers integration, on the oldest version that it supports.
+test-transformers: $(VENV)/installed .venvs/transformers-oldest/transformers
+	PYTHONPATH=.venvs/transformers-oldest $(BIN)/python $(PYTEST) -p no:huggingface_hub \
+		tests/test_transformers.py -k "not register"
 
 # Every test on torch 2.11 and its Triton 3.6. The environment takes several GB.
 test-oldest: $(OLDEST)/installed
@@ -81,3 +86,7 @@ $(OLDEST)/installed: pyproject.toml setup.py
 
 .venvs/triton-newest/triton: | $(VENV)/installed
 	$(BIN)/pip install --quiet --no-deps --target $(@D) triton
+
+.venvs/transformers-oldest/transformers: | $(VENV)/installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) transformers==5.17.0 \
+		'huggingface_hub<2' httpx httpcore certifi

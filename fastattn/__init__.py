@@ -14,7 +14,7 @@ from fastattn.functional import (
 from fastattn.nn.convert import convert, revert
 from fastattn.plot import plot_attention
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "add_layer_norm",

@@ -176,7 +176,6 @@ class Selecting(nn.Module):
 
 
 @pytest.mark.parametrize("kind", ["MultiheadAttention", "Transformer", "LuongAttention"])
-@pytest.mark.parametrize("backend", ["reference"], indirect=True)
 def test_a_batch_that_depends_on_data_is_exported(backend, kind):
     mask = padding([4, 2, 3], 4)
     if kind == "LuongAttention":

@@ -97,9 +97,8 @@ def run_packed(lengths: list[int], bound: int, device: str, seed: int) -> list[V
     formula = partial(attention.varlen_attention, attend=attention.unfused_attention, keep=keep)
 
     def fused(**arguments: Any) -> Tensor:
-        return fastattn.varlen_attention(
-            **arguments | {"max_seqlen_q": bound, "max_seqlen_k": bound}
-        )
+        arguments.update(max_seqlen_q=bound, max_seqlen_k=bound)
+        return fastattn.varlen_attention(**arguments)
 
     return measure(fused, formula, inputs, seed) + _kept_share(keep)
 

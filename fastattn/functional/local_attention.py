@@ -15,6 +15,7 @@ from fastattn.functional.attention_arguments import (
 from fastattn.ops import local_attention as ops
 from fastattn.reference import local_attention as reference
 from fastattn.reference.padding import without_padding
+from fastattn.reference.tracing import surely
 
 
 def local_attention(
@@ -92,8 +93,8 @@ def check_step(step: int | Tensor, query: Tensor) -> None:
         return
     check_tensors({"query": query, "step": step}, {})
     check_integers("step", step)
-    batch = query.shape[0]
-    if step.dim() > 1 or (step.numel() != 1 and step.numel() != batch):
+    batch, count = query.shape[0], step.numel()
+    if step.dim() > 1 or (not surely(count == batch) and count != 1 and count != batch):
         raise ValueError(
             f"step must have shape (), (1,) or (batch,) = ({batch},), got {tuple(step.shape)}"
         )

@@ -63,7 +63,8 @@ def _outputs(
 ) -> tuple[Tensor, MaybeTensor, Tensor]:
     batch, heads, queries, _ = query.shape
     # The output follows the query's order in memory, so that folding its heads back is a view.
-    if batch > 1 and query.stride(2) > query.stride(0) > 0:
+    length_first = batch > 1, query.stride(2) > query.stride(0), query.stride(0) > 0
+    if all(map(_may_hold, length_first)):
         order = (2, 0, 1, 3)
     else:
         order = (0, 2, 1, 3) if query.stride(2) > query.stride(1) > 0 else (0, 1, 2, 3)
@@ -75,6 +76,15 @@ def _outputs(
         leading = (batch,) if weights_form == "mean" else (batch, heads)
         weights = query.new_empty(*leading, queries, key.shape[2])
     return output, weights, query.new_empty(batch, heads, queries, 2, dtype=torch.float32)
+
+
+def _may_hold(condition: Any) -> bool:
+    """A condition on sizes, which counts as true if an exported program takes them from data."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_true  # late: it imports SymPy
+
+    return guard_or_true(condition)
 
 
 def _save(

@@ -60,9 +60,10 @@ def test_a_window_makes_work_and_memory_linear():
 def test_nothing_the_size_of_each_heads_scores_is_made():
     bias = randn(256, 256, dtype=torch.float16, grad=False)
     options = {"need_weights": True, "average_weights": True, "bias": bias}
-    plain, weighted = cost(256, heads=2), cost(256, stacked_attention, heads=2, **options)
-    # The mean of the weights and its gradient, and the bias's map of cells.
-    assert weighted.peak_bytes - plain.peak_bytes <= 2 * bias.nbytes + 1024
+    plain, weighted = cost(256, heads=3), cost(256, stacked_attention, heads=3, **options)
+    # The mean of the weights and its gradient, and the bias's map of cells. A bias of 256 keys is
+    # copied for backward only because weights are returned.
+    assert weighted.peak_bytes - plain.peak_bytes <= 3 * bias.nbytes + 1024
 
 
 def test_a_decode_step_reads_little_but_the_filled_cache(kernels):

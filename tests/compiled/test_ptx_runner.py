@@ -257,3 +257,17 @@ def test_tensor_map_that_cuda_would_refuse() -> None:
     left.strides = [60, 1]
     with emulated(90), pytest.raises(Fault, match="multiple of 16 bytes"):
         tma_matmul[(1,)](left, right, torch.empty(128, 64), 64, num_warps=8, num_stages=3)
+
+
+@triton.jit
+def short_inner_products(a, b, out):
+    """Each of four lanes ends with the sum, rounded in its own way, and two warps hold each row."""
+    at = tl.arange(0, 32)[:, None] * 4 + tl.arange(0, 4)[None, :]
+    tl.store(out + tl.arange(0, 32), tl.sum(tl.load(a + 2 * at) * tl.load(b + 2 * at), 1))
+
+
+def test_lanes_that_store_to_one_address_are_no_race() -> None:
+    a, b, out = *torch.randn(2, 32, 8), torch.empty(32)
+    with emulated(80):
+        short_inner_products[(1,)](a, b, out, num_warps=8)
+    torch.testing.assert_close(out, (a * b)[:, ::2].sum(1))
