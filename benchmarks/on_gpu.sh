@@ -44,11 +44,11 @@ if ((gpus > 0)); then
     cores=$(env -u OMP_NUM_THREADS nproc)
     workers=$((cores < 16 ? cores : 16))
     check=() compile_headline=() compile=() compare=()
-    tests=(tests -m "not dry and not download" --ignore tests/test_benchmarks.py)
+    tests=(tests -m "not dry and not download" --ignore tests/benchmarks/test_benchmarks.py)
 else
     workers=0
     check=(--only "add_layer_norm bf16 w512")
-    tests=(tests/test_cli.py -k test_check_passes)
+    tests=(tests/cli/test_cli.py -k test_check_passes)
     compile_headline=(-k "step_bucketed-fastattn and dropout_on")
     compile=(-k "layer_norm_forward-fastattn")
     compare=(--layers 1 --width 16 --heads 1 --feed-forward 32)

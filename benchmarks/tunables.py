@@ -114,11 +114,11 @@ class FeedForward:
         return f"feed_forward {self.activation}"
 
     def current(self, family: int) -> Row:
-        from fastattn.kernels.device import Card
+        from fastattn.kernels.common.device import Gpu
         from fastattn.kernels.feed_forward import choose_tiles
 
         relu = self.activation == "relu"
-        return astuple(choose_tiles(Card(family, 1), torch.bfloat16, relu, small=False))
+        return astuple(choose_tiles(Gpu(family, 1), torch.bfloat16, relu, small=False))
 
     def rivals(self) -> list[Row]:
         return []

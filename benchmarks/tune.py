@@ -148,13 +148,13 @@ def main(arguments: list[str] | None = None) -> int:
     if machine.obstacle is not None:
         parser.error(f"the kernels can't run here: {machine.obstacle}")
 
-    from fastattn.kernels.device import card
+    from fastattn.kernels.common.device import gpu
     from fastattn.testing.dry_launch import CARDS
 
     major, minor = torch.cuda.get_device_capability() if machine.on_gpu else (9, 0)
     if (arch := 10 * major + minor) not in CARDS:
         parser.error(f"sm_{arch} needs a line in fastattn.testing.dry_launch.CARDS")
-    family, facts = card(torch.device(machine.device, 0)).family, describe(machine)
+    family, facts = gpu(torch.device(machine.device, 0)).family, describe(machine)
     print(", ".join(f"{name} {facts[name]}" for name in ("gpu", "torch", "triton")), flush=True)
 
     queue = candidates(entries, family, options.most or (None if machine.on_gpu else 2))

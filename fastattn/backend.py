@@ -185,7 +185,7 @@ def _device_obstacle(device: torch.device) -> str | None:
 
 @cache
 def _build_obstacle() -> str | None:
-    from fastattn.kernels.toolchain import why_unable_to_build
+    from fastattn.kernels.common.toolchain import why_unable_to_build
 
     if reason := why_unable_to_build():
         logger.warning("fastattn is running on PyTorch's operators, not its kernels. %s", reason)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastattn.functional.arguments import check_tensors
+from fastattn.checks.arguments import check_tensors
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.activations import LOG2_E, shifted_exp
-from fastattn.kernels.device import cdiv, launch, next_power_of_2
-from fastattn.kernels.product import linear_into
+from fastattn.kernels.common.activations import LOG2_E, shifted_exp
+from fastattn.kernels.common.device import cdiv, launch, next_power_of_2
+from fastattn.kernels.common.matmul import linear_into
 
 TILE = 4096  # logits in one step of a program
 

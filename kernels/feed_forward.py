@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.activations import activate
-from fastattn.kernels.column_sums import sum_columns
-from fastattn.kernels.device import Card, card, cdiv, dot_precision, launch
-from fastattn.kernels.dropout import (
+from fastattn.kernels.common.activations import activate
+from fastattn.kernels.common.column_sums import sum_columns
+from fastattn.kernels.common.device import Gpu, cdiv, dot_precision, gpu, launch
+from fastattn.kernels.common.dropout import (
     Dropout,
     dropout_argument,
     keep_for_product,
@@ -24,8 +24,8 @@ from fastattn.kernels.dropout import (
     keep_scale,
     load_seed,
 )
-from fastattn.kernels.matrices import Matrix, load_tile, matrix_argument, vector_argument
-from fastattn.kernels.product import descriptors, linear_into, product, suits_tma, turns
+from fastattn.kernels.common.matmul import descriptors, linear_into, matmul, suits_tma, turns
+from fastattn.kernels.common.matrices import Matrix, load_tile, matrix_argument, vector_argument
 
 
 class Epilogue(NamedTuple):
@@ -52,7 +52,7 @@ EPILOGUE_ALONE = Tiles(32, 128, 1, 4, 1)
 
 
 @cache
-def choose_tiles(target: Card, dtype: torch.dtype, relu: bool, small: bool) -> Tiles:
+def choose_tiles(target: Gpu, dtype: torch.dtype, relu: bool, small: bool) -> Tiles:
     """`small` says that large tiles would leave most of the multiprocessors idle.
 
     At these depths an epilogue is about as long as its product. The tiles let two programs share a
@@ -179,7 +179,7 @@ def _plan(
     left: Tensor, right: Tensor | None, width: int, activation: str
 ) -> tuple[Tiles, int, tuple[Any, Any], dict[str, Any]]:
     """For `left @ right`, or `left` alone: tiles, programs, the two operands and launch options."""
-    target, relu = card(left.device), activation == "relu"
+    target, relu = gpu(left.device), activation == "relu"
 
     def count(tiles: Tiles) -> int:  # b2 has a gradient even at width 0
         return cdiv(left.shape[0], tiles.rows) * max(cdiv(width, tiles.columns), 1)
@@ -187,12 +187,12 @@ def _plan(
     tiles = EPILOGUE_ALONE
     if right is not None:
         tiles = choose_tiles(target, left.dtype, relu, small=False)
-        if 2 * count(tiles) < target.multiprocessors:
+        if 2 * count(tiles) < target.sms:
             tiles = choose_tiles(target, left.dtype, relu, small=True)
     programs, loads = count(tiles), "pointers"
     operands = matrix_argument(left), matrix_argument(right)
     if tiles.resident and right is not None and suits_tma(left) and suits_tma(right):
-        programs = min(programs, tiles.resident * target.multiprocessors)
+        programs = min(programs, tiles.resident * target.sms)
         loads, operands = descriptors(left, right, tiles.rows, tiles.columns, tiles.depth)
     constants = {
         "WIDTH": width,
@@ -240,7 +240,7 @@ def feed_forward_forward(
         inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
         offsets = rows[:, None] * WIDTH + columns[None, :]
 
-        values = product(
+        values = matmul(
             left, right, (tile // ACROSS * ROWS, tile % ACROSS * COLUMNS), rows, columns, row_count,
             depth, WIDTH, DEPTH, RAGGED, LOADS, PRECISION,
         )  # fmt: skip
@@ -295,7 +295,7 @@ def feed_forward_backward(
         inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
         offsets = rows[:, None] * WIDTH + columns[None, :]
 
-        grad = product(
+        grad = matmul(
             left, right, (tile // ACROSS * ROWS, tile % ACROSS * COLUMNS), rows, columns, row_count,
             depth, WIDTH, DEPTH, RAGGED, LOADS, PRECISION,
         )  # fmt: skip

@@ -16,10 +16,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.column_sums import sum_columns
-from fastattn.kernels.device import Card, card, cdiv, launch, next_power_of_2
-from fastattn.kernels.dropout import Dropout, dropout_argument, keep_for_rows, load_seed
-from fastattn.kernels.matrices import Matrix, load_tile, matrix_argument, vector_argument
+from fastattn.kernels.common.column_sums import sum_columns
+from fastattn.kernels.common.device import Gpu, cdiv, gpu, launch, next_power_of_2
+from fastattn.kernels.common.dropout import Dropout, dropout_argument, keep_for_rows, load_seed
+from fastattn.kernels.common.matrices import Matrix, load_tile, matrix_argument, vector_argument
 
 # Backward holds four float32 values for each column. Past this width they overflow the registers.
 WIDEST_BACKWARD_TILE = 8192
@@ -36,14 +36,14 @@ class Tiles:
 
 
 @cache
-def choose_tiles(target: Card, width: int, backward: bool) -> Tiles:
+def choose_tiles(target: Gpu, width: int, backward: bool) -> Tiles:
     """About 16 elements a thread: narrow rows share a program, and wide ones get more warps."""
     columns = max(next_power_of_2(width), 8)  # a dropout draw covers 8 columns
     if backward and columns > WIDEST_BACKWARD_TILE:
         columns = 2048
     warps = min(max(columns // 512, 4), 16)
     registers = 168 if warps == 4 and target.family < 90 else 128
-    resident = target.multiprocessors * (REGISTER_FILE // (32 * warps * registers))
+    resident = target.sms * (REGISTER_FILE // (32 * warps * registers))
     return Tiles(max(2048 // columns, 1), columns, warps, registers, resident)
 
 
@@ -62,7 +62,7 @@ def forward(
     if x.numel() == 0:
         return
     row_count, width = prod(x.shape[:-1]), x.shape[-1]
-    tiles = choose_tiles(card(x.device), width, False)
+    tiles = choose_tiles(gpu(x.device), width, False)
     launch(
         layer_norm_forward,
         (cdiv(row_count, tiles.rows),),
@@ -98,7 +98,7 @@ def backward(
     row_count, width, device = prod(total.shape[:-1]), total.shape[-1], total.device
     if width == 0 or all(gradient is None for gradient in into):
         return
-    tiles = choose_tiles(card(device), width, True)
+    tiles = choose_tiles(gpu(device), width, True)
     programs, blocks = cdiv(row_count, tiles.rows), cdiv(width, tiles.columns)
     shape = {"WIDTH": width, "ROWS": tiles.rows, "COLUMNS": tiles.columns, "num_warps": tiles.warps}
     read = (

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastattn
 from fastattn import backend
-from fastattn.kernels import toolchain
+from fastattn.kernels.common import toolchain
 from tests.helpers import DEVICE, randn
 
 

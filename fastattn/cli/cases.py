@@ -13,7 +13,7 @@ import torch
 from fastattn.cli import trials
 from fastattn.cli.trials import Case, full_size
 from fastattn.kernels.attention import tiles
-from fastattn.kernels.device import card
+from fastattn.kernels.common.device import gpu
 from fastattn.reference import feed_forward
 
 Cases = Iterator[tuple[str, Case]]
@@ -41,7 +41,7 @@ def all_cases(device: str) -> dict[str, Case]:
 
 def _attention_tile_cases(device: str) -> Cases:
     """A case for each shape that brings some kernel a tile setting that it hasn't yet run with."""
-    family = card(torch.device(device, 0)).family
+    family = gpu(torch.device(device, 0)).family
     seen: set[tuple] = set()
     for dtype, dim, dense in product((FP32, BF16), HEAD_DIMS, (False, True)):
         long = _long(dtype)

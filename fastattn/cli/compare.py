@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 import fastattn
+from fastattn.checks.attention import MAX_HEAD_DIM
 from fastattn.cli import agreement, sentences
 from fastattn.cli.agreement import Agreement
 from fastattn.cli.sentences import PADDING, Batch
@@ -27,7 +28,6 @@ from fastattn.cli.terminal import (
     worst,
 )
 from fastattn.cli.translator import Translator, ours_and_stock
-from fastattn.functional.attention_arguments import MAX_HEAD_DIM
 from fastattn.testing import count_work, timing
 from fastattn.testing.launches import recorded_launches
 from fastattn.testing.machine import Machine, describe, prepare

@@ -16,7 +16,7 @@ import fastattn
 from fastattn.functional.attention import stacked_attention
 from fastattn.functional.local_attention import local_attention
 from fastattn.kernels import feed_forward as feed_forward_kernels
-from fastattn.kernels.device import Card
+from fastattn.kernels.common.device import Gpu
 from fastattn.reference import attention, cross_entropy, feed_forward, layer_norm
 from fastattn.reference.additive_attention import additive_attention as additive_formula
 from fastattn.reference.local_attention import local_attention as local_formula
@@ -154,7 +154,7 @@ def run_feed_forward(
     inputs |= {"activation": activation, "dropout_p": DROPOUT}
     keep = feed_forward_keep(inputs["x"], hidden, activation, DROPOUT, seed)
     # A batch that fills an H100 is too much to interpret. One multiprocessor is soon filled.
-    tiny_card = mock.patch.object(feed_forward_kernels, "card", lambda _: Card(90, 1))
+    tiny_card = mock.patch.object(feed_forward_kernels, "gpu", lambda _: Gpu(90, 1))
     with tiny_card if size == "large" and not full_size() else nullcontext():
         formula = partial(feed_forward.formula, keep=keep)
         return measure(fastattn.feed_forward, formula, inputs, seed) + _kept_share(keep)

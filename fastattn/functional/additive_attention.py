@@ -6,15 +6,9 @@ import torch
 from torch import Tensor
 
 from fastattn.backend import takes_kernels
-from fastattn.functional.arguments import (
-    autocast,
-    check_flag,
-    check_same_float_dtype,
-    check_shape,
-    check_tensors,
-    without_autocast,
-)
-from fastattn.functional.attention_arguments import kernel_limit
+from fastattn.casting import autocast, without_autocast
+from fastattn.checks.arguments import check_flag, check_same_float_dtype, check_shape, check_tensors
+from fastattn.checks.attention import kernel_limit
 from fastattn.ops import additive_attention as ops
 from fastattn.reference import additive_attention as reference
 from fastattn.reference.padding import without_padding

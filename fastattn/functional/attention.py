@@ -5,16 +5,12 @@ from typing import Any, Literal, overload
 from torch import Tensor
 
 from fastattn.backend import may_hand_over, takes_kernels
-from fastattn.functional import attention_arguments as checks
+from fastattn.casting import autocast, without_autocast
+from fastattn.checks import attention as checks
+from fastattn.checks.arguments import check_flag, check_tensors
+from fastattn.checks.values import check_packed, check_range
 from fastattn.functional import handovers
-from fastattn.functional.arguments import (
-    autocast,
-    check_flag,
-    check_tensors,
-    dropout_seed,
-    without_autocast,
-)
-from fastattn.functional.values import check_packed, check_range
+from fastattn.functional.seeds import dropout_seed
 from fastattn.ops import attention as ops
 from fastattn.reference import long_attention
 from fastattn.reference.attention import Window

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from fastattn.backend import takes_kernels
-from fastattn.functional.arguments import (
-    autocast,
+from fastattn.casting import autocast
+from fastattn.checks.arguments import (
     check_int,
     check_integers,
     check_probability,
@@ -13,7 +13,7 @@ from fastattn.functional.arguments import (
     check_shape,
     check_tensors,
 )
-from fastattn.functional.values import check_range
+from fastattn.checks.values import check_range
 from fastattn.ops import cross_entropy as ops
 from fastattn.reference import chunked_cross_entropy as reference
 

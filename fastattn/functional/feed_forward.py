@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from fastattn.backend import may_hand_over, note, takes_kernels
-from fastattn.functional import handovers
-from fastattn.functional.arguments import (
-    autocast,
+from fastattn.casting import autocast
+from fastattn.checks.arguments import (
     check_probability,
     check_same_float_dtype,
     check_shape,
     check_tensors,
-    dropout_seed,
 )
+from fastattn.functional import handovers
+from fastattn.functional.seeds import dropout_seed
 from fastattn.ops import feed_forward as ops
 from fastattn.reference import feed_forward as reference
 

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from fastattn.backend import KERNEL_DTYPES, takes_kernels
-from fastattn.functional.arguments import (
-    autocast_dtype,
+from fastattn.casting import autocast_dtype
+from fastattn.checks.arguments import (
     check_flag,
     check_number,
     check_probability,
     check_same_float_dtype,
     check_shape,
     check_tensors,
-    dropout_seed,
 )
+from fastattn.functional.seeds import dropout_seed
 from fastattn.ops import layer_norm as ops
 from fastattn.reference import layer_norm as reference
 

@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from fastattn.backend import takes_kernels
-from fastattn.functional.additive_attention import checked_inputs, checked_score_weight
-from fastattn.functional.arguments import check_shape, check_tensors, without_autocast
-from fastattn.functional.attention_arguments import (
+from fastattn.casting import without_autocast
+from fastattn.checks.arguments import check_shape, check_tensors
+from fastattn.checks.attention import (
     MAX_LENGTH,
     check_count,
     check_integers,
     kernel_limit,
 )
+from fastattn.functional.additive_attention import checked_inputs, checked_score_weight
 from fastattn.ops import local_attention as ops
 from fastattn.reference import local_attention as reference
 from fastattn.reference.padding import without_padding

@@ -7,14 +7,9 @@ import torch
 from torch import Tensor
 
 from fastattn.backend import reaches_kernels, takes_kernels
-from fastattn.functional import attention_arguments as checks
-from fastattn.functional.arguments import (
-    FLOATS,
-    autocast,
-    check_flag,
-    check_same_float_dtype,
-    check_tensors,
-)
+from fastattn.casting import autocast
+from fastattn.checks import attention as checks
+from fastattn.checks.arguments import FLOATS, check_flag, check_same_float_dtype, check_tensors
 from fastattn.functional.attention import packed_attention, stacked_attention
 from fastattn.reference.attention import torch_attention
 from fastattn.reference.tracing import is_exporting, surely

@@ -3,12 +3,12 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, get_args
 
-from fastattn.functional.arguments import check_choice, check_probability
-from fastattn.functional.attention_arguments import check_count
+from fastattn.checks.arguments import check_choice, check_probability
+from fastattn.checks.attention import check_count
+from fastattn.checks.layers import check_positive
 from fastattn.functional.local_attention import check_half_window
-from fastattn.nn.checks import check_positive
-from fastattn.nn.rnn_attention import Alignment, Score
-from fastattn.nn.unpad import check_unpad
+from fastattn.nn.recurrent.attention import Alignment, Score
+from fastattn.nn.transformer.unpad import check_unpad
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from fastattn.backend import note
+from fastattn.fusion.guards import is_plain
 from fastattn.models.capture import capture
-from fastattn.nn.plain import is_plain
 
 logger = logging.getLogger("fastattn")
 

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.backend import is_dtensor
-from fastattn.functional.arguments import without_autocast
-from fastattn.functional.values import require
-from fastattn.models.checks import check_config
+from fastattn.casting import without_autocast
+from fastattn.checks.models import check_config
+from fastattn.checks.values import require
+from fastattn.fusion.sharded import is_sharded
 from fastattn.models.config import Seq2SeqRNNConfig
 from fastattn.models.search import Decoding, parent_rows
 from fastattn.models.seq2seq import Seq2Seq
 from fastattn.nn import AttentionMemory, BahdanauAttention, LuongAttention
-from fastattn.nn.sharded import is_sharded
 
 
 class State(NamedTuple):

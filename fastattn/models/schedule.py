@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from fastattn.functional.arguments import check_int
-from fastattn.nn.checks import check_positive
+from fastattn.checks.arguments import check_int
+from fastattn.checks.layers import check_positive
 
 
 class WarmupLR(LRScheduler):

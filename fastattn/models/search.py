@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastattn.functional.arguments import check_number
+from fastattn.checks.arguments import check_number
+from fastattn.checks.layers import check_positive
 from fastattn.models.config import Seq2SeqConfig
-from fastattn.nn.checks import check_positive
 
 
 class Generation(NamedTuple):

@@ -7,18 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import note
-from fastattn.functional.arguments import check_choice, check_flag, check_number, check_probability
+from fastattn.checks.arguments import check_choice, check_flag, check_number, check_probability
+from fastattn.checks.layers import check_positive
+from fastattn.checks.models import check_tokens, check_vocabulary, non_finite_logits
+from fastattn.checks.values import require
 from fastattn.functional.cross_entropy import linear_cross_entropy
-from fastattn.functional.values import require
+from fastattn.fusion.packing import HostLengths, Packing, check_lengths, pack, unpack
+from fastattn.fusion.sharded import check_not_split, is_sharded, while_gathered, whole_copy
 from fastattn.models import replay
-from fastattn.models.checks import check_tokens, check_vocabulary, non_finite_logits
 from fastattn.models.config import Seq2SeqConfig
 from fastattn.models.evaluation import evaluating
 from fastattn.models.replicas import check_not_bypassing_ddp, watch_for_wrappers
 from fastattn.models.search import BeamSearch, Decoding, Generation, Sampler, Search, SingleSearch
-from fastattn.nn.checks import check_positive
-from fastattn.nn.packing import HostLengths, Packing, check_lengths, pack, unpack
-from fastattn.nn.sharded import check_not_split, is_sharded, while_gathered, whole_copy
 
 STEPS_BETWEEN_READS = 4  # to ask a GPU whether every sentence has ended drains its queue
 FIRST_CAPACITY = 32  # the tokens that a search has room for, until it doubles that

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import note
-from fastattn.models.checks import check_config
+from fastattn.checks.models import check_config
+from fastattn.fusion.packing import HostLengths, Packing, Padded
 from fastattn.models.config import Seq2SeqTransformerConfig
 from fastattn.models.search import Decoding, parent_rows
 from fastattn.models.seq2seq import Seq2Seq
@@ -17,9 +18,8 @@ from fastattn.nn import (
     TransformerEncoder,
     TransformerEncoderLayer,
 )
-from fastattn.nn.cached_decoder import CachedDecoder, why_uncacheable
-from fastattn.nn.packing import HostLengths, Packing, Padded
-from fastattn.nn.transformer import share_packings, unpads
+from fastattn.nn.decoding.cached_decoder import CachedDecoder, why_uncacheable
+from fastattn.nn.transformer.model import share_packings, unpads
 
 
 class Seq2SeqTransformer(Seq2Seq):

@@ -1,13 +1,15 @@
 """Drop-in replacements for `torch.nn`'s attention and Transformer modules."""
 
-from fastattn.nn.cache import KeyValueCache
-from fastattn.nn.cached_decoder import CachedDecoder
-from fastattn.nn.layers import TransformerDecoderLayer, TransformerEncoderLayer
-from fastattn.nn.memory import AttentionMemory
-from fastattn.nn.multihead import MultiheadAttention
-from fastattn.nn.rnn_attention import BahdanauAttention, LuongAttention
-from fastattn.nn.stacks import TransformerDecoder, TransformerEncoder
-from fastattn.nn.transformer import Transformer
+import sys
+
+from fastattn.nn.decoding.cache import KeyValueCache
+from fastattn.nn.decoding.cached_decoder import CachedDecoder
+from fastattn.nn.recurrent.attention import BahdanauAttention, LuongAttention
+from fastattn.nn.recurrent.memory import AttentionMemory
+from fastattn.nn.transformer.layers import TransformerDecoderLayer, TransformerEncoderLayer
+from fastattn.nn.transformer.model import Transformer
+from fastattn.nn.transformer.multihead import MultiheadAttention
+from fastattn.nn.transformer.stacks import TransformerDecoder, TransformerEncoder
 
 __all__ = [
     "AttentionMemory",
@@ -22,3 +24,17 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
 ]
+
+# A pickled model names its classes' modules, and these are where 0.1.0 had them.
+_MOVED = {
+    "cache": KeyValueCache,
+    "cached_decoder": CachedDecoder,
+    "layers": TransformerEncoderLayer,
+    "memory": AttentionMemory,
+    "multihead": MultiheadAttention,
+    "rnn_attention": LuongAttention,
+    "stacks": TransformerEncoder,
+}
+sys.modules.update(
+    {f"{__name__}.{old}": sys.modules[new.__module__] for old, new in _MOVED.items()}
+)

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fastattn.nn.plain import inherits
-from fastattn.nn.stacks import TransformerDecoder, TransformerEncoder
-from fastattn.nn.transformer import DROP_INS, Transformer
-from fastattn.nn.unpad import check_unpad
+from fastattn.fusion.guards import inherits
+from fastattn.nn.transformer.model import DROP_INS, Transformer
+from fastattn.nn.transformer.stacks import TransformerDecoder, TransformerEncoder
+from fastattn.nn.transformer.unpad import check_unpad
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -27,8 +27,8 @@ def _forward(
     for_backward: bool,
 ) -> tuple[Tensor, Tensor | None]:
     from fastattn.kernels import feed_forward
-    from fastattn.kernels.matrices import as_matrix
-    from fastattn.kernels.product import linear_into
+    from fastattn.kernels.common.matmul import linear_into
+    from fastattn.kernels.common.matrices import as_matrix
 
     epilogue = feed_forward.Epilogue(activation, dropout_p, seed, may_fuse)
     hidden, kept = feed_forward.forward(as_matrix(x), w1, b1, epilogue, for_backward)
@@ -92,7 +92,7 @@ def _backward(
     needs: list[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     from fastattn.kernels import feed_forward
-    from fastattn.kernels.matrices import as_matrix
+    from fastattn.kernels.common.matrices import as_matrix
 
     if kept is None:
         raise RuntimeError("feed_forward was traced without gradients: trace it with them on")

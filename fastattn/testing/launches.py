@@ -9,7 +9,7 @@ from unittest import mock
 @contextmanager
 def recorded_launches() -> Iterator[list[str]]:
     """Yield a list that gains the name of each Triton kernel launched in the block."""
-    from fastattn.kernels import device
+    from fastattn.kernels.common import device
 
     names: list[str] = []
     run = device._run

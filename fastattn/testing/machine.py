@@ -35,7 +35,7 @@ def prepare() -> Machine:
     elif torch.cuda.get_device_properties(0).major < 8:
         return Machine(device, "the GPU is older than Ampere")
     else:
-        from fastattn.kernels.toolchain import why_unable_to_build
+        from fastattn.kernels.common.toolchain import why_unable_to_build
 
         return Machine(device, why_unable_to_build())
     return Machine(device)

@@ -14,8 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fastattn.kernels.activations import LOG2_E
-from fastattn.kernels.device import dot_precision
+from fastattn.kernels.common.activations import LOG2_E
+from fastattn.kernels.common.device import dot_precision
 
 # Two denominators are multiplied, and exp(4 * 20) leaves 11 bits of exponent to spare.
 LARGEST_INPUT = tl.constexpr(20.0)

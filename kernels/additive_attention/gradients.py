@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.activations import reciprocal, tanh
 from fastattn.kernels.additive_attention.factoring import (
     LARGEST_INPUT,
     SMALLEST_INPUT,
@@ -18,8 +17,10 @@ from fastattn.kernels.additive_attention.factoring import (
     falling,
     rising,
 )
-from fastattn.kernels.column_sums import sum_columns
-from fastattn.kernels.device import cdiv, launch, next_power_of_2
+from fastattn.kernels.common.activations import reciprocal, tanh
+from fastattn.kernels.common.column_sums import sum_columns
+from fastattn.kernels.common.device import cdiv, launch, next_power_of_2
+from fastattn.kernels.common.views import across, decode_size, locate
 from fastattn.kernels.local_attention.call import (
     Call,
     Gradients,
@@ -29,7 +30,6 @@ from fastattn.kernels.local_attention.call import (
     store_rows,
 )
 from fastattn.kernels.local_attention.windows import unpadded
-from fastattn.kernels.views import across, locate, reveal
 
 COLUMNS = tl.constexpr(32)
 KEYS_PER_WARP = 32
@@ -63,7 +63,7 @@ def additive_gradients(
     grad_key: tl.tensor | None, partials: tl.tensor | None, KEYS: tl.constexpr,
     FACTORED: tl.constexpr,
 ) -> None:  # fmt: skip
-    keys, steps = reveal(problem.keys), tl.arange(0, KEYS)
+    keys, steps = decode_size(problem.keys), tl.arange(0, KEYS)
     batch = tl.program_id(0) // tl.cdiv(keys, KEYS)
     first = tl.program_id(0) % tl.cdiv(keys, KEYS) * KEYS
     positions, inside = first + steps, steps < keys - first
@@ -71,7 +71,7 @@ def additive_gradients(
     real = unpadded(problem, batch, positions, inside)
     key = load_rows(problem.key, batch, positions[:, None], real[:, None], columns, problem.DIM)
 
-    grad_scores += batch.to(tl.int64) * reveal(problem.queries) * keys + positions
+    grad_scores += batch.to(tl.int64) * decode_size(problem.queries) * keys + positions
     block = (batch, columns, key, grad_scores, inside)
     if FACTORED and _within_bounds(problem, batch, key, columns):
         key_sums, weight_sums = _stream_queries(problem, block, grad_query, FACTORED=True)
@@ -90,7 +90,7 @@ def _within_bounds(
     problem: Problem, batch: tl.tensor, key: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
     STEP: tl.constexpr = key.shape[0] // 4
-    queries, sizes = reveal(problem.queries), tl.zeros((STEP, COLUMNS), tl.float32)
+    queries, sizes = decode_size(problem.queries), tl.zeros((STEP, COLUMNS), tl.float32)
     for first in range(0, queries, STEP):
         rows = first + tl.arange(0, STEP)[:, None]
         query = load_rows(problem.query, batch, rows, rows < queries, columns, problem.DIM)
@@ -105,7 +105,7 @@ def _stream_queries(
 ) -> tuple:
     """Store each query's gradient, and return those of the keys and of score_weight."""
     columns, key = block[1], block[2]
-    queries, scale = reveal(problem.queries), load_score_weight(problem, columns)
+    queries, scale = decode_size(problem.queries), load_score_weight(problem, columns)
     if FACTORED:
         key, scale = falling(key), 4 * scale
 
@@ -137,8 +137,8 @@ def _stream_queries(
 def _load_query(problem: Problem, block: tl.tuple, index: tl.tensor) -> tuple:
     """A query, not yet cast, which would wait for it, and the gradient of its scores."""
     batch, columns, _, grad_scores, inside = block
-    exists = index < reveal(problem.queries)
+    exists = index < decode_size(problem.queries)
     pointers = locate(problem.query, 0, batch, index) + across(problem.query, columns)
     query = tl.load(pointers, exists & (columns < problem.DIM), other=0.0)
-    offset = tl.cast(index, tl.int64) * reveal(problem.keys)
+    offset = tl.cast(index, tl.int64) * decode_size(problem.keys)
     return query, tl.load(grad_scores + offset, exists & inside, other=0.0)

@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.activations import reciprocal, tanh
 from fastattn.kernels.additive_attention.factoring import (
     LARGEST_INPUT,
     LARGEST_WEIGHT,
@@ -17,10 +16,11 @@ from fastattn.kernels.additive_attention.factoring import (
     falling,
     rising,
 )
-from fastattn.kernels.device import cdiv, launch
+from fastattn.kernels.common.activations import reciprocal, tanh
+from fastattn.kernels.common.device import cdiv, launch
+from fastattn.kernels.common.views import decode_size
 from fastattn.kernels.local_attention.call import Call, Problem, load_rows, load_score_weight
 from fastattn.kernels.local_attention.windows import unpadded
-from fastattn.kernels.views import reveal
 
 TILE = tl.constexpr(8)  # queries, and keys
 LANES = tl.constexpr(32)
@@ -39,7 +39,7 @@ def write_scores(call: Call, scores: Tensor) -> None:
 
 @triton.jit
 def additive_scores(problem: Problem, scores: tl.tensor, FACTORED: tl.constexpr) -> None:
-    queries, keys = reveal(problem.queries), reveal(problem.keys)
+    queries, keys = decode_size(problem.queries), decode_size(problem.keys)
     key_tiles, query_tiles = tl.cdiv(keys, TILE), tl.cdiv(queries, TILE)
     key_tile, rest = tl.program_id(0) % key_tiles, tl.program_id(0) // key_tiles
     batch = rest // query_tiles

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.activations import shifted_exp
-from fastattn.kernels.device import cdiv, dot_precision, launch, next_power_of_2
-from fastattn.kernels.dot import dot
+from fastattn.kernels.common.activations import shifted_exp
+from fastattn.kernels.common.device import cdiv, dot_precision, launch, next_power_of_2
+from fastattn.kernels.common.dot import dot
+from fastattn.kernels.common.views import View, across, decode_size, locate
 from fastattn.kernels.local_attention.call import (
     Call,
     Gradients,
@@ -26,7 +27,6 @@ from fastattn.kernels.local_attention.windows import (
     widened,
     window_of_row,
 )
-from fastattn.kernels.views import View, across, locate, reveal
 
 TILE = tl.constexpr(32)  # queries, and keys, of the product with the values
 ROW_STEP = tl.constexpr(128)
@@ -72,7 +72,7 @@ def additive_mix(
     problem: Problem, output: tl.tensor, saved: Saved, COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    queries, keys = reveal(problem.queries), reveal(problem.keys)
+    queries, keys = decode_size(problem.queries), decode_size(problem.keys)
     batch = tl.program_id(0) // tl.cdiv(queries, TILE)
     indices = tl.program_id(0) % tl.cdiv(queries, TILE) * TILE + tl.arange(0, TILE)
     rows, valid = batch.to(tl.int64) * queries + indices, indices < queries
@@ -113,7 +113,7 @@ def additive_softmax_backward(
     grad_scores: tl.tensor | None, weights: tl.tensor | None,
 ) -> None:  # fmt: skip
     """A program takes one row. The softmax's gradient is the sum of the two that come in."""
-    window, keys = window_of_row(problem, tl.program_id(0)), reveal(problem.keys)
+    window, keys = window_of_row(problem, tl.program_id(0)), decode_size(problem.keys)
     if grad_scores is not None:
         means = widened(problem, tl.zeros((ROW_STEP,), tl.float32))
         sums = means

@@ -17,7 +17,7 @@ from fastattn.kernels.attention.grad_short import attention_grad_short
 from fastattn.kernels.attention.gradients import Incoming
 from fastattn.kernels.attention.grid import programs_per_head
 from fastattn.kernels.attention.weights import weights_view
-from fastattn.kernels.views import constant, view
+from fastattn.kernels.common.views import constant, view
 
 
 class Gradients(NamedTuple):

@@ -22,9 +22,9 @@ from fastattn.kernels.attention.gradients import (
     tile_terms,
 )
 from fastattn.kernels.attention.rows import key_rows, open_sequence, query_rows
-from fastattn.kernels.device import cdiv
-from fastattn.kernels.dropout import Dropout, load_seed
-from fastattn.kernels.views import View, across, hide, locate, reveal, view
+from fastattn.kernels.common.device import cdiv
+from fastattn.kernels.common.dropout import Dropout, load_seed
+from fastattn.kernels.common.views import View, across, decode_size, encode_size, locate, view
 
 
 def write_bias_gradient(call: Call, incoming: Incoming, gradient: Tensor) -> None:
@@ -40,13 +40,13 @@ def write_bias_gradient(call: Call, incoming: Incoming, gradient: Tensor) -> Non
     visited = [count // own for count, own in zip(counts, owned, strict=True)]
     programs = math.prod(owned)
     # A small bias has too few tiles to fill the card, so several programs share the visits.
-    splits = max(1, min(4 * call.card.multiprocessors // programs, math.prod(visited) // 4))
+    splits = max(1, min(4 * call.gpu.sms // programs, math.prod(visited) // 4))
     target = gradient
     if splits > 1:
         target = gradient.new_empty(splits * owned[0], *gradient.shape[1:], dtype=torch.float32)
     call.launch(
         attention_grad_bias, (programs, 1, splits), sizes, incoming, view(target),
-        tuple(map(hide, owned)), tuple(map(hide, visited)),
+        tuple(map(encode_size, owned)), tuple(map(encode_size, visited)),
         SUM_ROWS=gradient.shape[2] == 1, SUM_COLUMNS=gradient.shape[3] == 1,
     )  # fmt: skip
     if splits > 1:
@@ -54,11 +54,17 @@ def write_bias_gradient(call: Call, incoming: Incoming, gradient: Tensor) -> Non
 
 
 @triton.jit
-def _coordinates(index: tl.tensor, hidden_counts: tl.tuple) -> tuple:
+def _decoded(counts: tl.tuple) -> tuple:
+    sequences, heads = decode_size(counts[0]), decode_size(counts[1])
+    return sequences, heads, decode_size(counts[2]), decode_size(counts[3])
+
+
+@triton.jit
+def _coordinates(index: tl.tensor, counts: tl.tuple) -> tuple:
     """(sequence, head, query tile, key tile)"""
-    key_tile, rest = index % reveal(hidden_counts[3]), index // reveal(hidden_counts[3])
-    query_tile, rest = rest % reveal(hidden_counts[2]), rest // reveal(hidden_counts[2])
-    return rest // reveal(hidden_counts[1]), rest % reveal(hidden_counts[1]), query_tile, key_tile
+    key_tile, rest = index % counts[3], index // counts[3]
+    query_tile, rest = rest % counts[2], rest // counts[2]
+    return rest // counts[1], rest % counts[1], query_tile, key_tile
 
 
 @triton.jit
@@ -72,8 +78,9 @@ def attention_grad_bias(
     SUM_ROWS: tl.constexpr,
     SUM_COLUMNS: tl.constexpr,
 ) -> None:
+    owned, visited = _decoded(owned), _decoded(visited)
     own = _coordinates(tl.program_id(0), owned)
-    visits = reveal(visited[0]) * reveal(visited[1]) * reveal(visited[2]) * reveal(visited[3])
+    visits = visited[0] * visited[1] * visited[2] * visited[3]
     if dropout is not None:
         dropout = load_seed(dropout)
 
@@ -96,8 +103,8 @@ def attention_grad_bias(
         total = tl.sum(total, 1, keep_dims=True)
     rows = own[2] * problem.QUERIES + tl.arange(0, total.shape[0])
     columns = own[3] * problem.KEYS + tl.arange(0, total.shape[1])
-    batch = tl.program_id(2) * reveal(owned[0]) + own[0]
+    batch = tl.program_id(2) * owned[0] + own[0]
     pointers = locate(gradient, batch, own[1], rows)[:, None] + across(gradient, columns)[None, :]
-    width = reveal(problem.keys) // gradient.ALIGN * gradient.ALIGN
-    inside = (rows < reveal(problem.queries))[:, None] & (columns < width)[None, :]
+    width = decode_size(problem.keys) // gradient.ALIGN * gradient.ALIGN
+    inside = (rows < decode_size(problem.queries))[:, None] & (columns < width)[None, :]
     tl.store(pointers, total.to(pointers.dtype.element_ty), inside)

@@ -10,10 +10,10 @@ from torch import Tensor
 from fastattn.kernels.attention import tiles
 from fastattn.kernels.attention.cells import live_cells
 from fastattn.kernels.attention.tiles import Tiles
-from fastattn.kernels.device import card, cdiv, dot_precision, launch, next_power_of_2
-from fastattn.kernels.dropout import dropout_argument
-from fastattn.kernels.matrices import vector_argument
-from fastattn.kernels.views import View, constant, hide, view
+from fastattn.kernels.common.device import cdiv, dot_precision, gpu, launch, next_power_of_2
+from fastattn.kernels.common.dropout import dropout_argument
+from fastattn.kernels.common.matrices import vector_argument
+from fastattn.kernels.common.views import View, constant, encode_size, view
 
 WIDEST_BLOCK = 256  # a wider head is shared among programs, this many columns each
 WIDEST_WINDOW = 2**29
@@ -99,11 +99,11 @@ class Call:
         self.chunks = cdiv(self.dim, self.block)
         self.value_chunks = cdiv(self.value_dim, self.value_block)
         self.wide = self.chunks > 1 or self.value_chunks > 1
-        self.card = card(self.query.device)
+        self.gpu = gpu(self.query.device)
 
     def tiles(self, kernel: tiles.Kernel) -> Tiles:
         return tiles.choose(
-            kernel, self.card.family, self.width, self.query.element_size(), self.queries,
+            kernel, self.gpu.family, self.width, self.query.element_size(), self.queries,
             self.keys, self.dense,
         )  # fmt: skip
 
@@ -161,10 +161,10 @@ class Call:
             "query_offsets": vector_argument(self.query_offsets),
             "key_offsets": vector_argument(self.key_offsets),
             "heads": self.heads,
-            "queries": hide(self.queries),
-            "keys": hide(self.keys),
-            "query_rows": hide(self.query.shape[2]) if self.packed else None,
-            "key_rows": hide(self.key.shape[2]) if self.packed else None,
+            "queries": encode_size(self.queries),
+            "keys": encode_size(self.keys),
+            "query_rows": encode_size(self.query.shape[2]) if self.packed else None,
+            "key_rows": encode_size(self.key.shape[2]) if self.packed else None,
             "left": None if self.left is None else min(self.left, WIDEST_WINDOW),
             "right": None if self.right is None else min(self.right, WIDEST_WINDOW),
             "diagonal": self.diagonal,

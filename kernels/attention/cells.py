@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.device import cdiv, launch
-from fastattn.kernels.views import View, across, hide, locate, reveal, view
+from fastattn.kernels.common.device import cdiv, launch
+from fastattn.kernels.common.views import View, across, decode_size, encode_size, locate, view
 
 CELL = tl.constexpr(16)
 STRIP = tl.constexpr(16)  # cells of one program
@@ -23,7 +23,7 @@ def live_cells(mask: Tensor) -> Tensor:
     row_cells, column_cells = cdiv(rows, CELL.value), cdiv(columns, CELL.value)
     cells = mask.new_empty(batch, heads, row_cells, column_cells, dtype=torch.int8)
     programs = batch * heads * row_cells * cdiv(column_cells, STRIP.value)
-    sizes = hide(heads), hide(rows), hide(columns)
+    sizes = encode_size(heads), encode_size(rows), encode_size(columns)
     launch(attention_cells, (programs,), mask.device, view(mask), view(cells, vectors=False), sizes)
     return cells
 
@@ -36,8 +36,8 @@ def lets_through(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def attention_cells(mask: View, cells: View, sizes: tl.tuple) -> None:
-    heads, rows = reveal(sizes[0]), reveal(sizes[1])
-    columns = reveal(sizes[2]) // mask.ALIGN * mask.ALIGN
+    heads, rows = decode_size(sizes[0]), decode_size(sizes[1])
+    columns = decode_size(sizes[2]) // mask.ALIGN * mask.ALIGN
     strips, row_cells = tl.cdiv(columns, CELL * STRIP), tl.cdiv(rows, CELL)
     strip, rest = tl.program_id(0) % strips, tl.program_id(0) // strips
     row_cell, rest = rest % row_cells, rest // row_cells

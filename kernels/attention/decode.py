@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.activations import LOG2_E
 from fastattn.kernels.attention import softmax
 from fastattn.kernels.attention.call import Call, Problem
 from fastattn.kernels.attention.rows import Rows, load_block, store_block
 from fastattn.kernels.attention.tiles import Tiles
-from fastattn.kernels.dropout import Dropout
-from fastattn.kernels.views import View, hide, reveal, view
+from fastattn.kernels.common.activations import LOG2_E
+from fastattn.kernels.common.dropout import Dropout
+from fastattn.kernels.common.views import View, decode_size, encode_size, view
 
 MAX_SPLITS = tl.constexpr(32)
 MIN_SPLIT_KEYS = 256  # with fewer, a split's partial result rivals the keys that it reads
@@ -26,7 +26,7 @@ def split_count(call: Call, programs: int) -> int:
     """Enough for two programs on each multiprocessor, while the keys last."""
     if not call.decoding or call.packed or programs == 0:
         return 1
-    wanted = 2 * call.card.multiprocessors // programs
+    wanted = 2 * call.gpu.sms // programs
     return max(1, min(wanted, call.keys // MIN_SPLIT_KEYS, MAX_SPLITS.value))
 
 
@@ -60,7 +60,7 @@ def merge(
         attention_merge, (call.sequences * call.heads * call.queries, call.value_chunks),
         Tiles(1, 32, warps=4, stages=1), view(partial_output),
         view(partial_statistics, vectors=False), view(output), view(statistics, vectors=False),
-        hide(len(partial_output) // call.sequences),
+        encode_size(len(partial_output) // call.sequences),
     )  # fmt: skip
 
 
@@ -75,7 +75,7 @@ def attention_merge(
     hidden_splits: tl.tensor,
 ) -> None:
     """One query a program. A softmax over the splits weighs their outputs."""
-    queries, splits = reveal(problem.queries), reveal(hidden_splits)
+    queries, splits = decode_size(problem.queries), decode_size(hidden_splits)
     position, rest = tl.program_id(0) % queries, tl.program_id(0) // queries
     batch, head = rest // problem.heads, rest % problem.heads
     split = tl.arange(0, MAX_SPLITS)

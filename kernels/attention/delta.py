@@ -18,7 +18,7 @@ from fastattn.kernels.attention.rows import (
     load_step,
     scalar_pointers,
 )
-from fastattn.kernels.views import View
+from fastattn.kernels.common.views import View
 
 
 @triton.jit

@@ -18,9 +18,9 @@ from fastattn.kernels.attention.rows import (
     store_block,
 )
 from fastattn.kernels.attention.softmax import Running
-from fastattn.kernels.dot import dot
-from fastattn.kernels.dropout import Dropout, load_seed
-from fastattn.kernels.views import View, view
+from fastattn.kernels.common.dot import dot
+from fastattn.kernels.common.dropout import Dropout, load_seed
+from fastattn.kernels.common.views import View, view
 
 
 def forward(call: Call, output: Tensor, statistics: Tensor) -> None:

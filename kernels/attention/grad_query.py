@@ -24,9 +24,9 @@ from fastattn.kernels.attention.rows import (
     query_rows,
     store_block,
 )
-from fastattn.kernels.dot import dot
-from fastattn.kernels.dropout import Dropout, load_seed
-from fastattn.kernels.views import View
+from fastattn.kernels.common.dot import dot
+from fastattn.kernels.common.dropout import Dropout, load_seed
+from fastattn.kernels.common.views import View
 
 
 @triton.jit

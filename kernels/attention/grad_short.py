@@ -14,8 +14,8 @@ from fastattn.kernels.attention.gradients import (
     tile_terms,
 )
 from fastattn.kernels.attention.rows import key_rows, open_sequence, query_rows, store_block
-from fastattn.kernels.dropout import Dropout, load_seed
-from fastattn.kernels.views import View
+from fastattn.kernels.common.dropout import Dropout, load_seed
+from fastattn.kernels.common.views import View
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from fastattn.kernels.attention import softmax
 from fastattn.kernels.attention.call import Problem
 from fastattn.kernels.attention.masks import by_query, dropout_mask, load_like_scores, masked_scores
 from fastattn.kernels.attention.rows import Rows, Sequence, inner_products, load_block
-from fastattn.kernels.dropout import Dropout
+from fastattn.kernels.common.dropout import Dropout
 
 
 class Incoming(NamedTuple):

@@ -12,8 +12,8 @@ import triton.language as tl
 
 from fastattn.kernels.attention.call import Call, Problem
 from fastattn.kernels.attention.rows import clamp
-from fastattn.kernels.device import cdiv
-from fastattn.kernels.views import hide, reveal
+from fastattn.kernels.common.device import cdiv
+from fastattn.kernels.common.views import decode_size, encode_size
 
 # A search is several loads in a row, so it has to spare this many idle programs for each that runs.
 SEARCH_GAIN = 8
@@ -29,7 +29,7 @@ def programs_per_head(call: Call, rows: int, longest: int, tile: int) -> tuple[i
     """For sequences of up to `longest` among `rows`. Then the kernel's `searched` argument."""
     by_sequence, by_token = call.sequences * cdiv(longest, tile), rows // tile + call.sequences
     if call.packed and not call.decoding and by_sequence > SEARCH_GAIN * by_token:
-        return by_token, hide(call.sequences)
+        return by_token, encode_size(call.sequences)
     return by_sequence, None
 
 
@@ -37,13 +37,13 @@ def programs_per_head(call: Call, rows: int, longest: int, tile: int) -> tuple[i
 def owned_queries(problem: Problem, searched: tl.tensor | None, SHARING: tl.constexpr) -> Owned:
     """SHARING heads count as one. Under a causal mask the last tiles have the most keys, so they
     start first."""
-    tile_count = tl.cdiv(reveal(problem.queries) * SHARING, problem.QUERIES)
+    tile_count = tl.cdiv(decode_size(problem.queries) * SHARING, problem.QUERIES)
     heads = problem.heads // SHARING
     if searched is None:
         tile, rest = tile_count - 1 - tl.program_id(0) % tile_count, tl.program_id(0) // tile_count
         owned = Owned(rest // heads, rest % heads, tile)
     else:
-        packing = problem.query_offsets, reveal(problem.query_rows), reveal(searched)
+        packing = problem.query_offsets, decode_size(problem.query_rows), decode_size(searched)
         program = tl.num_programs(0) - 1 - tl.program_id(0)
         owned = _search(packing, program, tile_count, problem.QUERIES)
     return owned
@@ -51,12 +51,15 @@ def owned_queries(problem: Problem, searched: tl.tensor | None, SHARING: tl.cons
 
 @triton.jit
 def owned_keys(problem: Problem, searched: tl.tensor | None) -> Owned:
-    tile_count, heads = tl.cdiv(reveal(problem.keys), problem.KEYS), problem.heads // problem.GROUP
+    tile_count, heads = (
+        tl.cdiv(decode_size(problem.keys), problem.KEYS),
+        problem.heads // problem.GROUP,
+    )
     if searched is None:
         tile, rest = tl.program_id(0) % tile_count, tl.program_id(0) // tile_count
         owned = Owned(rest // heads, rest % heads, tile)
     else:
-        packing = problem.key_offsets, reveal(problem.key_rows), reveal(searched)
+        packing = problem.key_offsets, decode_size(problem.key_rows), decode_size(searched)
         owned = _search(packing, tl.program_id(0), tile_count, problem.KEYS)
     return owned
 

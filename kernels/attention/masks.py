@@ -7,11 +7,11 @@ and values computes it that way round, as transposing one product into another i
 import triton
 import triton.language as tl
 
-from fastattn.kernels.activations import tanh
 from fastattn.kernels.attention.call import Problem
 from fastattn.kernels.attention.rows import Rows, Sequence, inner_products, row_pointers
-from fastattn.kernels.dropout import Dropout, keep_for_scores, paired
-from fastattn.kernels.views import View, across, reveal
+from fastattn.kernels.common.activations import tanh
+from fastattn.kernels.common.dropout import Dropout, keep_for_scores, paired
+from fastattn.kernels.common.views import View, across, decode_size
 
 
 @triton.jit
@@ -31,7 +31,9 @@ def score_address(
     """Pointers into a tensor shaped like the scores, and their mask."""
     pointers = by_query(row_pointers(view, queries), TRANSPOSED)
     pointers += by_key(across(view, keys.position), TRANSPOSED)
-    width = reveal(problem.keys) // view.ALIGN * view.ALIGN  # the same number, known to be aligned
+    width = (
+        decode_size(problem.keys) // view.ALIGN * view.ALIGN
+    )  # the same number, known to be aligned
     return pointers, by_query(queries.valid, TRANSPOSED) & by_key(keys.position < width, TRANSPOSED)
 
 

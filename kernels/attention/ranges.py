@@ -13,7 +13,7 @@ import triton.language as tl
 from fastattn.kernels.attention.call import Problem
 from fastattn.kernels.attention.cells import CELL
 from fastattn.kernels.attention.rows import Rows, Sequence, clamp, read_padding
-from fastattn.kernels.views import across, locate, reveal
+from fastattn.kernels.common.views import across, decode_size, locate
 
 SURVEY_STEP = tl.constexpr(16)  # tiles looked at together
 
@@ -167,7 +167,9 @@ def _survey(
         else:
             own, heads = (owned.position // CELL)[None, None, :], head[None, None, :]
         row, column = (walked, own) if OWNS_KEYS else (own, walked)
-        inside = (row * CELL < reveal(problem.queries)) & (column * CELL < reveal(problem.keys))
+        inside = (row * CELL < decode_size(problem.queries)) & (
+            column * CELL < decode_size(problem.keys)
+        )
         pointers = locate(problem.cells[index], sequence.batch, heads, row)
         cells = tl.load(pointers + across(problem.cells[index], column), inside, other=0)
         live &= tl.max(tl.max(cells.to(tl.int32), 2), 1) > 0

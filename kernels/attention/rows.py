@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from fastattn.kernels.attention.call import Problem
-from fastattn.kernels.dot import made_good
-from fastattn.kernels.views import View, across, locate, reveal, stride
+from fastattn.kernels.common.dot import correct_tf32_bias
+from fastattn.kernels.common.views import View, across, decode_size, locate, stride
 
 REDUCTION_STEP = tl.constexpr(64)  # columns of a wide head in each product
 
@@ -38,7 +38,7 @@ class Rows(NamedTuple):
 @triton.jit
 def open_sequence(problem: Problem, number: tl.tensor) -> Sequence:
     batch, first_query, first_key = number, 0, 0
-    queries, stored_keys = reveal(problem.queries), reveal(problem.keys)
+    queries, stored_keys = decode_size(problem.queries), decode_size(problem.keys)
     if problem.query_offsets is not None:
         batch = 0
         first_query, queries = _extent(problem.query_offsets + number, problem.query_rows, queries)
@@ -55,7 +55,7 @@ def open_sequence(problem: Problem, number: tl.tensor) -> Sequence:
 @triton.jit
 def _extent(offsets: tl.tensor, hidden_rows: tl.tensor, longest: tl.tensor) -> tuple:
     """A packed sequence's start and length. The host never saw the offsets, so trust neither."""
-    rows = reveal(hidden_rows)
+    rows = decode_size(hidden_rows)
     start = clamp(tl.load(offsets), 0, rows).to(tl.int32)
     end = clamp(tl.load(offsets + 1), start, rows).to(tl.int32)
     return start, tl.minimum(end - start, longest)
@@ -192,4 +192,4 @@ def inner_products(problem: Problem, a: tl.tuple, b: tl.tuple, DIM: tl.constexpr
             products = tl.dot(left, tl.trans(right), products, input_precision=problem.PRECISION)
     else:
         products = tl.dot(a[0], tl.trans(b[0]), input_precision=problem.PRECISION)
-    return made_good(products, a[0].dtype, problem.PRECISION)
+    return correct_tf32_bias(products, a[0].dtype, problem.PRECISION)

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fastattn.kernels.activations import LOG2_E
 from fastattn.kernels.attention.call import Problem
 from fastattn.kernels.attention.masks import by_query
 from fastattn.kernels.attention.rows import Rows, scalar_pointers
-from fastattn.kernels.views import View
+from fastattn.kernels.common.activations import LOG2_E
+from fastattn.kernels.common.views import View
 
 
 class Running(NamedTuple):

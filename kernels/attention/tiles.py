@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from fastattn.kernels.device import next_power_of_2
+from fastattn.kernels.common.device import next_power_of_2
 
 Kernel = Literal["forward", "grad_query", "grad_key_value", "grad_short", "scores"]
 Row = tuple[int, int, int, int]

@@ -8,9 +8,9 @@ from fastattn.kernels.attention import ranges, softmax
 from fastattn.kernels.attention.call import Call, Problem
 from fastattn.kernels.attention.masks import dropout_mask, masked_scores, score_address
 from fastattn.kernels.attention.rows import key_rows, load_block, open_sequence, query_rows
-from fastattn.kernels.device import cdiv
-from fastattn.kernels.dropout import Dropout, load_seed
-from fastattn.kernels.views import View, reveal, view
+from fastattn.kernels.common.device import cdiv
+from fastattn.kernels.common.dropout import Dropout, load_seed
+from fastattn.kernels.common.views import View, decode_size, view
 
 
 def weights_view(weights: Tensor) -> View:
@@ -38,8 +38,8 @@ def attention_weights(
     AVERAGED: tl.constexpr,
 ) -> None:
     """A program writes one tile, the mean over AVERAGED heads."""
-    key_tiles = tl.cdiv(reveal(problem.keys), problem.KEYS)
-    query_tiles = tl.cdiv(reveal(problem.queries), problem.QUERIES)
+    key_tiles = tl.cdiv(decode_size(problem.keys), problem.KEYS)
+    query_tiles = tl.cdiv(decode_size(problem.queries), problem.QUERIES)
     key_tile, rest = tl.program_id(0) % key_tiles, tl.program_id(0) // key_tiles
     query_tile, rest = rest % query_tiles, rest // query_tiles
     sequence = open_sequence(problem, rest * AVERAGED // problem.heads)

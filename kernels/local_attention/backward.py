@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.activations import tanh
-from fastattn.kernels.column_sums import sum_columns
-from fastattn.kernels.device import cdiv, launch, next_power_of_2
+from fastattn.kernels.common.activations import tanh
+from fastattn.kernels.common.column_sums import sum_columns
+from fastattn.kernels.common.device import cdiv, launch, next_power_of_2
+from fastattn.kernels.common.views import View, decode_size, view
 from fastattn.kernels.local_attention.call import (
     Call,
     Gradients,
@@ -36,7 +37,6 @@ from fastattn.kernels.local_attention.windows import (
     widened,
     window_of_row,
 )
-from fastattn.kernels.views import View, reveal, view
 
 GATHERED_KEYS = 16  # about a window: a wider tile would mostly lie outside each query's
 SCANNED_QUERIES = 128
@@ -135,7 +135,7 @@ def window_backward(
     for first in range(window.start, window.end, KEYS):
         positions = first + tl.arange(0, KEYS)
         inside, places = positions < window.end, slots(problem, window, positions)
-        rows = window.batch.to(tl.int64) * reveal(problem.keys) + positions[:, None]
+        rows = window.batch.to(tl.int64) * decode_size(problem.keys) + positions[:, None]
         softmax, real = load_softmax(problem, saved, window, positions)
         weights = softmax * gaussian(problem, window, positions)
         if handover.weights is not None:
@@ -196,7 +196,7 @@ def window_gather(
     grad_value: tl.tensor | None, KEYS: tl.constexpr, COLUMNS: tl.constexpr, QUERIES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns some columns of a tile of keys, and visits the queries that saw them."""
-    keys = reveal(problem.keys)
+    keys = decode_size(problem.keys)
     batch = tl.program_id(0) // tl.cdiv(keys, KEYS)
     first = tl.program_id(0) % tl.cdiv(keys, KEYS) * KEYS
     positions = first + tl.arange(0, KEYS)[:, None]
@@ -237,7 +237,7 @@ def _visitors(
 ) -> tuple:
     """The first and the last query whose window meets these keys. Alignments mostly run forward,
     so few of those between them miss."""
-    queries = reveal(problem.queries)
+    queries = decode_size(problem.queries)
     first, last = queries, -1
     for base in range(0, queries, QUERIES):
         indices = tl.minimum(base + tl.arange(0, QUERIES), queries - 1)

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.device import launch, next_power_of_2
-from fastattn.kernels.views import View, across, constant, hide, locate, view
+from fastattn.kernels.common.device import launch, next_power_of_2
+from fastattn.kernels.common.views import View, across, constant, encode_size, locate, view
 
 
 class Saved(NamedTuple):
@@ -77,12 +77,12 @@ class Call:
             scalars(self.lengths),
             scalars(self.centres),
             scalars(self.steps),
-            hide(min(self.step, keys)),
-            None if half is None else hide(half),
+            encode_size(min(self.step, keys)),
+            None if half is None else encode_size(half),
             2 / half**2 if half and self.centres is not None else None,
-            hide(queries),
-            hide(keys),
-            hide(span),
+            encode_size(queries),
+            encode_size(keys),
+            encode_size(span),
             constant(dim),
             constant(value_dim),
         )

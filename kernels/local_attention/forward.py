@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.activations import shifted_exp, tanh
-from fastattn.kernels.device import launch
+from fastattn.kernels.common.activations import shifted_exp, tanh
+from fastattn.kernels.common.device import launch
+from fastattn.kernels.common.views import decode_size
 from fastattn.kernels.local_attention.call import (
     Call,
     Problem,
@@ -22,7 +23,6 @@ from fastattn.kernels.local_attention.windows import (
     unpadded,
     window_of_row,
 )
-from fastattn.kernels.views import reveal
 
 
 def forward(call: Call, output: Tensor, saved: Saved) -> None:
@@ -86,7 +86,7 @@ def window_forward(
 
 @triton.jit
 def window_weights(problem: Problem, saved: Saved, weights: tl.tensor, KEYS: tl.constexpr) -> None:
-    window, keys = window_of_row(problem, tl.program_id(0)), reveal(problem.keys)
+    window, keys = window_of_row(problem, tl.program_id(0)), decode_size(problem.keys)
     for first in range(0, keys, KEYS):
         positions = first + tl.arange(0, KEYS)
         tile = tl.zeros((KEYS,), tl.float32)

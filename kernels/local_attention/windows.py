@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fastattn.kernels.activations import LOG2_E, shifted_exp
+from fastattn.kernels.common.activations import LOG2_E, shifted_exp
+from fastattn.kernels.common.views import View, across, decode_size, locate
 from fastattn.kernels.local_attention.call import Problem, Saved
-from fastattn.kernels.views import View, across, locate, reveal
 
 FAR = tl.constexpr(2.0**30)  # past every source, and still an int32 with a window added
 
@@ -25,7 +25,7 @@ class Window(NamedTuple):
 
 @triton.jit
 def open_window(problem: Problem, batch: tl.tensor, query: tl.tensor) -> Window:
-    start, end, centre = tl.zeros_like(query), reveal(problem.keys), 0.0
+    start, end, centre = tl.zeros_like(query), decode_size(problem.keys), 0.0
     if problem.lengths is not None:
         length = tl.load(problem.lengths.pointer + across(problem.lengths, batch))
         end = tl.minimum(tl.maximum(length, 0), end).to(tl.int32)
@@ -36,20 +36,22 @@ def open_window(problem: Problem, batch: tl.tensor, query: tl.tensor) -> Window:
             middle = tl.floor(tl.where(centre == centre, centre, 0.0))
             middle = tl.minimum(tl.maximum(middle, -FAR), FAR).to(tl.int32)
         else:
-            first = reveal(problem.step)
+            first = decode_size(problem.step)
             if problem.steps is not None:
                 step = tl.load(problem.steps.pointer + across(problem.steps, batch))
                 first += tl.minimum(tl.maximum(step, 0), end).to(tl.int32)
             middle = tl.minimum(first + query, end - 1)
-        start = tl.maximum(middle - reveal(problem.half_window), 0)
-        end = tl.minimum(middle + reveal(problem.half_window) + 1, end)
-    row = batch.to(tl.int64) * reveal(problem.queries) + query
+        start = tl.maximum(middle - decode_size(problem.half_window), 0)
+        end = tl.minimum(middle + decode_size(problem.half_window) + 1, end)
+    row = batch.to(tl.int64) * decode_size(problem.queries) + query
     return Window(batch, query, row, start, end, centre)
 
 
 @triton.jit
 def window_of_row(problem: Problem, row: tl.tensor) -> Window:
-    return open_window(problem, row // reveal(problem.queries), row % reveal(problem.queries))
+    return open_window(
+        problem, row // decode_size(problem.queries), row % decode_size(problem.queries)
+    )
 
 
 @triton.jit
@@ -71,7 +73,7 @@ def unpadded(
 @triton.jit
 def slots(problem: Problem, window: Window, positions: tl.tensor) -> tl.tensor:
     """The offsets of source positions in a buffer shaped like the saved scores."""
-    return window.row * reveal(problem.span) + (positions - window.start)
+    return window.row * decode_size(problem.span) + (positions - window.start)
 
 
 @triton.jit

@@ -8,8 +8,8 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import fastattn
-from fastattn.functional import values
-from fastattn.models.checks import check_vocabulary
+from fastattn.checks import values
+from fastattn.checks.models import check_vocabulary
 from fastattn.testing.launches import recorded_launches
 from tests.bad_input import calls
 from tests.bad_input.calls import floats, ints

@@ -18,9 +18,9 @@ from triton._C.libtriton import passes
 from triton.backends.nvidia.compiler import CUDABackend
 
 import fastattn
-from fastattn.kernels import device
 from fastattn.kernels.attention import tiles
-from fastattn.kernels.dropout import dropout_argument, keep_for_product, load_seed
+from fastattn.kernels.common import device
+from fastattn.kernels.common.dropout import dropout_argument, keep_for_product, load_seed
 from fastattn.testing import dry_launch
 from fastattn.testing.accuracy import tf32
 from tests.helpers import ARCHITECTURES

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fastattn.testing import dry_launch
-from tests.attention.test_compiled_code import blank, causal_and_padded, names, step
 from tests.conftest import PTX_ARCH
+from tests.functional.attention.test_compiled_code import blank, causal_and_padded, names, step
 
 
 def assert_two_fit(kernels):

@@ -16,10 +16,10 @@ from torch.distributed.tensor.parallel import (
 
 import fastattn
 from fastattn.testing.launches import recorded_launches
-from tests import nn_helpers
 from tests.distributed.alone import BFLOAT16, assert_as_alone, mesh, replicated, sharded
 from tests.distributed.ranks import on_ranks
-from tests.nn_helpers import WIDTH, padding
+from tests.nn import helpers as nn_helpers
+from tests.nn.helpers import WIDTH, padding
 
 FUSED = "attention_grad", "layer_norm_backward", "feed_forward_backward"
 

@@ -13,7 +13,7 @@ from fastattn.nn import CachedDecoder, KeyValueCache
 from fastattn.reference.attention import unfused_attention
 from fastattn.testing.accuracy import judge
 from tests.helpers import DEVICE, randn
-from tests.nn_helpers import future, padding
+from tests.nn.helpers import causal_mask, padding
 
 
 @pytest.mark.parametrize(("beams", "window"), [(1, None), (1, 2), (3, None), (3, 2)])
@@ -76,7 +76,7 @@ def test_a_cached_decoder_equals_its_decoder(library, options, beams, backend):
     pieces = [laid(cached(laid(piece))[0]) for piece in target.split([3, 1], 1)]
     with fastattn.use_backend("reference"):
         expected = decoder(
-            laid(target), laid(memory.repeat_interleave(beams, 0)), future(4),
+            laid(target), laid(memory.repeat_interleave(beams, 0)), causal_mask(4),
             memory_key_padding_mask=hidden.repeat_interleave(beams, 0),
         )  # fmt: skip
     assert_close(torch.cat(pieces, 1), laid(expected))

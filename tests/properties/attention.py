@@ -8,7 +8,15 @@ import torch
 import fastattn
 from fastattn.kernels.attention import tiles
 from fastattn.testing.accuracy import assert_accurate
-from tests.attention.oracle import as_float, check, check_packed, packed, qkv, tensor, torchs
+from tests.functional.attention.oracle import (
+    as_float,
+    check,
+    check_packed,
+    packed,
+    qkv,
+    tensor,
+    torchs,
+)
 from tests.helpers import DEVICE, LAYOUTS, randn
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import fastattn
 from tests.helpers import DEVICE, randn
-from tests.nn_helpers import WIDTH, assert_infers, assert_matches, floats, future, twins
+from tests.nn.helpers import WIDTH, assert_infers, assert_matches, causal_mask, floats, twins
 
 ACTIVATIONS = ["relu", "gelu", F.silu, nn.GELU("tanh"), partial(F.gelu, approximate="tanh"), F.mish]
 DENSE = [None, None, "bool", "float", "bool 3-D", "float 3-D", "causal", "hinted", "hint alone"]
@@ -33,9 +33,9 @@ class Call:
         """The first key stays visible: torch's weights are NaN for a query that sees none."""
         kind = self.c.one_of(dense, *DENSE)
         if kind in ("causal", "hinted"):
-            self.inputs[dense] = future(queries, keys)
+            self.inputs[dense] = causal_mask(queries, keys)
         elif kind == "hint alone":
-            self.stock_inputs[dense] = future(queries, keys)
+            self.stock_inputs[dense] = causal_mask(queries, keys)
         elif kind is not None:
             shape = ((self.batch or 1) * self.heads,) * ("3-D" in kind) + (queries, keys)
             learned = "float" in kind and self.c.flag("learned")

@@ -8,8 +8,8 @@ from torch.func import functional_call
 import fastattn
 from fastattn.functional.local_attention import local_attention as local
 from fastattn.testing.accuracy import assert_accurate
+from tests.functional.rnn_attention import formulas
 from tests.helpers import DEVICE, randn
-from tests.rnn_attention import formulas
 
 
 def additive_attention(c):

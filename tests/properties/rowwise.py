@@ -9,10 +9,10 @@ import fastattn
 from fastattn.kernels import cross_entropy as loss_kernels
 from fastattn.kernels import feed_forward as feed_forward_kernels
 from fastattn.kernels import layer_norm as layer_norm_kernels
-from fastattn.kernels.device import Card
+from fastattn.kernels.common.device import Gpu
 from fastattn.reference.feed_forward import ACTIVATIONS
 from fastattn.testing.accuracy import assert_accurate
-from tests import test_cross_entropy, test_feed_forward, test_layer_norm
+from tests.functional import test_cross_entropy, test_feed_forward, test_layer_norm
 from tests.helpers import DEVICE, LAYOUTS, randn
 
 
@@ -28,7 +28,7 @@ def add_layer_norm(c):
         inputs["residual"] = randn(*shape, scale=c.one_of("size", 1.0, 100.0))
     inputs = c.varied(_without(c, inputs, "residual", "weight", "bias"))
     function = c.with_strided_gradients(fastattn.add_layer_norm)
-    with c.settings(backend), _card(c, layer_norm_kernels):
+    with c.settings(backend), _gpu(c, layer_norm_kernels):
         test_layer_norm.check(
             inputs, function, eps=c.one_of("eps", 1e-5, 1e-6, 0.1),
             dropout_p=_dropout(c, backend), return_sum=c.flag("return_sum"),
@@ -43,7 +43,7 @@ def feed_forward(c):
     if c.flag("strided"):  # few such calls are fused
         inputs = c.varied(inputs)
     function = c.with_strided_gradients(fastattn.feed_forward)
-    with c.settings(backend), _card(c, feed_forward_kernels):
+    with c.settings(backend), _gpu(c, feed_forward_kernels):
         test_feed_forward.check(
             inputs, function, activation=c.one_of("activation", *ACTIVATIONS),
             dropout_p=_dropout(c, backend),
@@ -85,9 +85,9 @@ def _dropout(c, backend):
     return c.one_of("dropout_p", 0.0, 0.0, 0.1, 0.5, 1.0) if backend == "triton" else 0.0
 
 
-def _card(c, kernels):
+def _gpu(c, kernels):
     """With one multiprocessor, a small call takes a large one's tiles, and several a program."""
     if not c.flag("one multiprocessor"):
         return nullcontext()
-    real = kernels.card
-    return mock.patch.object(kernels, "card", lambda device: Card(real(device).family, 1))
+    real = kernels.gpu
+    return mock.patch.object(kernels, "gpu", lambda device: Gpu(real(device).family, 1))

@@ -1,0 +1,1 @@
+"""Argument validation. A bad argument raises ValueError or TypeError that names it."""

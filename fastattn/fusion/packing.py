@@ -1,0 +1,205 @@
+"""A padded batch's real tokens, end to end: finding them, gathering them and putting them back."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastattn.backend import active_transform, note
+from fastattn.checks.arguments import check_shape
+from fastattn.checks.attention import check_count
+from fastattn.checks.values import require
+from fastattn.fusion.masks import why_unreadable
+
+
+class Packing(NamedTuple):
+    """Where the real tokens of one batch are."""
+
+    mask: Tensor | None  # the padding mask that this describes
+    shape: tuple[int, int]  # (batch, length)
+    batch_first: bool
+    rows: Tensor | None  # (tokens,): places in the flattened batch, or None without padding
+    offsets: Tensor  # (batch + 1,): where each sequence starts among the tokens
+    longest: int
+    trailing: bool = True  # every token keeps its position
+    unbroken: bool = True  # any two tokens of a sequence keep their distance
+    # The attention masks that shared its host sync, each with whether it is all False or all zero.
+    voids: tuple[tuple[Tensor, bool], ...] = ()
+
+    def is_void(self, mask: Tensor) -> bool | None:
+        """Whether an attention mask changes no score, or None if it wasn't read."""
+        return next((void for read, void in self.voids if read is mask), None)
+
+
+class Padded(NamedTuple):
+    """Why a batch isn't packed."""
+
+    reason: str
+    blanks: bool = True  # its padded outputs are zeroed all the same
+
+
+class Sequences(NamedTuple):
+    """What stands for the `Masks` of an attention between packed tokens."""
+
+    queries: Packing
+    keys: Packing
+    causal: bool
+
+
+HostLengths = Sequence[int] | Tensor
+# A model hands its stacks what it has found out, so that no mask is read twice.
+Lengths = HostLengths | Packing | Padded | None
+
+SEEN_BY_DECODER = Padded("the memory's padding mask may not be the source's", blanks=False)
+
+
+def check_lengths(name: str, lengths: Lengths, mask_name: str, mask: Tensor | None) -> None:
+    """`lengths` fit `mask`'s shape. Traced code has no use for them, and doesn't look."""
+    if torch.compiler.is_compiling() or lengths is None or isinstance(lengths, (Packing, Padded)):
+        return
+    if active_transform():
+        return
+    if not isinstance(mask, Tensor) or mask.is_nested or mask.dim() != 2:
+        raise ValueError(f"{name} describes {mask_name}: pass that too, shaped (batch, length)")
+    if isinstance(lengths, Tensor) and not lengths.is_cpu:
+        if lengths.device != mask.device:
+            raise ValueError(f"{name} must be on the host, got {lengths.device}")
+        check_shape(name, lengths, mask.shape[:1], "(batch,)")
+        return
+    counts = _as_list(lengths)
+    if not isinstance(counts, Sequence):
+        raise TypeError(f"{name} must be a list or a 1-D tensor, got {type(counts).__name__}")
+    batch, length = mask.shape
+    if len(counts) != batch:
+        raise ValueError(f"{name} must have the batch's {batch} entries, got {len(counts)}")
+    for count in counts:
+        if type(count) is not int or count < 0:
+            check_count(f"each of {name}", count)
+        if count > length:
+            raise ValueError(f"each of {name} must be at most the length, {length}, got {count}")
+
+
+def find_packing(
+    mask: Tensor,
+    lengths: Lengths,
+    batch_first: bool,
+    twin: Tensor | None = None,
+    dense: Sequence[Tensor] = (),
+) -> Packing | Padded:
+    """The packing of a (batch, length) padding mask: one host read, or none with `lengths`.
+
+    `twin` is the mask under which a decoder reads this batch's output. It has to be the same.
+    `dense` are attention masks, which are read along with `mask` if that is read.
+    """
+    if isinstance(lengths, Padded):
+        return lengths
+    if isinstance(lengths, Packing):
+        if lengths.mask is mask and lengths.batch_first == batch_first:
+            return lengths
+        lengths = None  # a hook has replaced the mask
+    if isinstance(lengths, Tensor) and not lengths.is_cpu:
+        note("lengths", "reference", "the mask is read: DDP and FSDP leave only a list on the host")
+        lengths = None
+    twin = None if twin is mask else twin
+    if reason := _why_unusable(mask):
+        return Padded(reason, blanks=twin is None)
+    if twin is not None and (
+        _why_unusable(twin) or twin.shape != mask.shape or twin.device != mask.device
+    ):
+        return SEEN_BY_DECODER
+
+    if lengths is not None:
+        counts = _as_list(lengths)
+        sizes = torch.tensor(counts, device="cpu").to(mask.device, non_blocking=True)
+        real = torch.arange(mask.shape[1], device=mask.device) < sizes[:, None]
+        for given in (mask,) if twin is None else (mask, twin):
+            require(~_departs(given, real), "the padding must be all that follows the lengths")
+        return _packing(mask, real, sizes, counts, batch_first)
+
+    real = ~is_padding(mask)
+    sizes, restarts = real.sum(1), (real[:, 1:] > real[:, :-1]).sum(1)
+    facts = sizes, restarts, restarts + real[:, 0], _departs(mask, real), _departs(twin, real)
+    dense = [m for m in dense if not why_unreadable(m) and m.device == mask.device]
+    nonzero = (m.any().expand_as(sizes) for m in dense)
+    counts, late_runs, runs, biased, unlike, *active = torch.stack((*facts, *nonzero)).tolist()
+    if any(unlike):
+        return SEEN_BY_DECODER
+    if any(biased):
+        return Padded("the padding mask holds numbers other than 0 and -inf")
+    voids = tuple((m, not flags[0]) for m, flags in zip(dense, active, strict=True))
+    found = not any(late_runs), max(runs) <= 1, voids
+    return _packing(mask, real, sizes, counts, batch_first, *found)
+
+
+def unread_masks(dense: Sequence[Tensor], *found: Lengths) -> list[Tensor]:
+    """The attention masks that were read with none of the packings among `found`."""
+    packings = [packing for packing in found if isinstance(packing, Packing)]
+    return [mask for mask in dense if all(packing.is_void(mask) is None for packing in packings)]
+
+
+def whole(batch: int, length: int, batch_first: bool, device: torch.device) -> Packing:
+    """The packing of a batch that has no padding."""
+    offsets = torch.arange(batch + 1, dtype=torch.int32, device=device) * length
+    return Packing(None, (batch, length), batch_first, None, offsets, length)
+
+
+def is_padding(mask: Tensor) -> Tensor:
+    return mask if mask.dtype == torch.bool else mask == -torch.inf
+
+
+def pack(padded: Tensor, packing: Packing) -> Tensor:
+    """(batch, length, ...), or length first, as (tokens, ...)."""
+    if packing.rows is not None:
+        return padded.flatten(0, 1).index_select(0, packing.rows)
+    return (padded if packing.batch_first else padded.transpose(0, 1)).flatten(0, 1)
+
+
+def unpack(packed: Tensor, packing: Packing, fill: Tensor | None = None) -> Tensor:
+    """The way back, with `fill` or else zeros for each padded token.
+
+    The result is no view: FSDP hangs a hook on it, which a change in place would take off a view.
+    """
+    batch, length = packing.shape
+    if packing.rows is None:
+        padded = packed.unflatten(0, (batch, length))
+        padded = padded if packing.batch_first else padded.transpose(0, 1)
+        return padded.clone(memory_format=torch.contiguous_format)
+    shape = batch * length, *packed.shape[1:]
+    fill = packed.new_zeros(()) if fill is None else fill.to(packed.dtype)
+    padded = fill.expand(shape).index_copy(0, packing.rows, packed)
+    leading = (batch, length) if packing.batch_first else (length, batch)
+    return torch.ops.aten._unsafe_view(padded, leading + shape[1:])  # safe: nobody else holds it
+
+
+def _packing(
+    mask: Tensor, real: Tensor, sizes: Tensor, counts: list[int], batch_first: bool, *found: Any
+) -> Packing | Padded:
+    (batch, length), tokens = mask.shape, sum(counts)
+    if tokens == 0:
+        return Padded("every position is padding")
+    rows = None
+    if tokens < batch * length:
+        rows = torch.nonzero_static(real.flatten(), size=tokens)[:, 0]
+        rows = rows if batch_first else rows % length * batch + rows // length
+    offsets = F.pad(sizes.cumsum(0, dtype=torch.int32), (1, 0))
+    return Packing(mask, (batch, length), batch_first, rows, offsets, max(counts), *found)
+
+
+def _departs(mask: Tensor | None, real: Tensor) -> Tensor:
+    """(batch,): whether `mask` does anything but hide exactly what isn't `real`."""
+    if mask is None:
+        return real.new_zeros(len(real))
+    expected = ~real if mask.dtype == torch.bool else real.to(mask.dtype).log()  # 0 and -inf
+    return (mask != expected).any(1)
+
+
+def _why_unusable(mask: Tensor) -> str | None:
+    if reason := why_unreadable(mask):
+        return reason
+    return None if mask.dim() == 2 and mask.numel() > 0 else "there is no batch, or it is empty"
+
+
+def _as_list(lengths: HostLengths) -> list[int]:
+    return lengths.tolist() if isinstance(lengths, Tensor) else lengths  # type: ignore[return-value]

@@ -1,0 +1,186 @@
+"""A `TransformerDecoder` that takes a target a few tokens at a time, and repeats no work."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastattn.casting import cast_dtype
+from fastattn.checks.arguments import check_flag, check_is_tensor
+from fastattn.checks.layers import (
+    MEMORY,
+    Masks,
+    check_input,
+    check_loaded,
+    check_positive,
+    check_shapes,
+)
+from fastattn.functional.attention import stacked_attention
+from fastattn.fusion.guards import is_plain
+from fastattn.fusion.stream import Stream
+from fastattn.nn.decoding.cache import KeyValueCache, beams_as_queries, beams_as_rows
+from fastattn.nn.transformer.layers import DECODER_LAYERS
+from fastattn.nn.transformer.multihead import project_heads, split_heads
+from fastattn.nn.transformer.stacks import TransformerDecoder, finish
+from fastattn.nn.transformer.sublayers import Branch, feed_forward_block, fuses_attention, sublayer
+
+
+class CachedDecoder:
+    """Gives what `decoder(tgt, memory, tgt_is_causal=True)` would, one piece of `tgt` a call.
+
+    The memory is projected here, once, and a sentence's beams share it. There are no gradients.
+    A call that raises or is interrupted leaves the cache's tokens as they were.
+
+    Args:
+        decoder: Ours or the stock one, in eval mode. Its own weights are used.
+        memory: The encoder's output, batched, in the decoder's layout.
+        capacity: The most tokens that a target can reach.
+        memory_key_padding_mask: (batch, source), as in the decoder's `forward`.
+        beams: Hypotheses of each sentence. Hypothesis `j` of sentence `i` is row `i * beams + j`.
+
+    Attributes:
+        cache: The `KeyValueCache`. Its `length` is the next token's position, and beam search calls
+            its `reorder`.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        decoder: nn.TransformerDecoder,
+        memory: Tensor,
+        capacity: int,
+        *,
+        memory_key_padding_mask: Tensor | None = None,
+        beams: int = 1,
+    ) -> None:
+        if not isinstance(decoder, nn.TransformerDecoder):
+            raise TypeError(f"decoder must be a TransformerDecoder, got {type(decoder).__name__}")
+        check_is_tensor("memory", memory)
+        for module in decoder.modules():
+            if isinstance(module, nn.MultiheadAttention):  # never called, so no hook would load it
+                check_loaded(decoder, module, memory)
+        if reason := why_uncacheable(decoder):
+            raise ValueError(f"decoder can't be cached: {reason}")
+        check_positive(capacity=capacity, beams=beams)
+        self.decoder, self._layers = decoder, tuple[Any, ...](decoder.layers)
+        own, cross = self._layers[0].self_attn, self._layers[0].multihead_attn
+        check_input(cross, "memory", memory)
+        if memory.is_nested or memory.dim() != 3:
+            raise ValueError(f"memory must be dense, with a batch: 3 axes, got {memory.dim()}")
+        if memory.numel() == 0:
+            raise ValueError(f"memory must not be empty, got shape {tuple(memory.shape)}")
+        masks = Masks(None, memory_key_padding_mask, False)
+        check_shapes(cross, memory, memory, memory, masks, MEMORY._replace(query="memory"))
+
+        self._padding = memory_key_padding_mask
+        self._memories = [_keys_and_values(layer.multihead_attn, memory) for layer in self._layers]
+        projected = self._memories[0]
+        self.cache = KeyValueCache(
+            len(self._layers), projected.shape[1], own.num_heads, capacity, own.head_dim,
+            beams=beams, device=projected.device, dtype=projected.dtype,
+        )  # fmt: skip
+
+    def __call__(self, tgt: Tensor, *, need_weights: bool = False) -> tuple[Tensor, Tensor | None]:
+        """The output for the next tokens: (batch * beams, tokens, width), in the decoder's layout.
+
+        With `need_weights`, also the last layer's (batch * beams, tokens, source) weights over the
+        memory, averaged over its heads.
+        """
+        check_flag("need_weights", need_weights)
+        self.cache._begin(self._checked_length(tgt))
+        result = self._decode(tgt, need_weights)
+        self.cache._commit()  # last, so that a call that is interrupted can be made again
+        return result
+
+    @torch.no_grad()
+    def _decode(self, tgt: Tensor, need_weights: bool) -> tuple[Tensor, Tensor | None]:
+        stream = Stream(tgt)
+        weights: list[Tensor] = []
+        for index, layer in enumerate(self._layers):
+            kept = weights if need_weights and index == len(self._layers) - 1 else None
+            stream = sublayer(layer, stream, layer.norm1, self._self_attention, index)
+            stream = sublayer(layer, stream, layer.norm2, self._cross_attention, index, kept)
+            stream = sublayer(layer, stream, layer.norm3, feed_forward_block, "dropout3")
+        return finish(self.decoder, stream), weights[0] if need_weights else None
+
+    def _self_attention(self, layer: Any, x: Tensor, _seed: None, index: int) -> Branch:
+        module = layer.self_attn
+        query, key, value = split_heads(
+            module, F.linear(x, module.in_proj_weight, module.in_proj_bias), 3
+        )
+        behind, _ = getattr(module, "window", None) or (None, None)
+        heads = self.cache.attend(index, query, key, value, window=behind)
+        return project_heads(module, heads, x.shape), layer.dropout1
+
+    def _cross_attention(
+        self, layer: Any, x: Tensor, _seed: None, index: int, weights: list[Tensor] | None
+    ) -> Branch:
+        module, batch, beams = layer.multihead_attn, self.cache.batch, self.cache.beams
+        query = split_heads(module, _project(module, x, slice(module.embed_dim)))
+        heads = stacked_attention(
+            beams_as_queries(query, batch), self._memories[index], None,
+            key_padding_mask=self._padding, need_weights=weights is not None,
+            average_weights=weights is not None,
+        )  # fmt: skip
+        if weights is not None:
+            heads, averaged = heads
+            weights.append(averaged.reshape(batch * beams, query.shape[2], -1))
+        return project_heads(module, beams_as_rows(heads, beams), x.shape), layer.dropout2
+
+    def _checked_length(self, tgt: Tensor) -> int:
+        module, rows = self._layers[0].self_attn, self.cache.batch * self.cache.beams
+        check_input(module, "tgt", tgt)
+        axis = 0 if module.batch_first else 1
+        if tgt.is_nested:
+            raise ValueError("tgt must be a dense tensor, got a nested one: rows advance together")
+        if tgt.dim() != 3 or tgt.shape[axis] != rows or tgt.shape[2] != module.embed_dim:
+            raise ValueError(
+                f"tgt must have 3 axes, with batch * beams = {rows} on axis {axis} and the last "
+                f"{module.embed_dim} wide, got {tuple(tgt.shape)}"
+            )
+        if not 0 < (tokens := tgt.shape[1 - axis]) <= self.cache.capacity:
+            raise ValueError(
+                f"tgt must have from 1 to capacity = {self.cache.capacity} tokens, got {tokens}"
+            )
+        if module.training:
+            raise ValueError("the decoder is in training mode again: call eval() on it")
+        dtype = cast_dtype(tgt) or tgt.dtype
+        if dtype != self.cache.dtype:
+            raise TypeError(
+                f"tgt would be projected in {dtype} but the cache is {self.cache.dtype}: "
+                "make the CachedDecoder under the same autocast as its steps"
+            )
+        return tokens
+
+
+def why_uncacheable(decoder: Any) -> str | None:
+    """A cached step stands in for the calls of the stack, its layers and their attentions."""
+    if not is_plain(decoder, TransformerDecoder, nn.TransformerDecoder):
+        return "it is a subclass, or has hooks (global ones count)"
+    if not decoder.layers:
+        return "it has no layers"
+    for index, layer in enumerate(decoder.layers):
+        if not (
+            is_plain(layer, *DECODER_LAYERS)
+            and fuses_attention(layer, "_sa_block", "self_attn")
+            and fuses_attention(layer, "_mha_block", "multihead_attn")
+        ):
+            return f"layer {index} or one of its attentions is replaced, or has hooks"
+        if getattr(layer.multihead_attn, "window", None) is not None:
+            return f"layer {index} has a window over the memory"
+        for module in (layer.self_attn, layer.multihead_attn):
+            if module.training:
+                return "it is in training mode, so call eval() first"
+            if module.in_proj_weight is None or module.bias_k is not None or module.add_zero_attn:
+                return f"layer {index} has kdim, vdim, add_bias_kv or add_zero_attn"
+    return None
+
+
+def _project(module: Any, x: Tensor, rows: slice) -> Tensor:
+    bias = module.in_proj_bias
+    return F.linear(x, module.in_proj_weight[rows], None if bias is None else bias[rows])
+
+
+def _keys_and_values(module: Any, memory: Tensor) -> Tensor:
+    return split_heads(module, _project(module, memory, slice(module.embed_dim, None)), 2)

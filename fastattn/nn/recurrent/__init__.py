@@ -1,0 +1,1 @@
+"""Luong's and Bahdanau's attention, for recurrent decoders."""

@@ -1,0 +1,29 @@
+"""An encoder's output, made ready for a decoder to attend to at every step."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fastattn.checks.arguments import check_integers, check_tensors
+from fastattn.checks.values import check_range
+
+
+class AttentionMemory(NamedTuple):
+    """What `prepare` returns, for that layer alone. Padding holds finite numbers."""
+
+    keys: Tensor  # (batch, source, dim), projected
+    values: Tensor  # (batch, source, value dim)
+    key_padding_mask: Tensor | None  # (batch, source)
+    lengths: Tensor | None  # (batch,), for local alignment with padding
+
+    def reorder(self, indices: Tensor) -> "AttentionMemory":
+        """The memory of sentences `indices`, which may repeat some and drop others."""
+        check_tensors({"memory": self.keys, "indices": indices}, {})
+        check_integers("indices", indices)
+        if indices.dim() != 1:
+            raise ValueError(f"indices must have shape (new batch,), got {tuple(indices.shape)}")
+        check_range("indices", indices, self.keys.shape[0], "the memory's sentences")
+        keys = self.keys.index_select(0, indices)
+        values = keys if self.values is self.keys else self.values.index_select(0, indices)
+        mask, lengths = (None if t is None else t.index_select(0, indices) for t in self[2:])
+        return AttentionMemory(keys, values, mask, lengths)

@@ -1,0 +1,256 @@
+"""The encoder and the decoder.
+
+One residual stream runs through all the plain layers of a stack, so a pre-norm layer's last sum is
+fused with the next layer's first norm, or with the stack's own. A stack that unpads packs the
+real tokens into that stream at its entrance, and spreads them out again at its exit.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastattn.checks.arguments import check_is_tensor
+from fastattn.checks.layers import SOURCE_OF_STACK, Masks, as_bool
+from fastattn.fusion.guards import inherits, is_plain, is_plain_norm
+from fastattn.fusion.masks import as_floats, is_causal_mask, length, spelled_out
+from fastattn.fusion.packing import Lengths, Packing, Sequences, check_lengths, pack, unpack
+from fastattn.fusion.stream import Stream, normalize, total
+from fastattn.nn.tracing import traced_forward
+from fastattn.nn.transformer.layers import (
+    DECODER_LAYERS,
+    ENCODER_LAYERS,
+    TransformerDecoderLayer,
+    TransformerEncoderLayer,
+    check_decoding,
+    check_encoding,
+    decode,
+    encode,
+    encode_natively,
+)
+from fastattn.nn.transformer.multihead import MultiheadAttention
+from fastattn.nn.transformer.nested import nest_like, unnest_keys
+from fastattn.nn.transformer.unpad import (
+    blanked,
+    check_unpad,
+    plan_decoding,
+    plan_encoding,
+    torch_would_nest,
+)
+
+
+class TransformerEncoder(nn.TransformerEncoder):
+    """`torch.nn.TransformerEncoder` on the fused kernels. Its layer may be the stock one.
+
+    With `unpad=True` no work is spent on padding, whose outputs are zero before the final norm.
+    None does so where torch's encoder would, and False never does. It takes one host read, unless
+    `forward` is given `src_lengths` on the host, beside a mask that pads each sequence after them.
+    An attention mask has to be causal, or all False or zero.
+    """
+
+    unpad: bool | None = None  # also that of a stock module which has become one of ours
+    _slow_forward = traced_forward
+
+    def __init__(
+        self,
+        encoder_layer: nn.TransformerEncoderLayer,
+        num_layers: int,
+        norm: nn.Module | None = None,
+        enable_nested_tensor: bool = True,
+        mask_check: bool = True,
+        *,
+        unpad: bool | None = None,
+    ) -> None:
+        super().__init__(encoder_layer, num_layers, norm, enable_nested_tensor, mask_check)
+        adopt(self.layers)
+        set_unpad(self, unpad)
+
+    def forward(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+        *,
+        src_lengths: Lengths = None,
+    ) -> Tensor:
+        check_is_tensor("src", src)
+        check_lengths("src_lengths", src_lengths, "src_key_padding_mask", src_key_padding_mask)
+        layers = tuple(self.layers)
+        if not layers:
+            return finish(self, Stream(src))
+        first = layers[0]
+        causal = _is_causal("is_causal", is_causal, mask, src, first)
+        masks = Masks(mask, src_key_padding_mask, causal)
+        plain = [is_plain(layer, *ENCODER_LAYERS) for layer in layers]
+        native = all(plain) or all(map(_keeps_stock_forward, layers))
+        if native and not (self.unpad and masks.padding is not None):
+            may_nest = self.unpad is None and getattr(self, "use_nested_tensor", False)
+            output = encode_natively(layers, src, masks, SOURCE_OF_STACK, may_nest)
+            if output is not None:
+                return output if self.norm is None else self.norm(output)
+
+        x, masks = unnest_keys("src", src, masks, first)
+        blanks = None
+        if masks.padding is not None and (
+            torch_would_nest(self, x, masks) if self.unpad is None else self.unpad
+        ):
+            plan = plan_encoding(layers, x, masks, src_lengths, demanded=bool(self.unpad))
+            if isinstance(plan, Sequences):
+                stream = Stream(pack(x, plan.queries))
+                for layer in layers:
+                    stream = encode(layer, stream, plan)
+                return nest_like(_finish_packed(self, stream, plan.queries), src)
+            blanks = masks.padding if self.unpad and plan.blanks else None
+
+        stream, checked = Stream(x), False
+        for layer, fused in zip(layers, plain, strict=True):
+            if fused:
+                if not checked:
+                    check_encoding(layer, stream.residual, masks, SOURCE_OF_STACK)
+                stream, checked = encode(layer, stream, masks), True
+                continue
+            if not inherits(layer, "forward", TransformerEncoderLayer):
+                masks = as_floats(spelled_out(masks, x, x, first), x.dtype)
+            keywords = {"src_mask": masks.dense, "src_key_padding_mask": masks.padding}
+            output = layer(total(stream), **keywords, is_causal=masks.causal)
+            stream, checked = Stream(output), False
+        stream = stream if blanks is None else blanked(stream, blanks, first)
+        return nest_like(finish(self, stream), src)
+
+
+class TransformerDecoder(nn.TransformerDecoder):
+    """`torch.nn.TransformerDecoder` on the fused kernels. Its layer may be the stock one.
+
+    `unpad=True` skips the padding of the target and of the memory, as in `TransformerEncoder`.
+    """
+
+    unpad: bool | None = None
+    _slow_forward = traced_forward
+
+    def __init__(
+        self,
+        decoder_layer: nn.TransformerDecoderLayer,
+        num_layers: int,
+        norm: nn.Module | None = None,
+        *,
+        unpad: bool | None = None,
+    ) -> None:
+        super().__init__(decoder_layer, num_layers, norm)
+        adopt(self.layers)
+        set_unpad(self, unpad)
+
+    def forward(
+        self,
+        tgt: Tensor,
+        memory: Tensor,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        tgt_key_padding_mask: Tensor | None = None,
+        memory_key_padding_mask: Tensor | None = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+        *,
+        tgt_lengths: Lengths = None,
+        memory_lengths: Lengths = None,
+    ) -> Tensor:
+        check_is_tensor("tgt", tgt)
+        check_is_tensor("memory", memory)
+        check_lengths("tgt_lengths", tgt_lengths, "tgt_key_padding_mask", tgt_key_padding_mask)
+        check_lengths(
+            "memory_lengths", memory_lengths, "memory_key_padding_mask", memory_key_padding_mask
+        )
+        layers = tuple(self.layers)
+        if not layers:
+            return finish(self, Stream(tgt))
+        first = layers[0]
+        causal = _is_causal("tgt_is_causal", tgt_is_causal, tgt_mask, tgt, first)
+        own = Masks(tgt_mask, tgt_key_padding_mask, causal)
+        cross = Masks(
+            memory_mask, memory_key_padding_mask, as_bool("memory_is_causal", memory_is_causal)
+        )
+        x, own = unnest_keys("tgt", tgt, own, first)
+        memory, cross = unnest_keys("memory", memory, cross, first)
+        blanks = None
+        if self.unpad and (own.padding is not None or cross.padding is not None):
+            plan = plan_decoding(layers, x, memory, own, cross, (tgt_lengths, memory_lengths))
+            if isinstance(plan, Sequences):
+                stream, memory = Stream(pack(x, plan.queries)), pack(memory, plan.keys)
+                within = Sequences(plan.queries, plan.queries, own.causal)
+                for layer in layers:
+                    stream = decode(layer, stream, memory, within, plan)
+                return nest_like(_finish_packed(self, stream, plan.queries), tgt)
+            blanks = own.padding if plan.blanks else None
+
+        stream, checked = Stream(x), False
+        for layer in layers:
+            if is_plain(layer, *DECODER_LAYERS):
+                if not checked:
+                    check_decoding(layer, stream.residual, memory, own, cross)
+                stream, checked = decode(layer, stream, memory, own, cross), True
+                continue
+            if not inherits(layer, "forward", TransformerDecoderLayer):
+                own, cross = spelled_out(own, x, x, first), spelled_out(cross, x, memory, first)
+            output = layer(
+                total(stream),
+                memory,
+                tgt_mask=own.dense,
+                memory_mask=cross.dense,
+                tgt_key_padding_mask=own.padding,
+                memory_key_padding_mask=cross.padding,
+                tgt_is_causal=own.causal,
+                memory_is_causal=cross.causal,
+            )
+            stream, checked = Stream(output), False
+        stream = stream if blanks is None else blanked(stream, blanks, first)
+        return nest_like(finish(self, stream), tgt)
+
+
+# Ours keep no state beyond the stock classes', so changing `__class__` makes one of the other.
+PARTS: dict[type, type] = {
+    nn.MultiheadAttention: MultiheadAttention,
+    nn.TransformerEncoderLayer: TransformerEncoderLayer,
+    nn.TransformerDecoderLayer: TransformerDecoderLayer,
+    nn.TransformerEncoder: TransformerEncoder,
+    nn.TransformerDecoder: TransformerDecoder,
+}
+
+
+def adopt(built: nn.Module) -> None:
+    """Make ours of the stock modules that a stock constructor has just built or copied."""
+    for module in built.modules():
+        if type(module) in PARTS:
+            module.__class__ = PARTS[type(module)]
+
+
+def _keeps_stock_forward(layer: nn.Module) -> bool:
+    """Of a subclass. Torch's own CPU path serves it too, unless it overrides a block."""
+    return (
+        is_plain(layer, type(layer))
+        and inherits(layer, "__call__", nn.Module)
+        and inherits(layer, "forward", nn.TransformerEncoderLayer)
+    )
+
+
+def set_unpad(stack: Any, unpad: bool | None) -> None:
+    check_unpad(unpad)
+    if unpad is not None:
+        stack.unpad = unpad
+
+
+def _is_causal(
+    name: str, hint: bool | None, mask: Tensor | None, x: Tensor, layer: nn.Module
+) -> bool:
+    if hint is not None or not isinstance(mask, Tensor) or x.is_nested or x.dim() < 2:
+        return as_bool(name, hint)
+    return is_causal_mask(mask, length(x, layer))
+
+
+def finish(stack: Any, stream: Stream) -> Tensor:
+    return total(stream) if stack.norm is None else normalize(stack, stream, stack.norm)
+
+
+def _finish_packed(stack: Any, stream: Stream, packing: Packing) -> Tensor:
+    """`finish`, as if the stream had zeros for padding. LayerNorm makes those its bias."""
+    if is_plain_norm(stack.norm):
+        return unpack(normalize(stack, stream, stack.norm), packing, stack.norm.bias)
+    return finish(stack, Stream(unpack(total(stream), packing)))

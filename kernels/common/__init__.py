@@ -1,0 +1,1 @@
+"""What several kernels share: launching, strides, dropout, activations and matmul tiles."""

@@ -1,0 +1,82 @@
+"""Strided tensors and sizes as kernel arguments that don't recompile for each length.
+
+Triton compiles a kernel again whenever an integer becomes 1 or a multiple of 16, and
+`do_not_specialize` doesn't reach into tuples. Sizes and strides therefore travel as odd numbers
+above 1. What the compiler does need, whether rows are aligned for vector loads, is said once, as a
+constant, which also serves head dims such as 40 that Triton's own rule would load one by one.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# The same object each time: building and hashing a new constexpr adds up over a launch.
+constant = lru_cache(maxsize=None, typed=True)(tl.constexpr)
+
+
+def encode_size(size: int) -> int:
+    return 2 * size + 3
+
+
+@triton.jit
+def decode_size(hidden: tl.tensor) -> tl.tensor:
+    return (hidden >> 1) - 1
+
+
+class View(NamedTuple):
+    """A tensor of up to four axes: (batch, head, row, column). An axis of size 1 broadcasts."""
+
+    pointer: Any
+    batch: Any  # hidden strides, in units of ALIGN
+    head: Any
+    row: Any
+    column: Any  # a plain stride, so that the usual 1 is a constant
+    ALIGN: Any  # divides the width and the other strides
+
+
+def view(tensor: Tensor, vectors: bool = True) -> View:
+    """`vectors=False` gives up vector loads, for one compiled kernel whatever the width."""
+    return View(tensor, *_geometry(tensor.shape, tensor.stride(), tensor.itemsize, vectors))
+
+
+@lru_cache(maxsize=4096)
+def _geometry(
+    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, vectors: bool
+) -> tuple:
+    steps = [step * (size > 1) for size, step in zip(shape, strides, strict=True)]
+    batch, head, row, column = [0] * (4 - len(steps)) + steps
+    align = 16 // itemsize
+    if not vectors or column != 1 or (batch | head | row | shape[-1]) % align:
+        align = 1
+    return (
+        encode_size(batch // align),
+        encode_size(head // align),
+        encode_size(row // align),
+        column,
+        constant(align),
+    )
+
+
+@triton.jit
+def stride(view: View, hidden: tl.tensor) -> tl.tensor:
+    """One of the view's strides. It has 64 bits, and so has every offset made from it."""
+    return decode_size(hidden.to(tl.int64)) * view.ALIGN
+
+
+@triton.jit
+def locate(view: View, batch: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Pointers to the starts of rows."""
+    return view.pointer + (
+        batch * stride(view, view.batch)
+        + head * stride(view, view.head)
+        + row * stride(view, view.row)
+    )
+
+
+@triton.jit
+def across(view: View, columns: tl.tensor) -> tl.tensor:
+    """The offsets of columns from the start of their row."""
+    return columns.to(tl.int64) * view.column

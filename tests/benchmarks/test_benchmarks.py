@@ -1,0 +1,296 @@
+"""The benchmarks and the GPU script, rehearsed on the CPU."""
+
+import fcntl
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import gpu_lock, harness
+from benchmarks.harness import Problem, Workload, calling
+from benchmarks.summary import BEST, COPY, KERNELS, MEMORY, OURS, STOCK, ceiling_share, summarize
+from fastattn.testing import timing
+from fastattn.testing.machine import Machine
+from tests import fake_gpu
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "on_gpu.sh"
+
+
+def on_gpu(folder, *arguments, **variables):
+    return without_a_gpu([SCRIPT, *arguments], folder, **variables)
+
+
+def without_a_gpu(command, folder, **variables):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST", "TRITON_INT"))}
+    environment = inherited | {"CUDA_VISIBLE_DEVICES": "", "PYTHON": sys.executable} | variables
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_rehearsal(tmp_path):
+    # At a rehearsal's sizes these repeat another workload, or only trace PyTorch's code.
+    repeats = "_4k or _8k or _16k or encoding_bucketed or (causal_ and flex)"
+    repeats += " or step_25000 or step_bucketed or reduce-overhead"
+    repeats += " or (compiled and (test_attention or test_model or decoder or multihead or _long))"
+    done = on_gpu(tmp_path, "a run", BUDGET="5000", PYTEST_ADDOPTS=f"-k 'not ({repeats})'")
+    assert done.returncode == 0, done.stdout + done.stderr
+    stages = ("check", "tests", "compile", "compare", "benchmarks")
+    files = {
+        "benchmarks.json",
+        "progress.txt",
+        "summary.txt",
+        *(f"{stage}.log" for stage in stages),
+    }
+    assert {path.name for path in (tmp_path / "a run").iterdir()} == files
+    assert done.stdout.endswith((tmp_path / "a run/summary.txt").read_text())
+    assert "Nothing was timed" in done.stdout
+    assert re.search(r"step_4096 +pytorch +unmeasured +2.00", done.stdout)
+    assert re.search(r"tests: passed in \d+ s, 1 passed, 0 failed", done.stdout)
+
+    rows = json.loads((tmp_path / "a run/benchmarks.json").read_text())["rows"]
+    assert [(row["workload"], row["contender"]) for row in rows[:2]] == [
+        ("step_4096", OURS),
+        ("step_4096", STOCK),
+    ]
+    assert len({(row["workload"], row["contender"]) for row in rows}) == len(rows)
+    assert len({str(pair) for pair in rows[0]["shapes"]["batches"]}) > 1
+    assert not any("_ms" in field for row in rows for field in row)
+    assert all(row["backends"] == ["triton"] for row in rows if row["contender"] == OURS)
+    only_on_gpus = {"cudnn", "flash", "efficient", "varlen"}
+    only_on_gpus |= {"flash-attn", "flash-attn-3", "liger"}
+    if not hasattr(torch.nn.functional, "linear_cross_entropy"):
+        only_on_gpus.add(harness.CHUNKED_LOSS)
+    assert {row["contender"] for row in rows if row["outcome"] != "passed"} <= only_on_gpus
+
+
+def test_a_second_run_goes_on_where_the_first_stopped(tmp_path):
+    def run(gpu="H100", hangs="nothing", budget="100"):
+        (tmp_path / "python").write_text(
+            f'#!/bin/sh\ncase "$*" in\n-c*) echo 1 {gpu} ;;\n'
+            f'*"{hangs}"*) echo "[gw1] [ 50%] PASSED tests/test_a.py::test_b"; exec sleep 60 ;;\n'
+            '*"fastattn check") echo "FAIL  a case"; exit 1 ;;\n'
+            '*) echo "$*" ;;\nesac\n'
+        )
+        (tmp_path / "python").chmod(0o755)
+        done = on_gpu(tmp_path, "out", PYTHON="./python", BUDGET=budget, TMPDIR=str(tmp_path))
+        assert done.returncode == 1, done.stderr
+        return re.findall(r"(\S+): at most", done.stdout), done.stdout
+
+    started, output = run(hangs=" tests ", budget="5")
+    assert started == ["check", "compile-headline", "headline", "compare", "tests"]
+    assert re.search(r"check: FAILED .* 1 failed\n +FAIL  a case", output)
+    assert re.search(r"tests: CUT OFF in \d+ s, 1 passed, 0 failed", output)
+    assert "benchmarks: not started" in output and "Unfinished" in output
+
+    started, output = run()
+    assert started == ["tests", "compile", "benchmarks"]
+    assert "check: FAILED" in output and "benchmarks: passed" in output
+    assert "Unfinished" not in output and run()[0] == []
+
+    assert len(run(gpu="A100")[0]) == 7
+    assert "H100" in (tmp_path / "out/earlier/progress.txt").read_text()
+
+
+def test_resuming_keeps_whole_workloads_and_runs_the_others_again(tmp_path):
+    def row(workload, contender):
+        return {"workload": workload, "contender": contender, "outcome": "passed", "earlier": True}
+
+    rows = [row("linear_cross_entropy", name) for name in (OURS, STOCK)]
+    rows.append(row("feed_forward_relu", OURS))
+    results = tmp_path / "run.json"
+    results.write_text(json.dumps(played_run() | {"rows": rows}))
+    files = "benchmarks/test_cross_entropy.py", "benchmarks/test_feed_forward.py"
+    chosen = f"(entropy or relu) and (-{OURS}] or -{STOCK}])"
+    command = [sys.executable, "-m", "pytest", *files, "-k", chosen, f"--results={results}"]
+    done = without_a_gpu([*command, "--resume"], SCRIPT.parents[1])
+    assert done.returncode == 0, done.stdout + done.stderr
+    after = json.loads(results.read_text())["rows"]
+    assert after[:2] == rows[:2]
+    assert [(row["contender"], "earlier" in row) for row in after[2:]] == [
+        (OURS, False),
+        (STOCK, False),
+    ]
+
+
+def test_resuming_the_tests_repeats_only_those_that_did_not_pass(tmp_path):
+    (tmp_path / "test_it.py").write_text("def test_a(): pass\ndef test_ab(): 1 / 0\n")
+    command = [sys.executable, "-m", "pytest", "-p", "benchmarks.resume_tests", "--progress=done"]
+    variables = {"PYTHONPATH": str(SCRIPT.parents[1]), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    for options, counts in ((), "1 failed, 1 passed"), (("-p", "xdist", "-n1"), "= 1 failed in"):
+        assert counts in without_a_gpu([*command, *options], tmp_path, **variables).stdout
+    assert (tmp_path / "done").read_text() == "test test_it.py::test_a\n"
+
+
+def test_inductor_has_the_gpu_alone_except_while_it_compiles(tmp_path, monkeypatch):
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    def others_may():
+        with (tmp_path / "lock").open() as file:
+            for mode, what in ((fcntl.LOCK_EX, "autotune"), (fcntl.LOCK_SH, "run")):
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, mode | fcntl.LOCK_NB)
+                    return what
+        return "wait"
+
+    seen = {}
+
+    def compiler(graph, inputs):
+        seen["compiling"], seen["timing"] = others_may(), benchmarker.benchmark_gpu()
+        return lambda x: (seen.update(running=others_may()), x)[1:]
+
+    monkeypatch.setattr(benchmarker, "benchmark_gpu", others_may)
+    monkeypatch.setattr(harness, "size", lambda *_: {"backend": compiler})
+    with gpu_lock.sharing_the_gpu(tmp_path / "lock"):
+        seen["before"] = others_may()
+        harness.compiled(lambda x: x + 1)(torch.ones(1))
+    assert seen == {"before": "run", "compiling": "autotune", "timing": "wait", "running": "wait"}
+    assert others_may() == "autotune"
+
+
+@pytest.mark.parametrize("arguments", [(), ("--help",), ("out", "tuning")])
+def test_usage(tmp_path, arguments):
+    done = on_gpu(tmp_path, *arguments)
+    assert done.returncode == 2 and "usage:" in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_gpu_time_is_taken_behind_a_wait_and_a_flush(monkeypatch):
+    calls = fake_gpu.install(monkeypatch)
+    measured = timing.measure(lambda: calls.append("step"))
+    assert calls[-7:-1] == ["sleep", "flush", "record", "step", "record", "synchronize"]
+    assert (measured.gpu, measured.peak_bytes) == (fake_gpu.EVENT_MS / 1000, fake_gpu.PEAK_BYTES)
+
+
+def test_a_step_over_several_batches_is_timed_in_whole_rounds(monkeypatch):
+    calls = fake_gpu.install(monkeypatch)
+    measured = timing.measure(lambda: calls.append("step"), period=7)
+    assert calls.count("step") % 7 == 0
+    assert calls.count("flush") == 7 * len(measured.gpu_samples)
+    assert measured.gpu == pytest.approx(fake_gpu.EVENT_MS / 1000)
+
+
+def doubling(rival):
+    def build():
+        return Problem({"x": harness.random(64)}, flops=4 * 10**9, bytes=6 * 10**6)
+
+    return Workload("double", build, {OURS: calling(lambda x, dropout_p: 2 * x), "rival": rival})
+
+
+@pytest.mark.benchmark(timer=harness._replay)
+def test_a_timed_row_reaches_pytest_benchmark(monkeypatch, benchmark):
+    class PlayedGpu(Machine):
+        on_gpu = True
+
+    fake_gpu.install(monkeypatch)
+    monkeypatch.setattr(harness, "MACHINE", PlayedGpu("cpu"))
+    benchmark.disabled = False  # as it is under xdist
+    workload, row = doubling(calling(lambda x, dropout_p: x + x)), {"contender": "rival"}
+    harness._report(benchmark, workload, harness._run(workload, "rival", row), row)
+    assert benchmark.stats["median"] == pytest.approx(0.002)
+    expected = {"gpu_ms": 2.0, "gpu_ms_p90": 2.0, "tflop_s": 2.0, "gb_s": 3.0, "peak_mb": 3.0}
+    assert {name: benchmark.extra_info[name] for name in expected} == pytest.approx(expected)
+    benchmark.stats.stats.data.clear()  # or the test run would print this played time
+
+
+def test_a_rival_with_a_wrong_gradient_is_not_timed():
+    workload = doubling(calling(lambda x, dropout_p: x + x.detach()))
+    with pytest.raises(pytest.fail.Exception, match="disagrees with the reference: x gradient"):
+        harness._run(workload, "rival", {})
+
+
+def test_a_backward_workload_runs_forward_once():
+    forwards = []
+
+    def rival(x, dropout_p):
+        forwards.append(x)
+        return x * x
+
+    workload = replace(doubling(calling(rival)), backward_only=True)
+    step, first = harness._prepare(workload, "rival", workload.build().inputs, 0.0)
+    assert torch.equal(step()["x gradient"], first["x gradient"]) and len(forwards) == 1
+
+
+def test_a_step_with_an_optimizer_updates_and_keeps_no_gradient():
+    workload = doubling(None)
+    inputs = workload.build().inputs
+    step, first = harness._prepare(workload, OURS, inputs, 0.0)
+    expected = inputs["x"].detach() - first["x gradient"]
+    results = harness._updating(step, partial(torch.optim.SGD, lr=1.0), inputs)()
+    assert torch.equal(inputs["x"], expected)
+    assert inputs["x"].grad is None and list(results) == ["output 0"]
+
+
+def played_run():
+    machine = dict.fromkeys(("gpu", "torch", "triton", "commit"), "played")
+    machine |= {"copy_gb_s": 1000, "product_tflop_s": 100}
+
+    def row(workload, contender, gpu_ms, wall_ms):
+        figures = {"gpu_ms": gpu_ms, "wall_ms": wall_ms, "peak_mb": 10 * gpu_ms}
+        figures |= {"gb_s": 800 / gpu_ms, "tflop_s": 50 / gpu_ms}
+        figures["ceiling_share"] = ceiling_share(figures, machine)
+        return {"workload": workload, "contender": contender, "outcome": "passed", **figures}
+
+    workloads = {
+        "wins": {"subject": OURS, "targets": {STOCK: 1.5, COPY: 0.9, "flex": 1.1, MEMORY: 2}},
+        "waits": {"subject": OURS, "targets": {BEST: 1}},
+        "causal_forward_2k": {"subject": KERNELS, "targets": {"cudnn": 1}},
+        "breaks": {"subject": OURS, "targets": {}},
+        "cut_off": {"subject": OURS, "targets": {STOCK: 5}},
+    }
+    rows = [
+        row("wins", OURS, 1, 1),
+        row("wins", STOCK, 2, 3),
+        row("waits", OURS, 1, 4),
+        row("waits", STOCK, 5, 5),
+        row("waits", "cudnn", 2, 2),
+        row("causal_forward_2k", OURS, 1, 1),
+        row("causal_forward_2k", KERNELS, 2, 2),
+        row("causal_forward_2k", STOCK, 0.9, 0.9),
+        row("causal_forward_2k", "cudnn", 1, 1),
+        {"workload": "breaks", "contender": OURS, "outcome": "failed", "reason": "disagrees"},
+    ]
+    return {"machine": machine, "workloads": workloads, "rows": rows}
+
+
+def test_summary_shows_wins_losses_and_gaps():
+    lines = [" ".join(line.split()) for line in summarize(played_run(), every_row=True)]
+    assert lines[3:13] == [
+        "wins 1.000 80% pytorch 2.00 3.00 1.50 met",
+        "copy 0.80 0.90 MISSED",
+        "flex unmeasured 1.10",
+        "memory 2.00 2.00 met",
+        "waits 1.000 80% pytorch 5.00 1.25 0.95 met",
+        "cudnn 2.00 0.50 1.00 MISSED in wall time",
+        "causal_forward_2k 1.000 80% pytorch 0.90 0.90 0.95 MISSED",
+        "cudnn (by kernels) 0.50 0.50 1.00 MISSED",
+        "breaks pytorch unmeasured 0.95",
+        "cut_off pytorch unmeasured 5.00",
+    ]
+    assert "waits cudnn 2.000 2.000 25.0 400 20 40%" in lines
+    assert lines[-2:] == ["FAILED breaks, fastattn: disagrees", "9 passed, 1 failed"]
+
+
+def test_report_puts_losses_first_and_draws_them_as_long_as_wins(tmp_path):
+    pytest.importorskip("matplotlib")
+    from benchmarks import report
+
+    run = played_run()
+    bars = report.speed_ups(run).axes[0].patches
+    assert [bar.get_x() + bar.get_width() for bar in bars] == pytest.approx(
+        [2, 0.8, 2, 1.25, 0.5, 0.9, 0.5]
+    )
+    assert bars[0].get_facecolor() == bars[3].get_facecolor() != bars[4].get_facecolor()
+    page, *plots = report.write(run, tmp_path)
+    losses = page.read_text().partition("## Speed-ups")[0]
+    assert "| waits | cudnn | 2.00 | 0.50 | 1.00 | MISSED in wall time |" in losses
+    assert "| wins | pytorch" not in losses and len(plots) == 2
+
+    assert report.write(run | {"rows": []}, tmp_path) == [page] == list(tmp_path.iterdir())
+    assert "| wins | pytorch | unmeasured |" in page.read_text()

@@ -1,0 +1,117 @@
+"""varlen_attention"""
+
+import pytest
+import torch
+
+import fastattn
+from fastattn.functional.attention import packed_attention
+from fastattn.kernels.attention import grid
+from fastattn.kernels.common import device
+from tests.functional.attention.oracle import check_packed, packed, results, tensor
+from tests.helpers import DEVICE, randn
+
+
+@pytest.mark.portable
+def test_self_attention(backend, small_tiles):
+    lengths = [33, 0, 1, 20]
+    check_packed(packed(lengths, lengths, dtype=torch.float16), causal=True)
+
+
+def test_cross_attention_with_empty_sides(backend):
+    inputs = packed([5, 0, 20, 9], [0, 7, 40, 3], heads=4, key_heads=2)
+    check_packed(inputs, window=(9, 2), softcap=3.0, sinks=randn(4))
+
+
+def test_dropout(kernels):
+    check_packed(packed([20, 3], [35, 40], heads=2), dropout_p=0.3)
+
+
+def test_single_queries_with_grouped_heads(kernels):
+    check_packed(packed([1, 2], [70, 9], heads=2, key_heads=1, dtype=torch.bfloat16), causal=True)
+
+
+def test_rows_outside_every_sequence_get_zeros(backend):
+    inputs = packed([4, 6], [5, 3], margin=2)
+    for name in ("query", "key", "value"):
+        inputs[name].data[:2] = inputs[name].data[-2:] = torch.nan
+    for result in results(inputs, fastattn.varlen_attention):
+        assert not result[:2].any() and not result[-2:].any() and result[2:-2].isfinite().all()
+
+
+def test_no_sequences(backend):
+    inputs = packed([3], [3]) | {"cu_seqlens_q": tensor([0]), "cu_seqlens_k": tensor([0])}
+    assert not any(result.any() for result in results(inputs, fastattn.varlen_attention))
+
+
+@pytest.mark.parametrize(
+    ("offsets", "longest", "meaning"),
+    [
+        ([-5, 4, 99], 10, [0, 4, 10]),
+        ([0, 4, 2**40], 2**40, [0, 4, 10]),
+        ([2, 8, -(2**35)], 10, [2, 8, 8]),
+        ([99, 98, 97], 10, [0, 0, 0]),
+        ([0, 3, 10], 3, [0, 3, 6]),
+    ],
+)
+def test_wrong_offsets_are_clamped(backend, offsets, longest, meaning):
+    """As on a GPU, where nobody looks at them. The interpreter fails any access out of bounds."""
+    inputs = packed([4, 6], [4, 6])
+
+    def run(offsets, longest):
+        given = {"cu_seqlens_q": tensor(offsets), "cu_seqlens_k": tensor(offsets)}
+        given |= {"max_seqlen_q": longest, "max_seqlen_k": longest}
+        return results(inputs | given, packed_attention)
+
+    torch.testing.assert_close(run(offsets, longest), run(meaning, 10))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (
+            {"query": randn(1, 1, 4, 16)},
+            ValueError,
+            r"query must be a dense \(tokens, heads, dim\)",
+        ),
+        ({"cu_seqlens_q": [0, 4]}, TypeError, "cu_seqlens_q must be a tensor"),
+        ({"cu_seqlens_q": tensor([0.0, 4.0])}, TypeError, "cu_seqlens_q must be int32 or int64"),
+        ({"cu_seqlens_k": tensor([0, 2, 4])}, ValueError, "cu_seqlens_k must have shape"),
+        ({"max_seqlen_q": tensor(4)}, TypeError, "max_seqlen_q must be an int"),
+        ({"max_seqlen_k": -1}, ValueError, "max_seqlen_k must be 0 or more"),
+    ],
+)
+def test_bad_input(change, error, message):
+    with pytest.raises(error, match=message):
+        fastattn.varlen_attention(**(packed([4], [4]) | change))
+
+
+@pytest.fixture
+def grids(monkeypatch):
+    """The number of programs of each launch."""
+    sizes, run = [], device._run
+    monkeypatch.setattr(
+        device, "_run", lambda k, grid, *rest: (sizes.append(grid[0]), run(k, grid, *rest))
+    )
+    return sizes
+
+
+@pytest.mark.parametrize("margin", [0, 40])
+def test_programs_that_search_for_their_sequence(kernels, small_tiles, grids, monkeypatch, margin):
+    monkeypatch.setattr(grid, "SEARCH_GAIN", 0)
+    queries, keys = [0, 33, 16, 0, 1, 47, 0], [5, 64, 31, 0, 70, 1, 0]
+    inputs = packed(queries, keys, heads=2, key_heads=1, margin=margin)
+    check_packed(inputs, causal=True, dropout_p=0.2)
+    by_query, by_key = len(inputs["query"]) // 16 + 7, len(inputs["key"]) // 32 + 7
+    assert grids[-3:] == [2 * by_query, 2 * by_query, by_key]
+
+
+@pytest.mark.parametrize("sequences", [2_560, 40_000])
+def test_programs_follow_the_tokens_of_a_jagged_batch_with_no_known_longest(monkeypatch, sequences):
+    programs = []
+    monkeypatch.setattr(device, "_run", lambda kernel, grid, *rest: programs.append(grid[0]))
+    values = torch.zeros(32 * sequences, 2, 8, dtype=torch.float16, device=DEVICE).requires_grad_()
+    offsets = torch.arange(sequences + 1, device=DEVICE) * 32
+    x = torch.nested.nested_tensor_from_jagged(values, offsets).transpose(1, 2)
+    with fastattn.use_backend("triton"):
+        fastattn.scaled_dot_product_attention(x, x, x).values().sum().backward()
+    assert len(programs) == 3 and max(programs) <= 2 * 2 * sequences

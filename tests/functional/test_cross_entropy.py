@@ -1,0 +1,264 @@
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fastattn
+from fastattn.kernels import cross_entropy
+from fastattn.testing import count_work, dry_launch
+from fastattn.testing.accuracy import assert_accurate, measure
+from tests.helpers import ARCHITECTURES, DEVICE, DTYPES, LAYOUTS, far_apart, laid_out, randn
+
+fused = fastattn.linear_cross_entropy
+
+
+def formula(x, weight, target, bias=None, **options):
+    logits = F.linear(x, weight, bias)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    loss = F.cross_entropy(logits.flatten(0, -2), target.flatten().long(), **options)
+    return loss.view(target.shape) if loss.dim() else loss
+
+
+def problem(*tokens, vocabulary=37, width=16, **like):
+    target = torch.randint(vocabulary, tokens, device=DEVICE)
+    target.view(-1)[1::5] = -100
+    return {
+        "x": randn(*tokens, width, **like),
+        "weight": randn(vocabulary, width, scale=0.3, **like),
+        "bias": randn(vocabulary, **like),
+        "target": target,
+    }
+
+
+def results(inputs, function=fused, **options):
+    loss = function(**inputs, **options)
+    leaves = [t for t in inputs.values() if getattr(t, "requires_grad", False)]
+    return loss, *torch.autograd.grad(loss.sum(), leaves)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(cross_entropy, "chunk_rows", lambda *_: 8)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize(
+    "reduction", [pytest.param("mean", marks=pytest.mark.portable), "sum", "none"]
+)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_accuracy(kernels, small_chunks, dtype, reduction, smoothing):
+    options = {"reduction": reduction, "label_smoothing": smoothing}
+    assert_accurate(fused, formula, problem(3, 7, dtype=dtype) | options)
+
+
+@pytest.mark.parametrize(("tokens", "vocabulary"), [(1, 1), (3, 4096), (3, 4097), (130, 17)])
+def test_sizes(backend, tokens, vocabulary):
+    assert_accurate(fused, formula, problem(tokens, vocabulary=vocabulary) | {"bias": None})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_layouts(kernels, small_chunks, layout):
+    assert_accurate(fused, formula, {name: laid_out(t, layout) for name, t in problem(11).items()})
+
+
+def test_ignored_tokens_when_a_tile_holds_one_row(kernels):
+    assert_accurate(fused, formula, problem(3, vocabulary=4097) | {"reduction": "none"})
+
+
+def test_offsets_past_32_bits(kernels):
+    inputs = problem(3, dtype=torch.float16)
+    torch.testing.assert_close(results(inputs | {"x": far_apart(inputs["x"], 0)}), results(inputs))
+
+
+def test_ignoring_a_real_word_and_int32_targets(backend):
+    inputs = problem(20, vocabulary=4)
+    inputs["target"] = inputs["target"].clamp(min=0).int()
+    assert_accurate(fused, formula, inputs | {"ignore_index": 0, "label_smoothing": 1})
+
+
+def test_tied_weights(kernels):
+    inputs = problem(9)
+    words = inputs["target"].clamp(min=0).roll(1)
+
+    def tied(loss):
+        return lambda weight: loss(F.embedding(words, weight), weight, inputs["target"])
+
+    assert_accurate(tied(fused), tied(formula), {"weight": inputs["weight"]})
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("tokens", [0, 6])
+def test_every_target_ignored(backend, tokens, dtype):
+    inputs = problem(tokens, dtype=dtype)
+    inputs["target"].fill_(-100)
+    (mean, *of_mean), (total, *of_total) = (results(inputs, reduction=r) for r in ("mean", "sum"))
+    assert mean.isnan() and total == 0
+    assert not any(gradient.any() for gradient in of_mean + of_total)
+
+
+def test_logits_of_minus_infinity_through_the_first_tiles(backend):
+    inputs = problem(3, vocabulary=8200)
+    inputs["bias"].data[:8192] = -torch.inf
+    inputs["target"].fill_(8195)
+    assert all(result.isfinite().all() for result in results(inputs))
+    assert_accurate(fused, formula, inputs)
+
+
+def test_the_weight_gradients_error_does_not_grow_with_the_chunks(kernels, monkeypatch):
+    inputs, errors = problem(400, dtype=torch.bfloat16), []
+    for rows in (400, 2):
+        monkeypatch.setattr(cross_entropy, "chunk_rows", lambda *_, rows=rows: rows)
+        errors.append({v.name: v.error for v in measure(fused, formula, inputs)})
+    assert len(kernels) == 1 + 200
+    for name in ("weight gradient", "bias gradient"):
+        assert errors[1][name] <= 1.1 * errors[0][name]
+
+
+def test_float16_gradients_are_scaled_before_they_can_underflow(kernels):
+    inputs = problem(64, dtype=torch.float16)
+    inputs["bias"].data[0] = -18  # a probability near 1e-10, where float16 ends at 6e-8
+    inputs["target"].clamp_(min=1)
+    (gradient,) = torch.autograd.grad(fused(**inputs) * 65536, inputs["bias"])
+    wide = {name: t.double() if t.requires_grad else t for name, t in inputs.items()}
+    (exact,) = torch.autograd.grad(formula(**wide) * 65536, wide["bias"])
+    assert abs(gradient[0] / exact[0] - 1) < 0.1
+
+
+@pytest.mark.interpreter  # on a GPU the assertion would end the process
+@pytest.mark.parametrize("word", [37, -1, 2**32])
+def test_a_target_out_of_range_fails_loudly(backend, word, monkeypatch):
+    inputs = problem(4)
+    inputs["target"][2] = word
+    with pytest.raises(ValueError, match=f"target must be from 0 to 36, .* got {word}"):
+        fused(**inputs)
+    monkeypatch.setattr("fastattn.checks.values.host_values", lambda _: None)  # as on a GPU
+    with pytest.raises((RuntimeError, IndexError), match=r"from 0 to 36|out of bounds"):
+        fused(**inputs)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_autocast(backend, dtype):
+    with torch.autocast(DEVICE.type, dtype):
+        assert {result.dtype for result in results(problem(5))} == {torch.float32}
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_backward_twice_changes_nothing(kernels, reduction):
+    inputs = problem(9)
+    loss = fused(**inputs, reduction=reduction)
+    leaves, incoming = list(inputs.values())[:3], torch.full_like(loss, 3.0)
+    before = [t.detach().clone() for t in (*leaves, incoming)]
+    first = torch.autograd.grad(loss, leaves, incoming, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, leaves, incoming), first, rtol=0, atol=0)
+    torch.testing.assert_close([*leaves, incoming], before, rtol=0, atol=0)
+
+
+def test_double_backward_is_refused(kernels):
+    inputs = problem(3)
+    (gradient,) = torch.autograd.grad(fused(**inputs), inputs["x"], create_graph=True)
+    with pytest.raises(RuntimeError, match="no double backward"):
+        gradient.sum().backward()
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    ("wanted", "reduction", "products"),
+    [
+        (["x", "weight"], "mean", 3),
+        (["x", "weight"], "none", 4),
+        (["x"], "sum", 2),
+        (["bias"], "sum", 1),
+    ],
+)
+def test_products_are_spent_only_on_wanted_gradients(kernels, wanted, reduction, products):
+    inputs = problem(8, grad=False)
+    for name in wanted:
+        inputs[name].requires_grad_()
+    with count_work.count() as cost:
+        results(inputs, reduction=reduction)
+    assert (cost.matmul_flops, cost.host_reads) == (products * 2 * 8 * 37 * 16, 0)
+    assert_accurate(fused, formula, inputs | {"reduction": reduction})
+
+
+def peak_share(vocabulary, dtype):
+    """Peak bytes of a training pass on 25,000 tokens, over those of one tensor of its logits."""
+    x, weight = (
+        torch.empty(rows, 512, dtype=dtype, requires_grad=True) for rows in (25_000, vocabulary)
+    )
+    target = torch.zeros(25_000, dtype=torch.int64)
+
+    def skip(*_, **__):
+        """The products and the kernel write into buffers, so they allocate nothing anyway."""
+
+    with (
+        mock.patch.object(cross_entropy, "launch", skip),
+        mock.patch.multiple(torch, mm=skip, addmm=skip),
+        fastattn.use_backend("triton"),
+        count_work.count() as cost,
+    ):
+        fused(x, weight, target).backward()
+    return cost.peak_bytes / (25_000 * vocabulary * dtype.itemsize)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    ("vocabulary", "dtype"), [*((8000, dtype) for dtype in DTYPES), (37_000, torch.float32)]
+)
+def test_peak_memory(vocabulary, dtype):
+    assert peak_share(vocabulary, dtype) < 0.35
+
+
+@pytest.mark.parametrize(("reduction", "early"), [("mean", True), ("none", False)])
+def test_opcheck(kernels, reduction, early):
+    arguments = (*problem(5).values(), 0.1, -100, reduction, [early] * 3)
+    torch.library.opcheck(torch.ops.fastattn.linear_cross_entropy.default, arguments)
+
+
+def test_one_compiled_graph_serves_every_length(kernels):
+    torch.compiler.reset()
+    compiled = torch.compile(fused, backend="aot_eager", fullgraph=True, dynamic=True)
+    for length, stance in ((5, "default"), (9, "fail_on_recompile")):
+        inputs = problem(2, length)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(results(inputs, compiled), results(inputs), rtol=0, atol=0)
+
+
+def dry_steps(lengths, vocabulary):
+    weight = torch.empty(vocabulary, 1, dtype=torch.bfloat16, requires_grad=True)
+    for tokens in lengths:
+        x, target = weight.new_empty(tokens, 1), torch.zeros(tokens, dtype=torch.int64)
+        fused(x, weight, target, label_smoothing=0.1)
+
+
+@pytest.mark.dry
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_the_kernel_fits_and_loads_vectors_at_an_odd_vocabulary(arch):
+    (kernel,) = dry_launch.compiled(arch, dry_steps, [3], 50_257)
+    assert kernel.stack == 0 and kernel.count("LDG.E.128") and not kernel.count("LDG.E.U16")
+
+
+@pytest.mark.dry
+def test_lengths_share_one_kernel():
+    assert len(dry_launch.compiled(90, dry_steps, [*range(1, 201), 70_000], 16)) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"target": [0] * 4}, TypeError, "target must be a tensor"),
+        ({"target": randn(4)}, TypeError, "target must be int32 or int64"),
+        ({"x": randn(5, 16)}, ValueError, r"target must have shape x.shape\[:-1\] = \(5,\)"),
+        ({"weight": randn(16, 37)}, ValueError, r"weight must have shape \(vocabulary, width\)"),
+        ({"weight": randn(0, 16)}, ValueError, "and a row"),
+        ({"bias": randn(16)}, ValueError, r"bias must have shape \(vocabulary,\)"),
+        ({"bias": randn(37).half()}, TypeError, "bias is torch.float16 but x is"),
+        ({"bias": torch.empty(37, device="meta")}, ValueError, "bias is on meta"),
+        ({"label_smoothing": 2}, ValueError, "label_smoothing must be between 0 and 1"),
+        ({"ignore_index": None}, TypeError, "ignore_index must be an int"),
+        ({"reduction": "max"}, ValueError, "reduction must be 'mean', 'sum' or 'none'"),
+    ],
+)
+def test_bad_input(change, error, message):
+    with pytest.raises(error, match=message):
+        fused(**(problem(4) | change))

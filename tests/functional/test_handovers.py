@@ -1,0 +1,152 @@
+"""What `auto` hands to PyTorch on a GPU."""
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fastattn
+from fastattn import backend
+from fastattn.functional import handovers
+from fastattn.testing.accuracy import tf32
+from tests.functional.attention.oracle import qkv, right_padding
+from tests.functional.test_feed_forward import check, operands
+from tests.helpers import laid_out, randn
+
+HALF = {"dtype": torch.float16, "grad": False}
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(backend, "_why_not_on", lambda device: None)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+
+
+def reasons(function, *args, **options):
+    with fastattn.explain() as choices:
+        function(*args, **options)
+    return [choice.reason for choice in choices if choice.backend == "reference"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "handed_over"),
+    [
+        ((9, 9), {}, True),
+        ((9, 9), {"causal": True}, True),
+        ((5, 9), {"causal": True}, False),
+        ((9, 9, 12), {}, False),
+        ((9, 9), {"dropout_p": 0.1}, False),
+        ((9, 9), {"key_padding_mask": right_padding([4], 9)}, False),
+        ((9, 9), {"window": (2, 2)}, False),
+        ((9, 9), {"need_weights": True}, False),
+    ],
+)
+def test_dense_attention(sizes, options, handed_over):
+    expected = [handovers.DENSE_ATTENTION] * handed_over
+    assert reasons(fastattn.attention, **qkv(*sizes, **HALF), **options) == expected
+
+
+@pytest.mark.parametrize(("length", "handed_over"), [(20, False), (512, True)])
+def test_a_layer_keeps_short_sequences(length, handed_over):
+    x = randn(length, 1, 8, **HALF)
+    layer = fastattn.nn.MultiheadAttention(8, 1).to(x)
+    assert bool(reasons(layer, x, x, x, need_weights=False)) == handed_over
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("sizes", [(1, 1), (1, 40), (5, 40)])
+def test_decoding_is_never_handed_over(sizes, dtype):
+    assert not reasons(fastattn.attention, **qkv(*sizes, dtype=dtype, grad=False))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_call_is_kept_when_pytorchs_fused_backends_are_off(dtype):
+    inputs = qkv(dtype=dtype, grad=False)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert not reasons(fastattn.attention, **inputs)
+        assert "fastattn.attention" in compiled_code(inputs)
+
+
+def compiled_code(inputs, dynamic=False, **options):
+    graphs = []
+    torch.compiler.reset()
+    torch.compile(
+        fastattn.scaled_dot_product_attention,
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+        dynamic=dynamic,
+    )(**inputs, **options)
+    return graphs[0].code
+
+
+def pytorchs_operators(inputs, **options):
+    """Those of its attention backends that a call runs."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        fastattn.scaled_dot_product_attention(**inputs, **options)
+    names = {event.name for event in profile.events()}
+    return " ".join(name for name in names if name.startswith("aten::_scaled_dot_product"))
+
+
+@pytest.mark.gpu
+def test_cudnn_gets_only_shapes_that_repeat(monkeypatch):
+    inputs = qkv(128, 128, 64, heads=2, **HALF)
+    is_cudnn = torch._fused_sdp_choice(*inputs.values()) == SDPBackend.CUDNN_ATTENTION.value
+    assert ("cudnn" if is_cudnn else "flash") in pytorchs_operators(inputs)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    assert "cudnn" not in pytorchs_operators(inputs)
+    assert "fastattn.attention" not in compiled_code(inputs)
+    assert not is_cudnn or "fastattn.attention" in compiled_code(inputs, dynamic=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("sizes", "is_causal"), [((32, 64, 64), True), ((32, 32, 224), False)])
+def test_grouped_heads_never_reach_the_unfused_backend(sizes, is_causal):
+    inputs = qkv(*sizes, heads=4, key_heads=2, dtype=torch.float16)
+    options = {"is_causal": is_causal, "enable_gqa": True}
+    assert "math" not in pytorchs_operators(inputs, **options)
+    assert "fastattn.attention" in compiled_code(inputs, **options)
+
+
+def test_strict_float32():
+    call = qkv(grad=False) | {"key_padding_mask": right_padding([4], 40)}
+    assert reasons(fastattn.attention, **call) == [handovers.STRICT_FLOAT32]
+    assert reasons(check, operands()) == [handovers.STRICT_FLOAT32]
+    with tf32():
+        assert not reasons(fastattn.attention, **call)
+        assert not reasons(fastattn.feed_forward, **operands())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"key_padding_mask": randn(1, 40, grad=False)},
+        {"bias": randn(20, 40)},
+        {"attend_mask": randn(20, 1) > 0},
+        {"dropout_p": 1.0},
+        {"query": laid_out(randn(1, 1, 20, 16), "misaligned")},
+        {"key": randn(1, 1, 40, 17)[..., :16]},
+    ],
+)
+def test_what_pytorch_mishandles_stays_on_the_kernels(change):
+    assert not reasons(fastattn.attention, **(qkv(grad=False) | change))
+
+
+def test_a_batch_past_pytorchs_grid_is_kept():
+    x = randn(1, 1, 1, 8, **HALF).expand(65_536, 1, 1, 8)
+    assert handovers.attention(x, x, x, None, False, 0, None, 0.0, stacked=False, extras=()) is None
+
+
+def test_a_wide_feed_forward_keeps_its_epilogue_kernel(kernels):
+    inputs = operands(width=2048, dtype=torch.float16)
+    assert not reasons(fastattn.feed_forward, **inputs)  # "triton" hands nothing over
+    with fastattn.use_backend("auto"):
+        assert reasons(check, inputs, activation="silu") == [handovers.WIDE_FEED_FORWARD]
+    assert kernels.count("feed_forward_forward") == 2
+
+
+def test_the_choice_compiles():
+    torch.compiler.reset()
+    inputs = qkv(grad=False)
+    compiled = torch.compile(fastattn.attention, backend="eager", fullgraph=True, dynamic=True)
+    assert torch.equal(compiled(**inputs), fastattn.attention(**inputs))
+    with tf32():
+        assert torch.equal(compiled(**inputs), fastattn.attention(**inputs))
