@@ -1,0 +1,16 @@
+"""Decide once: a function's launches, traced on its first call and replayed on the later ones.
+
+A `Plan` runs a function of tensors once on stand-ins that have a layout but no values. All of its
+Python runs then: checks, dispatch, views and the choice of tiles. What it allocates and launches is
+written out as a flat Python function, and each decision that it took becomes a guard. Lengths stay
+symbolic, so one trace serves every shape that takes the same decisions.
+
+    sizes     symbolic integers, whose comparisons leave guards
+    tensors   the stand-ins, with the part of torch's API that launchers use
+    trace     the steps of one trace, and the writer of their source
+    inputs    stand-ins for a call's arguments, and the function that recognises the next such call
+    tape      the backward pass of a trace, and the one autograd node that runs both
+    plan      finds or makes the program for a call
+
+Whatever a trace can't follow, an error included, makes the function run as ordinary Python.
+"""

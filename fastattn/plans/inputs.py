@@ -1,0 +1,131 @@
+"""Stand-ins for a call's arguments, and the function that recognises the next such call."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from fastattn.plans import layouts
+from fastattn.plans.tensors import Storage, TracedTensor
+from fastattn.plans.trace import Trace, Writer
+
+_CONSTANTS = (type(None), bool, int, float, str)
+
+
+def device_of(arguments: Any) -> torch.device | None:
+    """The one device of all the tensors, or None if the arguments hold what can't be traced."""
+    devices = set()
+    for leaf in _leaves(arguments):
+        if type(leaf) in (Tensor, Parameter) and _has_memory(leaf):
+            devices.add(leaf.device)
+        elif type(leaf) not in _CONSTANTS or leaf != leaf:  # no guard could match a NaN
+            return None
+    return devices.pop() if len(devices) == 1 else None
+
+
+def _leaves(tree: Any) -> Iterator[Any]:
+    if type(tree) in (tuple, list, dict) or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
+        for item in tree.values() if type(tree) is dict else tree:
+            yield from _leaves(item)
+    else:
+        yield tree
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_meta)
+        and torch._C._has_storage(tensor)
+        and tensor.data_ptr() != 0
+        and tensor.numel() > 0
+    )
+
+
+class Inputs:
+    """Every integer and every size of a tensor becomes a symbol, apart from a parameter's."""
+
+    def __init__(self, trace: Trace, arguments: tuple, differentiable: bool) -> None:
+        self.tensors: list[TracedTensor] = []
+        self._trace, self._differentiable = trace, differentiable
+        self._writer = Writer()
+        self._names = 0
+        self._last_guards: list[str] = []  # a call seldom fails these, and they take the longest
+        self.arguments = self._stand_in("arguments", arguments)
+
+    def parameters(self) -> str:
+        """What the matcher returns, which is what the steps take."""
+        names = *self._trace.facts.symbols, *(tensor.storage.name for tensor in self.tensors)
+        return ", ".join(names)
+
+    def matcher(self, settings: tuple) -> Callable[[tuple, tuple], tuple | None]:
+        """A function that gives `parameters` if every decision of the trace holds, else None."""
+        writer = self._writer
+        writer.lines.insert(0, f"if settings != {writer.constant(settings)}: return None")
+        for guard in self._trace.facts.guards() + self._last_guards:
+            self._require(guard)
+        for (function, *arguments), value in self._trace.assumptions.items():
+            call = f"{writer.constant(function)}{writer.value(tuple(arguments))}"
+            self._require(f"{call} == {writer.constant(value)}")
+        writer.line(f"return {self.parameters()},")
+        return writer.function("match(settings, arguments)")
+
+    def _require(self, condition: str) -> None:
+        self._writer.line(f"if not ({condition}): return None")
+
+    def _stand_in(self, name: str, value: Any) -> Any:
+        writer, kind = self._writer, type(value)
+        if value is None or kind is bool:
+            self._require(f"{name} is {value}")
+            return value
+        self._require(f"type({name}) is {writer.constant(kind)}")
+        if kind in (Tensor, Parameter):
+            return self._tensor(name, value)
+        if kind is int:
+            symbol, size = self._trace.facts.symbol(value)
+            writer.line(f"{symbol} = {name}")
+            return size
+        if kind in _CONSTANTS:
+            self._require(f"{name} == {writer.value(value)}")
+            return value
+
+        names = [f"a{self._names + index}" for index in range(len(value))]
+        self._names += len(value)
+        if kind is dict:
+            self._require(f"list({name}) == {list(value)!r}")
+            writer.line(f"[{', '.join(names)}] = {name}.values()")
+            return dict(zip(value, map(self._stand_in, names, value.values()), strict=True))
+        self._require(f"len({name}) == {len(value)}")
+        writer.line(f"[{', '.join(names)}] = {name}")
+        items = list(map(self._stand_in, names, value))
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+    def _tensor(self, argument: str, tensor: Tensor) -> TracedTensor:
+        writer, name, guards = self._writer, self._trace.new_name(), self._last_guards
+        writer.line(f"{name} = {argument}")
+        if type(tensor) is Parameter:
+            shape = tuple(tensor.shape)
+            guards.append(f"{name}.shape == {shape}")
+        else:
+            shape = self._symbols(f"{name}.shape", tensor.shape)
+        if tensor.is_contiguous():
+            strides = layouts.dense_strides(shape)
+            guards.append(f"{name}.is_contiguous()")
+        else:
+            strides = self._symbols(f"{name}.stride()", tensor.stride())
+        misalignment = tensor.data_ptr() % 16
+        guards.append(f"{name}.dtype is {writer.constant(tensor.dtype)}")
+        guards.append(f"{name}.device == {writer.constant(self._trace.device)}")
+        guards.append(f"{name}.data_ptr() % 16 == {misalignment}")
+        storage = Storage(name, shape, strides, tensor, misalignment)
+        self.tensors.append(traced := TracedTensor(self._trace, storage, tensor.dtype))
+        if self._differentiable:
+            traced.requires_grad = tensor.requires_grad
+            guards.append(f"{name}.requires_grad is {tensor.requires_grad}")
+        return traced
+
+    def _symbols(self, source: str, values: tuple[int, ...]) -> tuple:
+        pairs = [self._trace.facts.symbol(value) for value in values]
+        self._writer.line(f"[{', '.join(name for name, _ in pairs)}] = {source}")
+        return tuple(size for _, size in pairs)

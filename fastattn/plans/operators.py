@@ -1,0 +1,110 @@
+"""The few torch functions that a plan can call: the matmuls, and the glue around them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fastattn.casting import autocast
+from fastattn.plans import layouts
+from fastattn.plans.tensors import TracedTensor
+from fastattn.plans.trace import Untraceable, wants_gradient
+
+
+def _traces(function: Any) -> Callable[[Any], Any]:
+    return lambda rule: TracedTensor.functions.setdefault(function, rule)
+
+
+def _new(function: Any, shape: tuple, dtype: torch.dtype, *args: Any, **options: Any) -> Any:
+    """A result that is contiguous. Torch's own would follow the strides of its inputs."""
+    tensors = [each for each in args if isinstance(each, TracedTensor)]
+    if all(tensor.is_contiguous() for tensor in tensors):
+        return tensors[0].result_of(shape, dtype, function, *args, **options)
+    out = tensors[0].new_empty(shape, dtype=dtype)
+    return out.written_by(function, *args, **options, out=out)
+
+
+def _check_constant(*tensors: TracedTensor) -> None:
+    if wants_gradient(*tensors):
+        raise Untraceable("a plan has no gradient for this function")
+
+
+@_traces(F.linear)
+def _linear(x: Any, weight: Any, bias: Any = None) -> TracedTensor:
+    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    outputs, inputs = weight.shape
+    if x.shape[-1] != inputs or (bias is not None and bias.shape != (outputs,)):
+        raise Untraceable("the shapes of a linear layer don't fit")
+    if any(tensor is not None and tensor.dtype != x.dtype for tensor in (weight, bias)):
+        raise Untraceable("the dtypes of a linear layer differ")
+    x = x if x.dim() == 2 else x.contiguous()
+    result = x.result_of((*x.shape[:-1], outputs), x.dtype, F.linear, x, weight, bias)
+    result.storage.may_be_view = True
+    needs_x, needs_weight, needs_bias = map(wants_gradient, (x, weight, bias))
+    saved = x if needs_weight else None, weight if needs_x else None, needs_bias
+    x.trace.differentiate(_linear_backward, (x, weight, bias), (result,), *saved)
+    return result
+
+
+def _linear_backward(gradients: list, x: Any, weight: Any, needs_bias: bool) -> tuple:
+    *leading, width = gradients[0].shape
+    rows = gradients[0].reshape(-1, width)
+    return (
+        None if weight is None else torch.mm(rows, weight).view(*leading, weight.shape[1]),
+        None if x is None else torch.mm(rows.t(), x.reshape(-1, x.shape[-1])),
+        rows.sum(0, dtype=rows.dtype) if needs_bias else None,
+    )
+
+
+def _matmul(function: Any) -> None:
+    @_traces(function)
+    def traced(*operands: TracedTensor, out: TracedTensor | None = None) -> TracedTensor:
+        _check_constant(*operands)
+        if out is not None:
+            return out.written_by(function, *operands, out=out)
+        left, right = operands[-2:]
+        return left.result_of((*left.shape[:-1], right.shape[-1]), left.dtype, function, *operands)
+
+
+for _function in (torch.mm, torch.addmm, torch.bmm):
+    _matmul(_function)
+
+
+@_traces(torch.add)
+def _add(left: TracedTensor, right: TracedTensor) -> TracedTensor:
+    if left.shape != right.shape:
+        raise Untraceable("a plan adds only tensors of one shape")
+    with torch.no_grad():
+        total = _new(torch.add, left.shape, torch.promote_types(left.dtype, right.dtype), left, right)
+    left.trace.differentiate(lambda gradients: 2 * gradients, (left, right), (total,))
+    return total
+
+
+@_traces(torch.bitwise_not)
+def _bitwise_not(mask: TracedTensor) -> TracedTensor:
+    return _new(torch.bitwise_not, mask.shape, mask.dtype, mask)
+
+
+@_traces(torch.sum)
+def _sum(x: TracedTensor, axes: Any, keepdim: bool = False, *, dtype: Any = None) -> TracedTensor:
+    _check_constant(x)
+    axes, dtype = [axes] if isinstance(axes, int) else list(axes), dtype or x.dtype
+    shape = [1 if a in axes else size for a, size in enumerate(x.shape) if keepdim or a not in axes]
+    return _new(torch.sum, tuple(shape), dtype, x, axes, keepdim, dtype=dtype)
+
+
+@_traces(torch.cat)
+def _cat(tensors: Sequence[TracedTensor], axis: int = 0) -> TracedTensor:
+    _check_constant(*tensors)
+    shape = list(tensors[0].shape)
+    shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
+    out = tensors[0].new_empty(shape)
+    return out.written_by(torch.cat, list(tensors), axis, out=out)
+
+
+@_traces(torch.empty_like)
+def _empty_like(x: TracedTensor) -> TracedTensor:
+    if x.is_contiguous():
+        return x.new_empty(x.shape)
+    return x.new_permuted(x.shape, layouts.axis_order(x.shape, x.strides))

@@ -1,0 +1,282 @@
+"""Finds or makes the program for a call, and runs it as one autograd node."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, _C
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+from fastattn import backend
+from fastattn.plans import operators  # noqa: F401  (it teaches the traced tensors)
+from fastattn.plans.inputs import Inputs, device_of
+from fastattn.plans.tape import Tape
+from fastattn.plans.tensors import TracedTensor
+from fastattn.plans.trace import Trace, Untraceable, Writer, mapped, this_thread, tracing
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# Past so many programs, as when a float changes on every call, only one new call in so many is
+# traced. It takes the place of the program that has gone unused for the longest.
+MOST_PROGRAMS = 64
+MISSES_FOR_A_TRACE = 100
+
+
+class Program(NamedTuple):
+    """What one trace left. `match.source` and `run.source` are its code."""
+
+    match: Callable[..., tuple | None]
+    run: Callable[..., Any] | None = None
+    choices: list[backend.Choice] = []  # noqa: RUF012  (what it tells `explain()`)
+    obstacle: str | None = None  # why there is no `run`
+
+
+class Plan(Generic[Arguments, Result]):
+    """Calls `function` by replaying a trace of it. See the package's docstring.
+
+    The function may read no global state but what `_settings` holds or it tells `Trace.assume`.
+    With `differentiable=False` it runs below autograd, as an operator's launcher does.
+    """
+
+    def __init__(
+        self, function: Callable[Arguments, Result], name: str = "", differentiable: bool = True
+    ) -> None:
+        self.function, self.name, self.differentiable = function, name, differentiable
+        self.programs: tuple[Program, ...] = ()  # the latest to run comes first
+        self._misses = 0
+        _plans.add(self)
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if torch.compiler.is_compiling() or not _may_replay(self.differentiable):
+            return self.function(*args, **kwargs)
+        settings, arguments = _settings(), (args, kwargs)
+        program, parameters = self._find(settings, arguments)
+        if program is None or program.run is None:
+            return self.function(*args, **kwargs)
+        if backend.listeners:
+            for choice in program.choices:
+                backend.note(*choice)
+        return program.run(*parameters)
+
+    def _find(self, settings: tuple, arguments: tuple) -> tuple[Program | None, Any]:
+        programs = self.programs
+        for program in programs:
+            try:
+                parameters = program.match(settings, arguments)
+            except (RuntimeError, ValueError, ZeroDivisionError):  # another rank, or no memory
+                continue
+            if parameters is not None:
+                if program is not programs[0]:
+                    self.programs = program, *(other for other in programs if other is not program)
+                return program, parameters
+        self._misses += 1
+        if len(programs) >= MOST_PROGRAMS and self._misses % MISSES_FOR_A_TRACE:
+            return None, None
+        if (device := device_of(arguments)) is None:
+            return None, None
+        program = self._trace(device, settings, arguments)
+        self.programs = program, *self.programs[: MOST_PROGRAMS - 1]
+        return program, program.match(settings, arguments)
+
+    def _trace(self, device: torch.device, settings: tuple, arguments: tuple) -> Program:
+        trace, records = Trace(device), self.differentiable and torch.is_grad_enabled()
+        inputs = Inputs(trace, arguments, records)
+        if _C._is_any_autocast_enabled():
+            trace.contexts[_C._DisableAutocast,] = None  # the trace has made the casts
+        try:
+            with tracing(trace), backend.in_private() as choices, torch.set_grad_enabled(records):
+                result = self.function(*inputs.arguments[0], **inputs.arguments[1])
+            run = self._write(trace, inputs, result)
+        except Exception as error:  # a real one comes again, from the function's own call
+            return Program(inputs.matcher(settings), obstacle=f"{type(error).__name__}: {error}")
+        else:
+            return Program(inputs.matcher(settings), run, choices)
+        finally:
+            for tensor in inputs.tensors:
+                tensor.storage.argument = None  # a tape outlives the call
+
+    def _write(self, trace: Trace, inputs: Inputs, result: Any) -> Callable[..., Any]:
+        made: dict[TracedTensor, None] = {}
+
+        def note(leaf: Any) -> None:
+            if isinstance(leaf, TracedTensor) and not any(leaf is each for each in inputs.tensors):
+                made[leaf] = None
+
+        mapped(note, result)
+        outputs, header = list(made), f"run({inputs.parameters()})"
+        arguments = [tensor.storage.name for tensor in inputs.tensors]
+        if not any(tensor.requires_grad for tensor in outputs):
+            return _steps(trace, header, arguments, mapped(_Returned.of, result))
+        if any(tensor.storage.argument is not None for tensor in outputs):
+            raise Untraceable("autograd would not know that a result is a view of an argument")
+
+        tape = Tape(trace, inputs.tensors, outputs)
+        forward = _steps(trace, header, arguments, (mapped(_Returned.of, outputs), tape.kept))
+        saved = {tensor.storage for tensor in tape.kept}
+        passes = _Passes(
+            self.name,
+            forward,
+            Plan(tape.backward, differentiable=False),
+            [index for index, tensor in enumerate(outputs) if not tensor.requires_grad],
+            any(t.requires_grad and t.storage not in saved for t in inputs.tensors),
+            len(trace.facts.symbols),
+        )
+        writer, names = Writer(), {tensor: _Name(f"o{index}") for index, tensor in enumerate(outputs)}
+        sizes, needed = ("".join(f"{n}, " for n in s) for s in (trace.facts.symbols, tape.symbols))
+        call = f"({writer.constant(passes)}, ({sizes}), ({needed}), {', '.join(arguments)})"
+        targets = ", ".join(name.name for name in names.values())
+        writer.line(f"{targets}, *_ = {writer.constant(_Node.apply)}{call}")
+        renamed = mapped(lambda x: names.get(x, x) if isinstance(x, TracedTensor) else x, result)
+        writer.line(f"return {writer.value(renamed)}")
+        run = writer.function(header, kept=arguments)
+        run.passes = passes  # type: ignore[attr-defined]
+        return run
+
+
+def planned(name: str) -> Callable[[Callable[Arguments, Result]], Plan[Arguments, Result]]:
+    """A decorator. `name` is the operation's, for error messages."""
+    return partial(Plan, name=name)
+
+
+def _steps(trace: Trace, header: str, arguments: list[str], result: Any) -> Callable[..., Any]:
+    writer = Writer()
+    for step in trace.steps:
+        step(writer)
+    writer.line(f"return {writer.value(result)}")
+    return writer.function(header, trace.contexts, kept=arguments)
+
+
+class _Name:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def source(self, writer: Writer) -> str:
+        return self.name
+
+
+class _Returned:
+    """A result is no view: autograd forbids changing one in place, and copies it into `.grad`."""
+
+    def __init__(self, tensor: TracedTensor) -> None:
+        self.tensor = tensor
+
+    @classmethod
+    def of(cls, leaf: Any) -> Any:
+        return cls(leaf) if isinstance(leaf, TracedTensor) else leaf
+
+    def source(self, writer: Writer) -> str:
+        is_view = self.tensor.storage.may_be_view or not self.tensor.is_whole()
+        return self.tensor.source(writer) + ".detach()" * is_view
+
+
+class _Passes(NamedTuple):
+    name: str
+    forward: Callable[..., tuple]
+    backward: Plan
+    constant_outputs: list[int]
+    needs_anchor: bool  # whether some input that wants a gradient isn't among the saved tensors
+    symbols: int
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: _Passes, sizes: tuple, needed: tuple, *tensors: Tensor) -> tuple:
+        outputs, kept = passes.forward(*sizes, *tensors)
+        ctx.passes, ctx.sizes = passes, needed
+        ctx.set_materialize_grads(False)
+        if passes.constant_outputs:
+            ctx.mark_non_differentiable(*[outputs[index] for index in passes.constant_outputs])
+        if passes.needs_anchor:  # an empty output, by which a second backward finds this node
+            outputs.append(anchor := tensors[0].new_empty(0, dtype=torch.float32))
+            kept.append(anchor)
+        ctx.save_for_backward(*kept)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple:
+        passes, saved = ctx.passes, ctx.saved_tensors
+        end = -1 if passes.needs_anchor else None
+        run = passes.backward.function if _is_watched() else passes.backward
+        if torch.is_grad_enabled():  # create_graph=True
+            run = partial(run, ctx.sizes, saved[:end], incoming[:end])
+            return None, None, None, *Final.apply(passes.name, run, *saved, *incoming)
+        return None, None, None, *run(ctx.sizes, saved[:end], incoming[:end])
+
+
+class Final(torch.autograd.Function):
+    """Runs a backward pass that depends on `tensors`, and refuses to be differentiated in turn.
+
+    `once_differentiable` would not do: it looks at the incoming gradients alone, so a gradient
+    penalty on `output.sum()` would silently count as a constant.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, name: str, run: Callable[[], tuple], *tensors: Any) -> tuple:
+        ctx.op = name
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError(
+            f"fastattn's {ctx.op} kernels have no double backward: "
+            "run the forward pass under fastattn.use_backend('reference'), and attention also "
+            "under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"
+        )
+
+
+_plans: weakref.WeakSet[Plan] = weakref.WeakSet()
+_counters: list[None] = []
+
+
+def forget() -> None:
+    """Drop every trace. Whoever changes a tile table or patches a launcher has to call this."""
+    for plan in list(_plans):
+        plan.programs = ()
+
+
+@contextmanager
+def counting() -> Iterator[None]:
+    """Replay plans even under a dispatch mode and saved-tensor hooks, which then count them."""
+    _counters.append(None)
+    try:
+        yield
+    finally:
+        _counters.pop()
+
+
+def _settings() -> tuple:
+    autocast = _C._is_any_autocast_enabled() and [
+        (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cuda", "cpu")
+    ]
+    precision = _C._get_fp32_precision_getter("cuda", "matmul")
+    return backend.current(), torch.is_grad_enabled(), autocast, precision
+
+
+def _may_replay(differentiable: bool) -> bool:
+    if differentiable and not backend.may_launch():
+        return False
+    if this_thread.trace is not None:  # the trace of an outer function follows this one
+        return False
+    if _C._is_torch_function_mode_enabled() and not all(
+        type(mode) is DeviceContext for mode in torch.overrides._get_current_function_mode_stack()
+    ):
+        return False
+    return not (differentiable and _is_watched())
+
+
+def _is_watched() -> bool:
+    """Whether some tool has to see each operator. Checkpointing is one, by its saved-tensor hooks:
+    it wants the same tensors saved twice, whichever tools are active the second time."""
+    if _C._len_torch_dispatch_stack() or _C._autograd._top_saved_tensors_default_hooks(False):
+        return not _counters
+    return bool(
+        _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C._is_tracing()
+        or torch.is_anomaly_enabled()
+    )

@@ -1,0 +1,161 @@
+"""The steps of one trace, and the writer that turns them into a Python function."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from fastattn.plans.sizes import Facts, Size
+
+
+class Untraceable(Exception):
+    """The function did something that a plan can't replay."""
+
+
+class Node(NamedTuple):
+    """A differentiable step. `rule(its outputs' gradients, *saved)` gives those of its inputs."""
+
+    rule: Callable[..., Any]
+    inputs: tuple
+    outputs: tuple
+    saved: tuple
+
+
+class Trace:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.facts = Facts()
+        self.steps: list[Callable[[Writer], None]] = []
+        self.nodes: list[Node] = []
+        self.assumptions: dict[tuple, Any] = {}  # (function, *arguments) -> what it returned
+        self.contexts: dict[tuple, None] = {}  # (manager, *arguments), open around all the steps
+        self.tensors = 0
+
+    def new_name(self) -> str:
+        self.tensors += 1
+        return f"t{self.tensors - 1}"
+
+    def assume(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Read some global state. The trace holds only while that stays the same."""
+        return self.assumptions.setdefault((function, *arguments), function(*arguments))
+
+    def call(self, target: str | None, function: Callable[..., Any], *args: Any, **kw: Any) -> None:
+        """Add the step `target = function(*args, **kw)`."""
+        self.steps.append(lambda writer: writer.call(target, function, args, kw))
+
+    def differentiate(
+        self, rule: Callable[..., Any], inputs: tuple, outputs: tuple, *saved: Any
+    ) -> None:
+        """Put a step on the tape, if autograd would. Inputs and outputs may be None."""
+        if wants_gradient(*inputs):
+            for output in outputs:
+                if output is not None:
+                    output.requires_grad = True
+            self.nodes.append(Node(rule, inputs, outputs, saved))
+
+
+def wants_gradient(*tensors: Any) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+class _Thread(threading.local):
+    trace: Trace | None = None
+
+
+this_thread = _Thread()
+
+
+@contextmanager
+def tracing(trace: Trace) -> Iterator[None]:
+    this_thread.trace = trace
+    try:
+        yield
+    finally:
+        this_thread.trace = None
+
+
+class Writer:
+    """Builds the source of one function. It frees each tensor after its last use."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._globals: dict[str, Any] = {}
+        self._variables: dict[str, str] = {}
+        self._last_use: dict[str, int] = {}
+        self._pending: set[str] = set()
+
+    def line(self, source: str) -> None:
+        self._last_use |= dict.fromkeys(self._pending, len(self.lines))
+        self._pending.clear()
+        self.lines.append(source)
+
+    def uses(self, tensor: str) -> str:
+        """The next `line` needs this tensor alive."""
+        self._pending.add(tensor)
+        return tensor
+
+    def variable(self, prefix: str, source: str) -> str:
+        """A name for an expression, which is evaluated once."""
+        if source not in self._variables:
+            self._variables[source] = f"{prefix}{len(self._variables)}"
+            self.lines.append(f"{self._variables[source]} = {source}")
+        return self._variables[source]
+
+    def constant(self, value: Any, name: str = "") -> str:
+        for known, other in self._globals.items():
+            if other is value:
+                return known
+        name = name or getattr(value, "__name__", type(value).__name__).strip("<>_")
+        self._globals[name := f"{name}_{len(self._globals)}"] = value
+        return name
+
+    def value(self, value: Any) -> str:
+        """The source of a value in which tensors and sizes are traced."""
+        kind = type(value)
+        if value is None or kind in (bool, int, str):
+            return repr(value)
+        if kind is Size:
+            source = repr(value)
+            return source if source.isalnum() else self.variable("s", source)
+        if hasattr(kind, "source"):
+            return value.source(self)
+        if isinstance(value, torch.Tensor):
+            raise Untraceable("a tensor that is no argument would be baked into the plan")
+        if kind is list:
+            return f"[{', '.join(map(self.value, value))}]"
+        if isinstance(value, tuple):
+            items = "".join(f"{self.value(item)}, " for item in value).rstrip()
+            return f"{self.constant(kind) if hasattr(kind, '_fields') else ''}({items})"
+        return self.constant(value)
+
+    def call(self, target: str | None, function: Any, args: tuple, keywords: dict) -> None:
+        arguments = [*map(self.value, args), *(f"{k}={self.value(v)}" for k, v in keywords.items())]
+        assignment = "" if target is None else f"{self.uses(target)} = "
+        self.line(f"{assignment}{self.constant(function)}({', '.join(arguments)})")
+
+    def function(self, header: str, contexts: Any = (), kept: Any = ()) -> Callable[..., Any]:
+        """Compile the lines. The tensors in `kept` are the caller's. `.source` is for reading."""
+        body = []
+        for index, line in enumerate(self.lines):
+            body.append(line)
+            dead = [name for name, last in self._last_use.items() if last == index]
+            if (dead := sorted(set(dead) - set(kept))) and index < len(self.lines) - 1:
+                body.append(f"del {', '.join(dead)}")
+        for manager, *arguments in contexts:
+            opening = f"with {self.constant(manager)}({', '.join(map(self.value, arguments))}):"
+            body = [opening, *(f"    {line}" for line in body)]
+        source = "\n    ".join([f"def {header}:", *body])
+        exec(compile(source, "<fastattn plan>", "exec"), self._globals)
+        function = self._globals.pop(header.partition("(")[0])
+        function.source = source
+        return function
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`function` of each leaf of nested tuples, named tuples and lists."""
+    if not isinstance(tree, (tuple, list)):
+        return function(tree)
+    items = [mapped(function, item) for item in tree]
+    return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
