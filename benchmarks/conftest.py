@@ -183,8 +183,8 @@ def _ceilings(side=8192):
     source = torch.randn(4 * side, side, device=MACHINE.device, dtype=torch.bfloat16)
     target, square = torch.empty_like(source), source[:side]
     copy = timing.measure(lambda: target.copy_(source))
-    product = timing.measure(lambda: square @ square.mT)
+    matmul = timing.measure(lambda: square @ square.mT)
     return {
         "copy_gb_s": 2 * source.nbytes / copy.gpu / 1e9,
-        "product_tflop_s": 2 * side**3 / product.gpu / 1e12,
+        "product_tflop_s": 2 * side**3 / matmul.gpu / 1e12,
     }

@@ -42,17 +42,19 @@ def translation(width: int, heads: int, batch: int, length: int, batch_first: bo
     model = nn.Transformer(width, heads, 2, 2, 4 * width, batch_first=batch_first)
     x, padding = sentences(batch, length, width)
     x = x if batch_first else x.transpose(0, 1).contiguous()
-    future = nn.Transformer.generate_square_subsequent_mask(length)
+    causal_mask = nn.Transformer.generate_square_subsequent_mask(length)
     masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
-    return model, {"src": x, "tgt": x.clone(), "tgt_mask": future} | masks
+    return model, {"src": x, "tgt": x.clone(), "tgt_mask": causal_mask} | masks
 
 
 def encoder(width: int, heads: int, batch: int, length: int, causal: bool = False) -> Case:
     options = {"activation": "gelu", "norm_first": True} if causal else {}
     layer = nn.TransformerEncoderLayer(width, heads, 4 * width, batch_first=True, **options)
     x, padding = sentences(batch, length, width)
-    future = nn.Transformer.generate_square_subsequent_mask(length)
-    masks = {"mask": future, "is_causal": True} if causal else {"src_key_padding_mask": padding}
+    causal_mask = nn.Transformer.generate_square_subsequent_mask(length)
+    masks = (
+        {"mask": causal_mask, "is_causal": True} if causal else {"src_key_padding_mask": padding}
+    )
     return nn.TransformerEncoder(layer, 2), {"src": x} | masks
 
 

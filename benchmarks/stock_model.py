@@ -6,7 +6,7 @@ from torch import nn
 
 from benchmarks.harness import compiled, installed
 from fastattn.models.search import BeamSearch, parent_rows
-from fastattn.models.seq2seq import STEPS_BETWEEN_READS
+from fastattn.models.seq2seq import STEPS_BETWEEN_SYNCS
 from fastattn.models.transformer import sinusoids
 
 
@@ -79,7 +79,7 @@ class StockTransformer(nn.Module):
         search = BeamSearch(*shared, False, torch.float32, length_penalty=0.6)
         for steps in range(1, max_length + 1):
             search.step()
-            if steps % STEPS_BETWEEN_READS == 0 and search.done.all():
+            if steps % STEPS_BETWEEN_SYNCS == 0 and search.done.all():
                 break
         return search.result()
 
@@ -94,9 +94,13 @@ class StockTransformer(nn.Module):
         return self.encoder(self.embed(source), src_key_padding_mask=padding), padding
 
     def decode(self, inputs, memory, padding):
-        future = padding.new_ones(inputs.shape[1], inputs.shape[1]).triu_(1)
+        causal_mask = padding.new_ones(inputs.shape[1], inputs.shape[1]).triu_(1)
         return self.decoder(
-            self.embed(inputs), memory, future, memory_key_padding_mask=padding, tgt_is_causal=True
+            self.embed(inputs),
+            memory,
+            causal_mask,
+            memory_key_padding_mask=padding,
+            tgt_is_causal=True,
         )
 
     def score(self, states, target):

@@ -27,7 +27,7 @@ from benchmarks.harness import (
 from benchmarks.summary import BEST, KERNELS, OURS, STOCK
 from fastattn.reference.attention import additive_mask
 
-# For each head dim: 2 products forward, and 5 backward with the scores made again.
+# For each head dim: 2 matmuls forward, and 5 backward with the scores recomputed.
 FLOPS_BY_PASS = {"forward": 4, "backward": 10}
 FLOPS_A_PAIR = sum(FLOPS_BY_PASS.values())
 FLASH_MODULES = {"flash-attn": "flash_attn", "flash-attn-3": "flash_attn_interface"}
@@ -125,7 +125,7 @@ def one_pass(which, length):
 
 
 def against_cudnn(which, length, target):
-    # Unfused scores of 16k by 16k would fill the card.
+    # Unfused scores of 16k by 16k would fill the GPU's memory.
     contenders = {name: contender for name, contender in DENSE.items() if name != "math"}
     return Workload(
         f"causal_{which}_{length // 1024}k", partial(one_pass, which, length), contenders,

@@ -33,7 +33,7 @@ def build():
 
 
 def contender(loss):
-    """The loss is rounded, because the reference's error in one number can be nothing by chance."""
+    """The loss is rounded, because the reference's error in one number can be zero by chance."""
 
     def prepare(x, weight, target, dropout_p):
         return lambda: loss(x, weight, target, label_smoothing=SMOOTHING).to(x.dtype)

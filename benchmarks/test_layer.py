@@ -53,8 +53,10 @@ def contender(library, kind, wrap, x, padding, dropout_p, memory=None, **paramet
         return partial(layer, x, src_key_padding_mask=padding)
     if kind == MULTIHEAD:  # with its default, the weights averaged over heads
         return partial(layer, x, x, x, key_padding_mask=padding)
-    future = padding.new_ones(x.shape[1], x.shape[1]).triu(1)
-    return partial(layer, x, memory, future, memory_key_padding_mask=padding, tgt_is_causal=True)
+    causal_mask = padding.new_ones(x.shape[1], x.shape[1]).triu(1)
+    return partial(
+        layer, x, memory, causal_mask, memory_key_padding_mask=padding, tgt_is_causal=True
+    )
 
 
 def workload(name, kind, length, shortest, targets=None):

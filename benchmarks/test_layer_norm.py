@@ -1,4 +1,4 @@
-"""`add_layer_norm` on 25,000 tokens, with dropout 0.1. Memory sets its pace."""
+"""`add_layer_norm` on 25,000 tokens, with dropout 0.1. It is memory-bound."""
 
 from functools import partial
 

@@ -51,7 +51,7 @@ def holding(weights, kind, *arguments, **options):
 
 
 def padding_for(tokens, length, shortest):
-    """A batch with about so many real tokens."""
+    """A batch with about `tokens` real tokens."""
     batch = round(2 * tokens / (length + shortest))
     return right_padding(*size((batch, length, shortest), (2, 8, 3)))
 
@@ -86,7 +86,7 @@ def training(model, paddings):
 
 
 def mixed_precision(tokens):
-    """Float32 weights, and batches of about so many real source tokens whose shape changes."""
+    """Float32 weights, and batches of about `tokens` real source tokens whose shape changes."""
     paddings = []
     for longest in BUCKETS:
         batch = size(round(tokens / (0.9 * longest[0])), 8 - longest[0])
@@ -113,7 +113,7 @@ def trainer(name, unpad, batches, dtype, dropout_p, **weights):
 
     def loss():
         with torch.autocast(DEVICE, torch.bfloat16, enabled=autocasts):
-            # Rounded, because the reference's error in one number can be nothing by chance.
+            # Rounded, because the reference's error in one number can be zero by chance.
             return model.loss(*next(upcoming)).to(dtype)
 
     return loss

@@ -1,4 +1,4 @@
-"""Searches for tile sizes on this card, and prints the rows for the tile tables.
+"""Searches for tile sizes on this GPU, and prints the rows for the tile tables.
 
     python -m benchmarks.tune [--budget SECONDS] [--only WORDS]
 

@@ -134,7 +134,7 @@ def training_examples(rng: random.Random) -> Iterator[Example]:
 
 
 def unseen_examples(kind: str, count: int, rng: random.Random) -> list[Example]:
-    """So many different ones."""
+    """`count` different held-out examples."""
     found: dict[str, str] = {}
     while len(found) < count:
         written, spoken = MAKERS[kind](rng)

@@ -1,7 +1,7 @@
-"""The two products of a feed-forward block that have something to fuse.
+"""The two matmuls of a feed-forward block that have something to fuse.
 
-Forward makes `hidden = dropout(activation(x @ w1.T + b1))`. Backward makes the pre-activation's
-gradient from `grad_output @ w2`, and both biases' gradients on the way. The rest is cuBLAS's.
+Forward computes `hidden = dropout(activation(x @ w1.T + b1))`. Backward computes the
+pre-activation's gradient from `grad_output @ w2`, and both biases' gradients. cuBLAS does the rest.
 """
 
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from fastattn.kernels.common.device import Gpu, cdiv, dot_precision, gpu, launch
 from fastattn.kernels.common.dropout import (
     Dropout,
     dropout_argument,
-    keep_for_product,
+    keep_for_matmul,
     keep_for_rows,
     keep_scale,
     load_seed,
@@ -34,7 +34,7 @@ class Epilogue(NamedTuple):
     activation: str
     dropout_p: float
     seed: Tensor | None
-    may_fuse: bool  # with its product
+    may_fuse: bool  # with its matmul
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Tiles:
     depth: int
     warps: int
     stages: int
-    registers: int | None = None  # a thread's allowance
-    resident: int = 0  # programs a multiprocessor that stay, and load by TMA; 0 for one a tile
+    registers: int | None = None  # the limit per thread
+    resident: int = 0  # persistent programs per SM, which load by TMA; 0 is one program per tile
 
 
 EPILOGUE_ALONE = Tiles(32, 128, 1, 4, 1)
@@ -53,15 +53,15 @@ EPILOGUE_ALONE = Tiles(32, 128, 1, 4, 1)
 
 @cache
 def choose_tiles(target: Gpu, dtype: torch.dtype, relu: bool, small: bool) -> Tiles:
-    """`small` says that large tiles would leave most of the multiprocessors idle.
+    """`small` says that large tiles would leave most of the SMs idle.
 
-    At these depths an epilogue is about as long as its product. The tiles let two programs share a
-    multiprocessor of an H100, so that one multiplies while the other finishes.
+    At these depths an epilogue takes about as long as its matmul. The tiles let two programs share
+    an SM of an H100, so that one's matmul overlaps the other's epilogue.
     """
     depth = 128 // dtype.itemsize
     if small:
         return Tiles(64, 64, 2 * depth, 4, 3)
-    # A smooth activation's slope and value double what the epilogue holds for each element.
+    # A smooth activation's derivative and value double what the epilogue holds for each element.
     columns = 128 if relu else 64
     if target.family >= 90 and dtype != torch.float32:
         return Tiles(128, columns, depth, 8, 3, registers=128, resident=2)
@@ -69,7 +69,7 @@ def choose_tiles(target: Gpu, dtype: torch.dtype, relu: bool, small: bool) -> Ti
 
 
 def fuses(left: Tensor, right: Tensor) -> bool:
-    """Whether a kernel multiplies these. Otherwise cuBLAS does, and the epilogue runs alone."""
+    """Whether a kernel does this matmul. Otherwise cuBLAS does, and the epilogue runs alone."""
     depth = left.shape[1]
     if depth % 16 or left.stride(1) != 1 or min(right.stride()) != 1:
         return False
@@ -94,7 +94,7 @@ def forward(
 
 
 def hidden_again(kept: Tensor, epilogue: Epilogue) -> Tensor:
-    """The hidden matrix, for a backward pass that has no other use for a kernel."""
+    """Recompute the hidden matrix, for a backward pass that doesn't launch the backward kernel."""
     if epilogue.activation == "relu":
         return kept
     hidden = torch.empty_like(kept)
@@ -118,7 +118,7 @@ def backward(
     grad_pre = kept.new_empty(kept.shape)
     if not fused:
         torch.mm(grad_output, w2, out=grad_pre)
-    remade = kept.new_empty(kept.shape) if needs_hidden and not relu else None
+    recomputed = kept.new_empty(kept.shape) if needs_hidden and not relu else None
     left, right = (grad_output, w2) if fused else (grad_pre, None)
     tiles, programs, operands, constants = _plan(left, right, width, epilogue.activation)
     row_tiles = cdiv(row_count, tiles.rows)
@@ -136,7 +136,7 @@ def backward(
         None if relu else dropout_argument(epilogue.dropout_p, epilogue.seed),
         keep_scale(epilogue.dropout_p),
         grad_pre,
-        remade,
+        recomputed,
         partials,
         row_count,
         depth,
@@ -147,7 +147,7 @@ def backward(
     grad_b2 = kept.new_empty(depth) if needs_b2 else None
     if partials is not None:
         sum_columns(partials, grad_b1, grad_b2)
-    return grad_pre, kept if needs_hidden and relu else remade, grad_b1, grad_b2
+    return grad_pre, kept if needs_hidden and relu else recomputed, grad_b1, grad_b2
 
 
 def _launch_forward(
@@ -246,16 +246,16 @@ def feed_forward_forward(
         )  # fmt: skip
         if bias is not None:
             values += tl.load(bias + columns, columns < WIDTH, other=0.0).to(tl.float32)[None, :]
-        if ACTIVATION != "relu":  # rounded as backward reads it, so that it remakes the same values
+        if ACTIVATION != "relu":  # round first, so that backward recomputes the same values
             values = values.to(hidden.dtype.element_ty)
         if pre is not None:
             tl.store(pre + offsets, values, inside)
         values, _ = activate(values, ACTIVATION)
         if dropout is not None:
-            # The bits are drawn where the values lie. ReLU's are still in the product's registers,
-            # and the others' have been laid out in rows to store the pre-activation.
+            # The mask matches the values' register layout: the matmul's for ReLU, and rows for the
+            # other activations, which have just stored the pre-activation.
             if ACTIVATION == "relu":
-                keep = keep_for_product(load_seed(dropout), 0, rows, first_column, COLUMNS)
+                keep = keep_for_matmul(load_seed(dropout), 0, rows, first_column, COLUMNS)
             else:
                 keep = keep_for_rows(load_seed(dropout), 0, rows, first_column, COLUMNS)
             values = tl.where(keep, values * dropout.scale, 0.0)
@@ -302,15 +302,15 @@ def feed_forward_backward(
         if ACTIVATION == "relu":  # a hidden unit is zero if either ReLU or dropout stopped it
             grad = tl.where(load_tile(kept, rows, columns, inside) <= 0, 0.0, grad * keep_scale)
         else:
-            values, slope = activate(load_tile(kept, rows, columns, inside), ACTIVATION)
+            values, derivative = activate(load_tile(kept, rows, columns, inside), ACTIVATION)
             if dropout is not None:
                 keep = keep_for_rows(load_seed(dropout), 0, rows, column_tile * COLUMNS, COLUMNS)
                 values = tl.where(keep, values * keep_scale, 0.0)
-                slope = tl.where(keep, slope * keep_scale, 0.0)
+                derivative = tl.where(keep, derivative * keep_scale, 0.0)
             if hidden is not None:
                 tl.store(hidden + offsets, values, inside)
-            # In half precision the slope crosses to the product's layout in half the bytes.
-            grad *= slope.to(grad_pre.dtype.element_ty).to(tl.float32)
+            # Casting to half precision halves the bytes of the conversion to the matmul's layout.
+            grad *= derivative.to(grad_pre.dtype.element_ty).to(tl.float32)
         grad = grad.to(grad_pre.dtype.element_ty)
         tl.store(grad_pre + offsets, grad, inside)
 
@@ -319,7 +319,7 @@ def feed_forward_backward(
             if SUMS_B1:
                 tl.store(own + columns, tl.sum(grad.to(tl.float32), 0), columns < WIDTH)
             if grad_output is not None:
-                # These rows have just come through the cache. Their programs each sum a strip.
+                # b2's gradient: these rows are still in the cache, and each program sums a strip.
                 for first in range(column_tile * 32, depth, ACROSS * 32):
                     strip = first + tl.arange(0, 32)
                     within = (rows < row_count)[:, None] & (strip < depth)[None, :]

@@ -31,8 +31,8 @@ class Tiles:
     rows: int
     columns: int
     warps: int
-    registers: int  # a thread's allowance in backward
-    resident_programs: int  # how many the card then runs at once
+    registers: int  # the limit per thread, in backward
+    resident_programs: int  # how many the GPU then runs at once
 
 
 @cache
@@ -181,7 +181,7 @@ def layer_norm_forward(
     centred = values - mean[:, None]
     if WIDTH < COLUMNS:
         centred = tl.where(columns[None, :] < WIDTH, centred, 0.0)
-    # What rounding left of the mean. In a constant row it would be all there is to normalise.
+    # Correct the mean's rounding error, which normalising would magnify in a constant row.
     drift = tl.sum(centred, 1) / WIDTH
     variance = tl.sum(centred * centred, 1) / WIDTH - drift * drift
     inverse_std = tl.rsqrt(tl.where(variance < 0, 0.0, variance) + eps)
@@ -302,7 +302,7 @@ def layer_norm_row_terms(
 def _parameter(
     vector: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """A parameter, loaded for each row. Broadcast, it would reach them through shared memory."""
+    """A parameter, loaded once for each row, as a broadcast would go through shared memory."""
     return load_tile(Matrix(vector, 0, 1), rows, columns, columns[None, :] < WIDTH).to(tl.float32)
 
 

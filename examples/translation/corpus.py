@@ -64,7 +64,7 @@ def encode_pairs(
 def batches_by_tokens(
     lengths: Sequence[int], tokens: int, shuffle: random.Random | None = None
 ) -> list[list[int]]:
-    """Indices of sentences of like length, at most `tokens` a batch with the padding counted.
+    """Indices of sentences of similar length, at most `tokens` a batch with the padding counted.
 
     Shuffling changes which sentences meet and the batches' order, but never their number.
     """

@@ -77,7 +77,7 @@ class Trainer:
             for loss in self.steps(last):
                 losses.append(loss)
                 bar.advance(task)
-                if self.step % 50 == 0:  # reading a loss makes the host wait for the GPU
+                if self.step % 50 == 0:  # reading a loss is a host sync
                     bar.update(task, description=f"loss {float(loss):.2f}")
                 ends = self.step == last or self.step % self.steps_an_epoch == 0
                 if ends or self.step % save_every == 0:

@@ -61,7 +61,7 @@ def make_batch(sentences: list[str], size: int, max_length: int, device: str) ->
     longest = max(map(len, rows))
     source = [[*row, END] + [PADDING] * (longest - len(row)) for row in rows]
     target = [[START, *row] + [PADDING] * (longest - len(row)) for row in rows]
-    # A multiple of 64 keeps the last product, which both models share, on cuBLAS's fast kernels.
+    # A multiple of 64 keeps the last matmul, which both models share, on cuBLAS's fast kernels.
     vocabulary = (END + len(numbers)) // 64 * 64 + 64
     return Batch(
         torch.tensor(source, device=device), torch.tensor(target, device=device), vocabulary

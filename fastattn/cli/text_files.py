@@ -68,6 +68,6 @@ def _decoded(data: bytes, path: str | PathLike[str]) -> str:
 
 
 def _split(text: str) -> list[str]:
-    """A lone CR ends a line where that is the file's habit. Elsewhere it is a crawler's stray."""
+    """A lone CR ends a line if the file mostly uses CRs. Otherwise it counts as a space."""
     text = re.sub(r"\r+\n", "\n", text)
     return text.replace("\r", "\n" if text.count("\r") >= text.count("\n") else " ").split("\n")

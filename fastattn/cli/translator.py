@@ -91,7 +91,7 @@ def ours_and_stock(
             )
             for library in (torch.nn, fastattn.nn)
         )
-    with torch.no_grad():  # a fresh model's zeros and ones would hide a bias or a gain left out
+    with torch.no_grad():  # initial zeros and ones would hide a missing bias or gain
         for parameter in stock.parameters():
             if parameter.dim() == 1:
                 parameter.add_(torch.randn_like(parameter), alpha=0.05)

@@ -1,7 +1,7 @@
 """Where PyTorch's kernel is the faster, so that the `auto` backend hands the work over.
 
-Each function returns the row's reason, or None to keep the call. The evidence is published, and
-none of it is ours yet: a run in benchmarks/results/ replaces it.
+Each function returns the reason for handing over, or None to keep the call. The rules rest on
+others' published measurements, and on no run in benchmarks/results/.
 """
 
 import torch
@@ -18,12 +18,12 @@ STACKED_LENGTH = 512
 # So few queries against a longer cache are decoding, which has a kernel of its own.
 DECODING_QUERIES = 16
 
-# PyTorch's memory-efficient kernel makes a float32 product from three on tensor cores
+# PyTorch's memory-efficient kernel makes a float32 matmul from three on tensor cores
 # (OpMultiplyAddFastF32 in its gemm_kernel_utils.h), and cuBLAS has tuned ones. Ours are plain
 # multiply-adds, for which NVIDIA rates an H100 at 67 TFLOP/s against about 490 in TF32.
-STRICT_FLOAT32 = "PyTorch is faster for float32 products without TF32"
+STRICT_FLOAT32 = "PyTorch is faster for float32 matmuls without TF32"
 
-# At depth 512, Triton's product reached 76% of cuBLAS's speed, and 92% with TMA (triton#5726).
+# At depth 512, Triton's matmul reached 76% of cuBLAS's speed, and 92% with TMA (triton#5726).
 # That loss grows with the depth, while fusing saves one pass over the result whatever the depth.
 WIDE_FEED_FORWARD = "cuBLAS and an elementwise kernel are faster for wide feed-forwards"
 WIDE_DEPTH = 2048
@@ -112,7 +112,7 @@ def _suit_pytorch(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return True
 
 
-def feed_forward_products(x: Tensor, out_width: int) -> str | None:
+def feed_forward_matmuls(x: Tensor, out_width: int) -> str | None:
     if _is_strict(x):
         return STRICT_FLOAT32
     return WIDE_FEED_FORWARD if max(x.shape[-1], out_width) >= WIDE_DEPTH else None

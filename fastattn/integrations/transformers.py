@@ -12,7 +12,7 @@ from fastattn.integrations.transformers_masks import Packing, Pattern, make_mask
 
 NAME = "fastattn"
 
-# Models pass on any keyword they are given, so an unknown one is no fault. These change the maths.
+# Models pass on any keyword they are given, so unknown ones are ignored. These change the maths.
 UNSUPPORTED = {
     "head_mask": "a mask over heads",
     "indices": "sparse attention",
@@ -46,7 +46,7 @@ def register() -> None:
             "needs: pip install --upgrade transformers"
         )
     transformers.AttentionInterface.register(NAME, attention_forward)
-    # Without a mask function of the same name, transformers drops the padding without a word.
+    # Without a mask function of the same name, transformers silently drops the padding.
     transformers.AttentionMaskInterface.register(NAME, make_mask)
     for path in OWN_TABLES:
         try:
@@ -85,7 +85,7 @@ def attention_forward(
     """transformers' attention interface: (batch, heads, length, dim) in, with heads third out.
 
     The mask alone decides what a query sees, as in eager attention. `is_causal` and
-    `sliding_window` speak only for a model that makes none.
+    `sliding_window` apply only if the model makes no mask.
     """
     for name, meaning in UNSUPPORTED.items():
         if keywords.get(name) is not None:

@@ -27,10 +27,10 @@ class Packing(NamedTuple):
 
 @dataclass(frozen=True)
 class Pattern:
-    """Travels through a model in the mask's place.
+    """A description of the mask, which the model passes around in the mask's place.
 
-    It is no tensor on purpose. Some models accept any implementation's name, never call it, and add
-    whatever mask they get to their own scores: with this one they fail instead of going wrong.
+    It is deliberately not a tensor. Some models accept any implementation's name, never call it,
+    and add the mask to their own scores: with a Pattern they raise instead of giving wrong results.
     """
 
     causal: bool = False
@@ -59,7 +59,7 @@ class Pattern:
 
 
 def make_mask(*, attention_mask: Any = None, **request: Any) -> Pattern | Tensor:
-    """transformers' mask interface: a `Pattern` where one says it all, and else a dense mask."""
+    """transformers' mask interface: a `Pattern` if one describes the mask, or else a dense one."""
     if isinstance(attention_mask, Pattern):  # generate() makes it early, and the model asks again
         return attention_mask
     pattern = _pattern(attention_mask, **request)
@@ -100,8 +100,8 @@ def _pattern(
     if local_size is not None:
         window = (local_size - 1, 0) if causal else (local_size, local_size)
 
-    # Leave to skip the mask is transformers' word that nothing is laid over the pattern, and that
-    # the model has no need of a tensor.
+    # transformers allows skipping the mask only if nothing is laid over the pattern, and the model
+    # needs no tensor.
     if not (allow_is_causal_skip or allow_is_bidirectional_skip):
         if use_vmap or attention_mask is not None:
             return None
@@ -134,7 +134,7 @@ def _packing(mask_function: Any, windowed: bool) -> Packing | None:
     """The sequences that transformers found in `position_ids`, if they are the only overlay.
 
     It hands them over only inside the function, so anything unfamiliar there means a dense mask.
-    Finding them has made the host wait already, and this does so twice more.
+    Finding them has cost transformers a host sync, and this function adds two more.
     """
     if torch.compiler.is_compiling():
         return None

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 
-# Later versions keep a generator's state for each capture apart from the one that others draw on.
+# From 2.13, each capture has its own generator state, separate from the one that other code uses.
 CAPTURE_LOCKS_GENERATOR = torch.__version__ < "2.13"  # compared as versions
 
 
@@ -51,7 +51,7 @@ def _spare_generator_state() -> Iterator[None]:
         generator.graphsafe_set_state(spare)
         yield
     finally:
-        with torch.cuda.stream(torch.cuda.default_stream()):  # a capturing one may not ask
+        with torch.cuda.stream(torch.cuda.default_stream()):  # not allowed on a capturing stream
             # Another thread may have drawn from the copy before it was locked.
             own.set_offset(max(own.get_offset(), spare.get_offset()))
         generator.graphsafe_set_state(own)

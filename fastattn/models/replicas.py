@@ -22,7 +22,7 @@ def _notice_wrapper(parent: nn.Module, name: str, child: nn.Module) -> None:
 def watch_for_wrappers() -> None:
     """DDP leaves no mark on the module that it wraps, so only this hook can learn of it.
 
-    The hook is for the whole process, so it waits until there is a model to guard.
+    The hook is for the whole process, so it is registered only once there is a model to guard.
     """
     register_module_module_registration_hook(_notice_wrapper)
 
@@ -48,7 +48,7 @@ def check_not_bypassing_ddp(model: nn.Module) -> None:
 def _expects_to_sync(model: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in model.parameters()) and any(
         getattr(wrapper, "require_backward_grad_sync", False)
-        and not wrapper._use_python_reducer  # which hangs on the parameters, and sees every call
+        and not wrapper._use_python_reducer  # which hooks the parameters, and so sees every call
         and model in wrapper.modules()
         for wrapper in _wrappers
     )

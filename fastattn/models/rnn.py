@@ -72,7 +72,7 @@ class Seq2SeqRNN(Seq2Seq):
 class _Encoder(nn.Module):
     """Each direction is a stack of its own, and the backward one reads each sentence reversed.
 
-    So padding always comes last and changes nothing, without the host read of a packed sequence.
+    So padding always comes last and changes nothing, without the host sync of a packed sequence.
     """
 
     def __init__(self, config: Seq2SeqRNNConfig) -> None:
@@ -195,8 +195,8 @@ def _prepared(attention: Any, memory: Memory) -> AttentionMemory:
 
 
 class _Shardable(nn.RNNBase):
-    """On a GPU an RNN moves new weights into one buffer for cuDNN. Once moved, a gathered weight
-    is no longer where FSDP gathers to, and would keep its first values for good."""
+    """On a GPU an RNN flattens its weights into one buffer for cuDNN. FSDP would go on gathering
+    into the old storage, and the weights would never change, so a sharded RNN doesn't flatten."""
 
     was_sharded = False
 

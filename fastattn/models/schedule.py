@@ -9,7 +9,7 @@ from fastattn.checks.layers import check_positive
 
 
 class WarmupLR(LRScheduler):
-    """Rises in a line to the optimizer's own rate, then falls as `1 / sqrt(step)`.
+    """Rises linearly to the optimizer's own rate, then falls as `1 / sqrt(step)`.
 
     The paper's schedule is this one with `lr=(d_model * warmup_steps) ** -0.5`. Call `step()` after
     each of the optimizer's steps.
@@ -17,7 +17,7 @@ class WarmupLR(LRScheduler):
     Args:
         optimizer: Its learning rates are the peaks.
         warmup_steps: The step, counted from 1, that has the peak rate.
-        total_steps: Fall in a line instead, to reach zero just after this step. That suits a short
+        total_steps: Decay linearly instead, to reach zero just after this step. That suits a short
             run whose length is known.
         last_epoch: As in torch's schedulers, where it counts calls of `step()`.
     """

@@ -1,8 +1,8 @@
 """Choosing tokens: the likeliest, a sample, or beam search.
 
-A search's `step` has fixed shapes, updates its state in place and reads nothing back to the host,
-so a CUDA graph can replay it. Steps after `done` change no result. The buffers hold `capacity`
-tokens and `grow` between steps, so cost follows the steps taken, and not `max_length`.
+A search's `step` has fixed shapes, updates its state in place and needs no host sync, so a CUDA
+graph can replay it. Steps after `done` change no result. The buffers hold `capacity` tokens and
+`grow` between steps, so cost follows the steps taken, and not `max_length`.
 """
 
 import math
@@ -36,7 +36,7 @@ class Decoding(Protocol):
         """Make beam `j` of sentence `i` continue that sentence's beam `parents[i, j]`."""
 
     def grow(self, capacity: int) -> None:
-        """Make room for so many tokens in all."""
+        """Make room for `capacity` tokens in all."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Search:
     """The state that both searches have. `best` holds each sentence's result so far.
 
     An entry of a path is `beam * vocabulary + token`: the token, and the beam that proposed it,
-    under which that step's attention weights are filed.
+    which indexes that step's attention weights.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Search:
         self.done = torch.zeros(batch, dtype=torch.bool, device=device)
         self.best = torch.full((batch, capacity), config.pad_id, device=device)
         self.best_scores = torch.zeros(batch, dtype=dtype, device=device)
-        # The sum of one log-probability from each step. It stays NaN once it has been.
+        # The sum of one log-probability from each step. A NaN in any step stays in it.
         self.probe = self.best_scores.new_zeros(batch, beams)
         self.banned = self.best_scores.new_zeros(config.vocab_size)
         for token in {config.pad_id, config.bos_id} - {config.eos_id}:
@@ -198,7 +198,7 @@ class BeamSearch(Search):
     def _choose(self, log_probs: Tensor) -> None:
         beams, vocabulary = self.beams, self.config.vocab_size
         totals = self.scores[:, :, None] + log_probs.unflatten(0, (-1, beams))
-        # Each beam can end in one way, so at least half of these go on.
+        # Each beam has only one eos_id candidate, so at least half of these continue.
         scores, entries = totals.flatten(1).topk(2 * beams)
         ends = entries % vocabulary == self.config.eos_id
         self._finish(scores[:, :beams], entries[:, :beams], ends[:, :beams])

@@ -20,7 +20,7 @@ from fastattn.models.evaluation import evaluating
 from fastattn.models.replicas import check_not_bypassing_ddp, watch_for_wrappers
 from fastattn.models.search import BeamSearch, Decoding, Generation, Sampler, Search, SingleSearch
 
-STEPS_BETWEEN_READS = 4  # to ask a GPU whether every sentence has ended drains its queue
+STEPS_BETWEEN_SYNCS = 4  # checking whether every sentence has ended takes a host sync
 FIRST_CAPACITY = 32  # the tokens that a search has room for, until it doubles that
 FIRST_REPLAYED_CAPACITY = 256  # more, as each doubling costs a CUDA graph a new capture
 
@@ -108,8 +108,8 @@ class Seq2Seq(nn.Module):
         """The cross-entropy of the target's real tokens, by `linear_cross_entropy`.
 
         `label_smoothing` defaults to the config's. `reduction` is "mean", "sum", or "none" for a
-        loss shaped as `target`, with zeros for padding. A model that unpads reads each side's
-        lengths from the device, unless it is given them here, as lists or CPU tensors.
+        loss shaped as `target`, with zeros for padding. A model that unpads takes a host sync for
+        each side's lengths, unless it is given them here, as lists or CPU tensors.
         """
         return self(
             source, target, label_smoothing=label_smoothing, reduction=reduction,
@@ -250,13 +250,13 @@ class Seq2Seq(nn.Module):
         return self._states(source, inputs), None
 
     def _decoding(self, source: Tensor, capacity: int, beams: int) -> Decoding:
-        """Encode `source`, and stand before the first target token."""
+        """Encode `source`, and return the state before the first target token."""
         raise NotImplementedError
 
 
 def _run(search: Search, device: torch.device, replays: bool) -> None:
     """Take steps until the search is over, or has reached its `max_length`."""
-    interval, taken = 1 if device.type == "cpu" else STEPS_BETWEEN_READS, 0
+    interval, taken = 1 if device.type == "cpu" else STEPS_BETWEEN_SYNCS, 0
     while True:
         step = search.step
         steps = replay.replayed_steps(step, device) if replays else replay.eager_steps(step)

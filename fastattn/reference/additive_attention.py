@@ -19,8 +19,8 @@ def additive_attention(
     key_padding_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the weights. Padding must be finite: see `without_padding`."""
-    hidden = None if key_padding_mask is None else key_padding_mask[:, None]
-    weights = masked_softmax(additive_scores(query, key, score_weight), hidden)
+    masked = None if key_padding_mask is None else key_padding_mask[:, None]
+    weights = masked_softmax(additive_scores(query, key, score_weight), masked)
     return weights @ value, weights
 
 
@@ -29,7 +29,7 @@ def additive_scores(query: Tensor, key: Tensor, score_weight: Tensor) -> Tensor:
     queries, entries = query.shape[1], key.numel()
     if not (surely(queries >= 8) and surely(queries * entries > 2 * CHUNK_ENTRIES)):
         return _scores(query, key, score_weight)
-    # Backward reads copies, as the formula keeps neither and so lets the caller edit them.
+    # Save copies: the unchunked formula saves neither input, so the caller may edit them.
     query, shared = query.clone(), (widened(key.clone()), widened(score_weight))
     chunks = spans(queries, max(CHUNK_ENTRIES // entries, 4))
     return torch.cat([recomputed(_scores, query[:, a:b], *shared) for a, b in chunks], 1)
@@ -40,10 +40,10 @@ def _scores(query: Tensor, key: Tensor, score_weight: Tensor) -> Tensor:
     return pairs.tanh() @ score_weight.to(query.dtype)
 
 
-def masked_softmax(scores: Tensor, hidden: Tensor | None) -> Tensor:
-    """Over the entries that are not hidden. A row without any gives zeros."""
-    if hidden is None:
+def masked_softmax(scores: Tensor, masked: Tensor | None) -> Tensor:
+    """The softmax over the entries that are not masked. A fully masked row gives zeros."""
+    if masked is None:
         return scores.softmax(-1)
-    visible = ~hidden  # for backward, since the caller may edit its own mask before then
+    visible = ~masked  # for backward, since the caller may edit its own mask before then
     sees = visible.any(-1, keepdim=True)
-    return torch.where(visible, scores.masked_fill(hidden & sees, -math.inf).softmax(-1), 0.0)
+    return torch.where(visible, scores.masked_fill(masked & sees, -math.inf).softmax(-1), 0.0)

@@ -11,7 +11,7 @@ from fastattn.reference.tracing import exports_onnx, has_values, is_static, sure
 
 Window = tuple[int | None, int | None]
 
-# What `F.scaled_dot_product_attention` names, until a program points that name at ours.
+# Not `F.scaled_dot_product_attention`, which a program may have replaced with ours.
 torch_attention = torch._C._nn.scaled_dot_product_attention
 
 
@@ -90,8 +90,8 @@ def unfused_attention(
 
     mask = additive_mask(query, key, **masks)
     if mask is not None:
-        blind = (mask == -math.inf).all(-1, keepdim=True)  # softmax would make these rows NaN
-        scores = scores + mask.masked_fill(blind, 0.0)
+        empty_rows = (mask == -math.inf).all(-1, keepdim=True)  # softmax would make these rows NaN
+        scores = scores + mask.masked_fill(empty_rows, 0.0)
     if sinks is None:
         weights = scores.softmax(-1)
     else:
@@ -99,7 +99,7 @@ def unfused_attention(
         weights = torch.cat([scores, column], -1).softmax(-1)[..., :-1]
     weights = weights.to(query.dtype)
     if mask is not None:
-        weights = weights * ~blind
+        weights = weights * ~empty_rows
 
     if keep is not None:
         weights = weights * keep * (1 / (1 - dropout_p) if dropout_p < 1 else 0.0)
@@ -128,28 +128,28 @@ def additive_mask(
     left, right = window or (None, None)
     if causal:
         right = 0
-    hidden: list[Tensor] = []
+    masked: list[Tensor] = []
     terms: list[Tensor] = []
     if left is not None or right is not None or cache_lengths is not None:
         columns = torch.arange(keys, device=query.device)
         end: int | Tensor = keys
         if cache_lengths is not None:
             end = cache_lengths.clamp(0, keys)[:, None, None, None]
-            hidden.append(columns >= end)
+            masked.append(columns >= end)
         rows = torch.arange(queries, device=query.device)[:, None]
         distance = columns - rows - (end - queries if diagonal is None else diagonal)
         if left is not None:
-            hidden.append(distance < -left)
+            masked.append(distance < -left)
         if right is not None:
-            hidden.append(distance > right)
+            masked.append(distance > right)
     if key_padding_mask is not None:
-        kind = hidden if key_padding_mask.dtype == torch.bool else terms
+        kind = masked if key_padding_mask.dtype == torch.bool else terms
         kind.append(key_padding_mask[:, None, None, :].clone())  # the caller may edit its own
     if attend_mask is not None:
-        hidden.append(~attend_mask)
+        masked.append(~attend_mask)
     if bias is not None:
         terms.append(bias)
-    if not hidden and not terms:
+    if not masked and not terms:
         return None
 
     narrow = all(term.dtype == query.dtype for term in terms) and len(terms) < 2
@@ -157,7 +157,7 @@ def additive_mask(
     mask = terms[0].to(dtype) if terms else query.new_zeros(())
     for term in terms[1:]:
         mask = mask + term.to(dtype)
-    for part in hidden:
+    for part in masked:
         mask = torch.where(part, -math.inf, mask)
     return mask[(None,) * (4 - mask.dim())]
 
@@ -220,7 +220,7 @@ def _may_swallow_a_row(
     """Whether all of some row's scores get a huge finite term, such as -1e9 or `finfo.min`.
 
     PyTorch's fused backward then loses the row's sum to rounding, and its gradients come out as
-    many times too large as there are keys. Looking is free only in eager code on the CPU.
+    many times too large as there are keys. Only eager code on the CPU can check without a sync.
     """
     padding, bias = masks.get("key_padding_mask"), masks.get("bias")
     terms = [term for term in (padding, bias) if term is not None and term.is_floating_point()]

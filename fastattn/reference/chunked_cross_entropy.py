@@ -1,6 +1,6 @@
 """The output projection and its loss in plain PyTorch, a chunk of tokens at a time.
 
-As on the kernels, forward makes the gradients while it holds each chunk's logits, where it can.
+As on the kernels, forward computes the gradients while it holds each chunk's logits, where it can.
 No result of an operator is overwritten, since a checkpointing policy may have cached it.
 """
 
@@ -118,7 +118,7 @@ def _sweep(
         losses = _filled(losses, start, end, loss)
         if not any(needs):
             continue
-        # One name from the log-probabilities to the logits' gradient, so that each frees the last.
+        # Reusing one name frees each logits-sized tensor as soon as the next one exists.
         grad = grad.exp()
         grad = torch.addcmul(share * (-smoothing / weight.shape[0]), grad, share)
         grad = grad.scatter_add(1, words[:, None], share * (smoothing - 1)).to(x.dtype)

@@ -24,7 +24,7 @@ def feed_forward(
     activation: str = "relu",
     dropout_p: float = 0.0,
 ) -> Tensor:
-    """linear(dropout(activation(linear(x)))), with a mask of torch's drawing."""
+    """linear(dropout(activation(linear(x)))), with torch's own dropout."""
     hidden = ACTIVATIONS[activation](F.linear(x, w1, b1))
     if dropout_p > 0:
         hidden = F.dropout(hidden, dropout_p)

@@ -15,7 +15,7 @@ def add_layer_norm(
     dropout_p: float = 0.0,
     return_sum: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """LayerNorm(residual + dropout(x)), with a mask of torch's drawing."""
+    """LayerNorm(residual + dropout(x)), with torch's own dropout."""
     if dropout_p > 0:
         x = F.dropout(x, dropout_p)
     return formula(x, residual, weight, bias, eps=eps, return_sum=return_sum)

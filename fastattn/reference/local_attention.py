@@ -29,7 +29,7 @@ def local_attention(
         first = step.clamp(0, keys).reshape(-1, 1, 1) if isinstance(step, Tensor) else step
         middles = (torch.arange(queries, device=key.device)[:, None] + first).minimum(ends - 1)
     else:
-        # A centre of NaN gets some window, through which it reaches the output.
+        # A NaN centre gets an arbitrary window, so that the NaN reaches the output.
         middles = centres.detach().nan_to_num(0.0).floor().clamp(-(2**30), 2**30).long()[:, :, None]
 
     # Copying out the windows pays when they are a small part of the source: a far smaller one if
@@ -47,12 +47,12 @@ def local_attention(
         scores = query @ key.transpose(-2, -1)
     else:
         scores = additive_scores(query, key, score_weight)
-    hidden = ((positions - middles).abs() > half_window) | (positions >= ends)
-    weights = masked_softmax(scores.view(positions.shape), hidden)
+    masked = ((positions - middles).abs() > half_window) | (positions >= ends)
+    weights = masked_softmax(scores.view(positions.shape), masked)
     if centres is not None:
         bell = torch.exp((positions - centres[:, :, None]).square() * (-2 / half_window**2))
         # An entropy's gradient is infinite at a weight of zero, and mustn't reach the centres.
-        weights = (weights * bell.masked_fill(hidden, 0.0)).to(value.dtype)
+        weights = (weights * bell.masked_fill(masked, 0.0)).to(value.dtype)
 
     output = (weights.view(scores.shape) @ value).view(batch, queries, value.shape[2])
     if need_weights and gathers:

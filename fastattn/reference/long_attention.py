@@ -18,8 +18,8 @@ from fastattn.reference.tracing import has_values, surely
 
 MIN_KEYS = 256  # with fewer, one call is the fastest
 CHUNK_QUERIES = 256
-# Chunks are computed again in backward. Skipping hidden keys pays for that, so with nothing to skip
-# they start later. Both count one head's scores.
+# Chunks are recomputed in backward. Skipping masked keys pays for that, so without a mask chunking
+# starts at a larger size. Both thresholds count one head's scores.
 MASKED_SCORES = 1024**2
 UNMASKED_SCORES = 2048**2
 
@@ -104,7 +104,7 @@ def _banded(
     query: Tensor, key: Tensor, value: Tensor, rows: int, left: int, right: int, *,
     term: Tensor | None, diagonal: int | Tensor, **options: Any,
 ) -> Tensor:  # fmt: skip
-    """One call on a batch of tiles: so many `rows` of queries, with the keys in their windows."""
+    """One call on a batch of tiles, each of `rows` queries with the keys in their windows."""
     batch, heads, queries, dim = query.shape
     keys, device = key.shape[2], query.device
     rows = queries if surely(queries < rows) else rows

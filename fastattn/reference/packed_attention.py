@@ -1,4 +1,4 @@
-"""Packed sequences in groups of like length, so that no short one is padded to the longest."""
+"""Packed sequences in groups of similar length, so that no short one is padded to the longest."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ SHORT = 16  # sequences up to this length share a group
 
 
 class Group(NamedTuple):
-    """Sequences that are padded alike, to so many queries and keys."""
+    """Sequences that are padded to the same numbers of queries and keys."""
 
     members: Tensor
     queries: int
@@ -102,7 +102,7 @@ def _by_length(lengths_q: Tensor, lengths_k: Tensor) -> list[Group]:
 def _by_rank(
     lengths: Tensor, tokens: int, queries: int, keys: int, shift: int | None
 ) -> list[Group]:
-    """Groups made without a look at the lengths: the nth longest has at most 1/n of the tokens."""
+    """Groups that need no host sync: the nth longest has at most 1/n of the tokens."""
     order, count = lengths.argsort(descending=True), lengths.shape[0]
     groups, start, bound = [], 0, max(queries, keys)
     while start < count:

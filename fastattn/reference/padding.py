@@ -1,4 +1,4 @@
-"""Zeros for padding, where a NaN would survive its weight of zero."""
+"""Zeroing the padding, since a NaN there would survive multiplication by a weight of zero."""
 
 import torch
 from torch import Tensor

@@ -5,7 +5,7 @@
 or, from a process that interprets kernels or has a real GPU, `compiled(90, function, *args)`.
 
 A stand-in driver takes the GPU's place, so launches on CPU tensors go through Triton's real
-specialisation, compiler and ptxas, and fail as the card would on shared memory or grid size.
+specialisation, compiler and ptxas, and fail as the GPU would on shared memory or grid size.
 Nothing executes: outputs stay uninitialised, and none of the figures is a time.
 """
 
@@ -35,7 +35,7 @@ from triton.backends.compiler import GPUTarget
 from fastattn.backend import use_backend
 from fastattn.testing.strict_interpreter import GRID_LIMITS
 
-# Compute capability -> (shared memory a block may use in bytes, multiprocessors of a typical card).
+# Compute capability -> (shared memory a block may use in bytes, SMs of a typical GPU).
 CARDS = {
     75: (65536, 40),
     80: (166912, 108),
@@ -70,7 +70,7 @@ class Kernel:
 
     @cached_property
     def code(self) -> list[tuple[int, str, str]]:
-        """Each instruction's address, opcode and operands. Disassembling is slow, so it waits."""
+        """Each instruction's address, opcode and operands. Lazy, as disassembling is slow."""
         listing = INSTRUCTION.findall(_cuobjdump(self.cubin, "--dump-sass"))
         return [(int(address, 16), opcode, operands) for address, opcode, operands in listing]
 
@@ -133,8 +133,8 @@ class DryDriver:
         return torch.device("cpu")
 
     def get_device_properties(self, device: int) -> dict[str, int]:
-        shared, multiprocessors = CARDS[self.arch]
-        return {"max_shared_mem": shared, "multiprocessor_count": multiprocessors}
+        shared, sms = CARDS[self.arch]
+        return {"max_shared_mem": shared, "multiprocessor_count": sms}
 
     def launcher_cls(self, source: Any, metadata: Any) -> Any:
         self._warps = metadata.num_warps
@@ -204,7 +204,7 @@ def _launched_by(
 
 
 def spills(loop: Counter[str]) -> int:
-    """Accesses to local memory in one turn of a loop."""
+    """Accesses to local memory in one iteration of a loop."""
     return loop["LDL"] + loop["STL"]
 
 

@@ -27,7 +27,7 @@ class Timing:
 def measure(step: Callable[[], object], seconds: float = 0.1, period: int = 1) -> Timing:
     """Run `step` for about `seconds` on each of the two clocks. It must leave nothing allocated.
 
-    A step that goes round `period` batches runs in whole rounds. Each time is then the mean of a
+    A step that cycles over `period` batches runs in whole rounds. Each time is then the mean of a
     round, and the peak is the highest in one.
     """
     _wall_time(step, WARM_UP * period)

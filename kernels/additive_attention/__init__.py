@@ -1,11 +1,11 @@
-"""Additive attention that keeps the (queries, keys) scores and never the tanh behind them.
+"""Additive attention that stores the (queries, keys) scores, but never the tanh of each pair.
 
     factoring  tanh(query + key) from one exponential of each, and when that is safe
     scores     the scores
-    softmax    their softmax times the values, and the way back to the scores
+    softmax    their softmax times the values, and the backward pass of that
     gradients  from the scores' gradient to those of query, key and score_weight
 
-A single query has nobody to share exponentials with. It takes local attention's kernels, with the
+A single query can't share exponentials with others, so it takes local attention's kernels, with the
 whole source as its window.
 """
 

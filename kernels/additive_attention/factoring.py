@@ -5,9 +5,9 @@ With `rising = exp(2 query)` and `falling = exp(-2 key)`,
     tanh(query + key) = (rising - falling) / (rising + falling) = 1 - 2 falling / (rising + falling)
 
 so a pair costs one reciprocal. The denominator adds two positive numbers, and so never cancels,
-whatever the signs of query and key. The result errs by a few float32 roundings of 1, which half
-precision and TF32 can't see while the inputs keep within the bounds below. A program that meets
-other inputs takes the direct tanh, as strict float32 always does.
+whatever the signs of query and key. The error is a few float32 ulps of 1, which is negligible in
+half precision and TF32 while the inputs stay within the bounds below. A program that meets other
+inputs takes the direct tanh, as float32 without TF32 always does.
 """
 
 import torch

@@ -1,6 +1,6 @@
-"""From the scores' gradient to those of query, key and score_weight, with one tanh for all three.
+"""The gradients of query, key and score_weight, from the scores'. One tanh serves all three.
 
-Columns don't mix here. A program therefore owns a few columns of a block of keys, holds their
+Columns are independent. A program therefore owns a few columns of a block of keys, holds their
 gradient in registers, and streams the queries past them. Up to 128 keys it sees every term of a
 query's gradient too; longer sources leave one partial sum for each block.
 """
@@ -112,7 +112,7 @@ def _stream_queries(
     key_sums, weight_sums = tl.zeros(key.shape, tl.float32), tl.zeros(key.shape, tl.float32)
     next_query, next_gradient = _load_query(problem, block, 0)
     for index in range(queries):
-        # Few warps fit a multiprocessor, too few to hide a load unless it runs a turn ahead.
+        # An SM holds too few of these warps to hide a load's latency, so prefetch the next query.
         query, gradient = next_query.to(tl.float32), next_gradient[:, None]
         next_query, next_gradient = _load_query(problem, block, index + 1)
         if FACTORED:
@@ -135,7 +135,7 @@ def _stream_queries(
 
 @triton.jit
 def _load_query(problem: Problem, block: tl.tuple, index: tl.tensor) -> tuple:
-    """A query, not yet cast, which would wait for it, and the gradient of its scores."""
+    """A query and its scores' gradient. The caller casts it later, as a cast waits for the load."""
     batch, columns, _, grad_scores, inside = block
     exists = index < decode_size(problem.queries)
     pointers = locate(problem.query, 0, batch, index) + across(problem.query, columns)

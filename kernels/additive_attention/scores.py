@@ -2,7 +2,7 @@
 
 A program is one warp with a lane for each column, so that every thread holds the whole tile of
 queries by keys. Each exponential then serves a row or a column of the tile without leaving its
-registers, and the lanes meet once, at the end.
+registers, and the lanes are reduced once, at the end.
 """
 
 import triton
@@ -84,7 +84,7 @@ def _direct_terms(problem: Problem, tile: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _factored_terms(problem: Problem, tile: tl.tuple) -> tuple:
-    """The terms, and whether an input was out of bounds, which is cheapest to learn on the way."""
+    """The terms, and whether an input was out of bounds. Checking in this loop saves a pass."""
     terms = tl.zeros((TILE, TILE, LANES), tl.float32)
     weight_sum = tl.zeros((1, 1, LANES), tl.float32)
     largest = tl.zeros((1, 1, LANES), tl.float32)

@@ -1,4 +1,4 @@
-"""From the scores to the output, and from the output's gradient back to the scores'."""
+"""The softmax of the scores and its matmul with the values, forward and backward."""
 
 import torch
 import triton
@@ -28,7 +28,7 @@ from fastattn.kernels.local_attention.windows import (
     window_of_row,
 )
 
-TILE = tl.constexpr(32)  # queries, and keys, of the product with the values
+TILE = tl.constexpr(32)  # queries, and keys, of the matmul with the values
 ROW_STEP = tl.constexpr(128)
 
 
@@ -112,7 +112,7 @@ def additive_softmax_backward(
     problem: Problem, saved: Saved, through_output: View | None, grad_weights: View | None,
     grad_scores: tl.tensor | None, weights: tl.tensor | None,
 ) -> None:  # fmt: skip
-    """A program takes one row. The softmax's gradient is the sum of the two that come in."""
+    """A program takes one row. The gradients through the output and the weights are summed."""
     window, keys = window_of_row(problem, tl.program_id(0)), decode_size(problem.keys)
     if grad_scores is not None:
         means = widened(problem, tl.zeros((ROW_STEP,), tl.float32))

@@ -6,7 +6,7 @@
     rows      which sequence, queries and keys a tile holds, and how their rows are read
     ranges    which tiles a program visits, and which of them need no mask
     masks     scores, with every bias and mask applied
-    softmax   the online softmax, and the weights made again from its statistics
+    softmax   the online softmax, and the weights recomputed from its statistics
     gradients one tile of the scores' gradient
     delta     the mean that the softmax's gradient subtracts from each row
 

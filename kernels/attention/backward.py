@@ -1,4 +1,4 @@
-"""Attention's backward pass. Every gradient has one owner, so there are no atomics.
+"""Attention's backward pass. One program writes each tile of a gradient, so there are no atomics.
 
 The first kernel works out each row's delta and the queries' gradient, and the second the gradients
 of keys and values. For short sequences one kernel does both.

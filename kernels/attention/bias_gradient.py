@@ -39,7 +39,7 @@ def write_bias_gradient(call: Call, incoming: Incoming, gradient: Tensor) -> Non
     owned = [1 if size == 1 else count for size, count in zip(gradient.shape, counts, strict=True)]
     visited = [count // own for count, own in zip(counts, owned, strict=True)]
     programs = math.prod(owned)
-    # A small bias has too few tiles to fill the card, so several programs share the visits.
+    # A small bias has too few tiles to fill the GPU, so several programs share the visits.
     splits = max(1, min(4 * call.gpu.sms // programs, math.prod(visited) // 4))
     target = gradient
     if splits > 1:

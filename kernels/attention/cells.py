@@ -30,7 +30,7 @@ def live_cells(mask: Tensor) -> Tensor:
 
 @triton.jit
 def lets_through(values: tl.tensor) -> tl.tensor:
-    """Of a bool mask that says what to attend to, or of a float one that is added."""
+    """Where a mask allows attention: True in a bool mask, or not -inf in an additive one."""
     return values != (-float("inf") if values.dtype.is_floating() else 0)
 
 
@@ -46,7 +46,7 @@ def attention_cells(mask: View, cells: View, sizes: tl.tuple) -> None:
     cell = strip * STRIP + tl.arange(0, STRIP)
     column = cell[:, None] * CELL + tl.arange(0, CELL)[None, :]
     row = row_cell * CELL + tl.arange(0, CELL)
-    # A cell's first row nearly always settles it, which spares reading the rest of a bias.
+    # A cell's first row nearly always shows that it is live, so most of a bias is never read.
     first_row = locate(mask, batch, head, row_cell * CELL) + across(mask, column)
     live = _any(first_row, column < columns)
     all_rows = locate(mask, batch, head, row)[:, None, None] + across(mask, column)[None, :, :]

@@ -1,4 +1,4 @@
-"""Each row's delta: the mean of its weights' gradients, under those weights.
+"""Each row's delta: the mean of its weights' gradients, weighted by the attention weights.
 
 Where no weights were returned, delta is the row sum of `output * grad_output`, which takes no pass
 over the keys. But the output has been rounded, and where a row has one or two keys, delta has to
@@ -29,7 +29,7 @@ def row_sums(terms: Terms) -> tuple:
 
 @triton.jit
 def delta_of_sums(problem: Problem, q: QuerySide, sums: tl.tuple) -> tl.tensor:
-    """Weights that were made again miss a total of 1 by a few roundings, which would not cancel."""
+    """Divides by the weights' sum, since recomputed weights sum to 1 only up to rounding."""
     weighted, total = sums
     if problem.sinks is not None:
         total += softmax.sink_weights(problem, q.statistics, q.rows)
@@ -55,7 +55,7 @@ def delta_of_output(problem: Problem, incoming: Incoming, output: View, queries:
 def store_delta(
     problem: Problem, incoming: Incoming, sink_terms: View | None, q: QuerySide, delta: tl.tensor
 ) -> None:
-    """For later kernels, and with each row's term of the sinks' gradient."""
+    """Store delta for the later kernels, and each row's term of the sinks' gradient."""
     mine = q.rows.valid & (tl.program_id(1) == 0)
     tl.store(scalar_pointers(incoming.delta, q.rows, 1), delta, mine)
     if sink_terms is not None:

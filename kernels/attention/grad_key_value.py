@@ -87,7 +87,7 @@ def store_totals(
     problem: Problem, dropout: Dropout | None, sequence: Sequence, keys: Rows, totals: tl.tuple,
     grad_key: View | None, grad_value: View | None,
 ) -> None:  # fmt: skip
-    # Plain tiles didn't mask the padding. It spoiled only its own rows, which are zeroed here.
+    # Plain tiles didn't mask the padding. It affected only its own rows, which are zeroed here.
     real, stored = keys.valid[:, None], with_validity(keys, keys.position < sequence.stored_keys)
     if grad_key is not None:
         store_block(problem, grad_key, stored, tl.where(real, totals[0] * problem.scale, 0.0))
@@ -103,12 +103,12 @@ def add_queries(
     EDGE: tl.constexpr,
 ) -> tuple:  # fmt: skip
     terms = tile_terms(problem, dropout, incoming, sequence, q, k, EDGE, TRANSPOSED=True)
-    grad_products = grad_scores(terms, delta, TRANSPOSED=True) * terms.slope
+    grad_qk = grad_scores(terms, delta, TRANSPOSED=True) * terms.softcap_derivative
     of_key, of_value = totals
     if grad_value is not None:
         kept = terms.kept.to(q.query.dtype)
         of_value = dot(kept, q.grad_output, of_value, problem.PRECISION)
     if grad_key is not None:
-        grad_products = grad_products.to(q.query.dtype)
-        of_key = dot(grad_products, q.query, of_key, problem.PRECISION)
+        grad_qk = grad_qk.to(q.query.dtype)
+        of_key = dot(grad_qk, q.query, of_key, problem.PRECISION)
     return of_key, of_value

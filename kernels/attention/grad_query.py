@@ -79,7 +79,7 @@ def _delta_of_weights(
     problem: Problem, dropout: Dropout | None, incoming: Incoming, sequence: Sequence, q: QuerySide,
     span: Span,
 ) -> tl.tensor:  # fmt: skip
-    """A pass of its own over the keys."""
+    """Delta from the recomputed weights, which takes an extra pass over the keys."""
     weighted = tl.zeros((problem.QUERIES,), tl.float32)
     total = weighted
     for tile in range(span.first, span.last):
@@ -95,5 +95,5 @@ def _delta_of_weights(
 def add_keys(
     problem: Problem, terms: Terms, delta: tl.tensor, k: KeySide, total: tl.tensor
 ) -> tl.tensor:
-    grad_products = (grad_scores(terms, delta) * terms.slope).to(k.key.dtype)
-    return dot(grad_products, k.key, total, problem.PRECISION)
+    grad_qk = (grad_scores(terms, delta) * terms.softcap_derivative).to(k.key.dtype)
+    return dot(grad_qk, k.key, total, problem.PRECISION)

@@ -28,7 +28,7 @@ def attention_grad_short(
     grad_key: View | None,
     grad_value: View | None,
 ) -> None:
-    """Every input is read once. The scores are still computed both ways round."""
+    """Every input is read once. The scores are still computed twice, once transposed."""
     heads = problem.heads // problem.GROUP
     sequence, key_head = open_sequence(problem, tl.program_id(0) // heads), tl.program_id(0) % heads
     k = load_key_side(problem, key_rows(problem, sequence, key_head, 0, EDGE=True))

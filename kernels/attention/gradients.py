@@ -1,4 +1,4 @@
-"""One tile of the scores' gradient, which every backward kernel makes again for itself.
+"""One tile of the scores' gradient, which every backward kernel recomputes for itself.
 
 grad_weights = dropout(grad_output @ value.mT + the returned weights' own gradient)
 grad_scores = weights * (grad_weights - delta),  delta = sum(weights * grad_weights) over keys
@@ -40,12 +40,12 @@ class KeySide(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """Of one tile."""
+    """What one tile's gradients are computed from."""
 
     weights: Any
     kept: Any  # the weights that dropout kept, not yet scaled up
     grad_weights: Any
-    slope: Any  # of the softcap
+    softcap_derivative: Any
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def tile_terms(
     problem: Problem, dropout: Dropout | None, incoming: Incoming, sequence: Sequence,
     q: QuerySide, k: KeySide, EDGE: tl.constexpr, TRANSPOSED: tl.constexpr = False,
 ) -> Terms:  # fmt: skip
-    scores, slope = masked_scores(
+    scores, softcap_derivative = masked_scores(
         problem, sequence, q.rows, q.query, k.rows, k.key, EDGE, TRANSPOSED
     )
     weights = softmax.weights_from(problem, q.statistics, scores, TRANSPOSED)
@@ -88,7 +88,7 @@ def tile_terms(
         keep = dropout_mask(problem, dropout, sequence, q.rows, k.rows, TRANSPOSED)
         kept = tl.where(keep, weights, 0.0)
         grad_weights = tl.where(keep, grad_weights, 0.0) * dropout.scale
-    return Terms(weights, kept, grad_weights, slope)
+    return Terms(weights, kept, grad_weights, softcap_derivative)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from fastattn.kernels.attention.rows import clamp
 from fastattn.kernels.common.device import cdiv
 from fastattn.kernels.common.views import decode_size, encode_size
 
-# A search is several loads in a row, so it has to spare this many idle programs for each that runs.
+# A search is a chain of dependent loads, so it is used only if it shrinks the grid by this factor.
 SEARCH_GAIN = 8
 
 
@@ -26,7 +26,7 @@ class Owned(NamedTuple):
 
 
 def programs_per_head(call: Call, rows: int, longest: int, tile: int) -> tuple[int, int | None]:
-    """For sequences of up to `longest` among `rows`. Then the kernel's `searched` argument."""
+    """The programs for sequences of up to `longest` among `rows`, and the `searched` argument."""
     by_sequence, by_token = call.sequences * cdiv(longest, tile), rows // tile + call.sequences
     if call.packed and not call.decoding and by_sequence > SEARCH_GAIN * by_token:
         return by_token, encode_size(call.sequences)

@@ -1,7 +1,7 @@
 """A tile of scores, with every bias and mask applied.
 
 A tile is (queries, keys), or with TRANSPOSED (keys, queries): the kernel for the gradients of keys
-and values computes it that way round, as transposing one product into another is slow and fragile.
+and values computes it transposed, as a transpose between two matmuls is slow and fragile.
 """
 
 import triton
@@ -31,9 +31,8 @@ def score_address(
     """Pointers into a tensor shaped like the scores, and their mask."""
     pointers = by_query(row_pointers(view, queries), TRANSPOSED)
     pointers += by_key(across(view, keys.position), TRANSPOSED)
-    width = (
-        decode_size(problem.keys) // view.ALIGN * view.ALIGN
-    )  # the same number, known to be aligned
+    # The rounding changes no value, but tells the compiler that the width is aligned.
+    width = decode_size(problem.keys) // view.ALIGN * view.ALIGN
     return pointers, by_query(queries.valid, TRANSPOSED) & by_key(keys.position < width, TRANSPOSED)
 
 
@@ -50,19 +49,19 @@ def masked_scores(
     problem: Problem, sequence: Sequence, queries: Rows, query: tl.tensor, keys: Rows,
     key: tl.tensor, EDGE: tl.constexpr, TRANSPOSED: tl.constexpr = False,
 ) -> tuple:  # fmt: skip
-    """The scores, -inf where hidden, and the softcap's slope. Unless EXACT they lack the scale."""
+    """The scores, -inf where masked and unscaled unless EXACT, and the softcap's derivative."""
     a, b = (query, problem.query, queries), (key, problem.key, keys)
     if TRANSPOSED:
         scores = inner_products(problem, b, a, problem.DIM)
     else:
         scores = inner_products(problem, a, b, problem.DIM)
 
-    slope, bias = 1.0, 0.0
+    derivative, bias = 1.0, 0.0
     if problem.bias is not None:
         bias = load_like_scores(problem, problem.bias, queries, keys, TRANSPOSED).to(tl.float32)
     if problem.softcap is not None:
         capped = tanh(scores * (problem.scale / problem.softcap))
-        scores, slope = capped * problem.softcap, 1 - capped * capped
+        scores, derivative = capped * problem.softcap, 1 - capped * capped
         if problem.bias is not None:
             scores += bias
     elif problem.EXACT:
@@ -78,7 +77,7 @@ def masked_scores(
             scores += by_key(keys.addend, TRANSPOSED)
         visible = _visible(problem, sequence, queries, keys, TRANSPOSED)
         scores = tl.where(visible, scores, -float("inf"))
-    return scores, slope
+    return scores, derivative
 
 
 @triton.jit
@@ -88,7 +87,7 @@ def _visible(
     diagonal = queries.position + sequence.diagonal
     if problem.right is None:
         visible = by_key(keys.valid, TRANSPOSED)
-    else:  # moving padding past every window makes one comparison do for both
+    else:  # with padding moved past every window, one comparison masks both
         moved = by_key(tl.where(keys.valid, keys.position, 2**31 - 1), TRANSPOSED)
         visible = moved <= by_query(diagonal + problem.right, TRANSPOSED)
     if problem.left is not None:
@@ -102,7 +101,7 @@ def dropout_mask(
     problem: Problem, dropout: Dropout, sequence: Sequence, queries: Rows, keys: Rows,
     TRANSPOSED: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
-    """Which weights survive. Each head of each sequence has a stream of its own."""
+    """Which weights survive. Each head of each sequence has its own random stream."""
     stream = sequence.number * problem.heads + queries.head
     if len(stream.shape) > 0:  # grouped heads share the tile
         stream, rows = by_query(stream, TRANSPOSED), paired(queries.position, None)

@@ -1,8 +1,9 @@
 """Which tiles a program visits, and which of them need no mask.
 
-A program owns a tile of queries and walks along the keys, or the other way round. It walks twice:
-over one run of plain tiles, in a pipelined loop that reads no padding and compares no positions,
-and then over the edge tiles on either side, masking each and skipping any that is dead.
+A program owns a tile of queries and iterates over the keys, or the other way round. It has two
+loops. The first is pipelined, over one run of plain tiles, which need no padding mask and no
+comparison of positions. The second masks the edge tiles on either side, and skips any that is dead,
+which means fully masked.
 """
 
 from typing import Any, NamedTuple
@@ -49,7 +50,7 @@ def ordered(
 
 @triton.jit
 def key_span(problem: Problem, sequence: Sequence, first: tl.tensor, end: tl.tensor) -> Span:
-    """The key tiles that positions alone let queries `first:end` see."""
+    """The key tiles that queries `first:end` can see, by causality, the window and the lengths."""
     low = first + sequence.diagonal
     high = tl.minimum(end, sequence.queries) - 1 + sequence.diagonal
     return _band(low, high, problem.left, problem.right, sequence.keys, problem.KEYS)
@@ -57,7 +58,7 @@ def key_span(problem: Problem, sequence: Sequence, first: tl.tensor, end: tl.ten
 
 @triton.jit
 def query_span(problem: Problem, sequence: Sequence, first: tl.tensor, end: tl.tensor) -> Span:
-    """The query tiles that positions alone let see keys `first:end`."""
+    """The query tiles that can see keys `first:end`, by causality, the window and the lengths."""
     low = first - sequence.diagonal
     high = tl.minimum(end, sequence.keys) - 1 - sequence.diagonal
     return _band(low, high, problem.right, problem.left, sequence.queries, problem.QUERIES)
@@ -72,7 +73,7 @@ def _band(
     size: tl.tensor,
     TILE: tl.constexpr,
 ) -> Span:
-    """Rows whose diagonals lie at `low` to `high` see `before` and `after` places beside them."""
+    """The tiles that a window of (`before`, `after`) reaches from diagonals `low` to `high`."""
     some_first, all_first, all_end, some_end = 0, 0, size, size
     # Clamp before dividing: division truncates negative numbers upward.
     if before is not None:
@@ -93,7 +94,7 @@ def share(span: Span, part: tl.tensor, parts: tl.tensor) -> Span:
 
 @triton.jit
 def for_padding(problem: Problem, span: Span, keys: Rows) -> Span:
-    """The span of a program that owns `keys`: none if all are padding, all edge if any adds."""
+    """The span for `keys`: empty if all are padding, and all edge tiles if a float mask adds."""
     if problem.padding is not None:
         alive = tl.max(keys.valid.to(tl.int32)) > 0
         adds = tl.max((keys.valid & (keys.addend != 0)).to(tl.int32)) > 0
@@ -157,7 +158,7 @@ def _survey(
         live = tl.max(valid.to(tl.int32), 1) > 0
         plain = tl.min((valid & (addend == 0)).to(tl.int32), 1) > 0
 
-    # Cells are laid out as (tile, its cells along the walk, the owned tile's cells).
+    # Cells are laid out as (tile, its cells along the loop's axis, the owned tile's cells).
     TILE: tl.constexpr = problem.QUERIES if OWNS_KEYS else problem.KEYS
     for index in tl.static_range(len(problem.cells)):
         walked = (tiles[:, None] * (TILE // CELL) + tl.arange(0, TILE // CELL)[None, :])[:, :, None]

@@ -9,7 +9,7 @@ from fastattn.kernels.attention.call import Problem
 from fastattn.kernels.common.dot import correct_tf32_bias
 from fastattn.kernels.common.views import View, across, decode_size, locate, stride
 
-REDUCTION_STEP = tl.constexpr(64)  # columns of a wide head in each product
+REDUCTION_STEP = tl.constexpr(64)  # columns of a wide head in each matmul
 
 
 class Sequence(NamedTuple):
@@ -19,7 +19,7 @@ class Sequence(NamedTuple):
     first_key: Any
     queries: Any
     keys: Any  # those that can be attended
-    stored_keys: Any  # and with the empty end of a cache
+    stored_keys: Any  # including the unfilled end of a cache
     diagonal: Any
 
 
@@ -53,9 +53,9 @@ def open_sequence(problem: Problem, number: tl.tensor) -> Sequence:
 
 
 @triton.jit
-def _extent(offsets: tl.tensor, hidden_rows: tl.tensor, longest: tl.tensor) -> tuple:
-    """A packed sequence's start and length. The host never saw the offsets, so trust neither."""
-    rows = decode_size(hidden_rows)
+def _extent(offsets: tl.tensor, encoded_rows: tl.tensor, longest: tl.tensor) -> tuple:
+    """A packed sequence's start and length. Both are clamped, as the host can't check offsets."""
+    rows = decode_size(encoded_rows)
     start = clamp(tl.load(offsets), 0, rows).to(tl.int32)
     end = clamp(tl.load(offsets + 1), start, rows).to(tl.int32)
     return start, tl.minimum(end - start, longest)
@@ -135,7 +135,7 @@ def row_pointers(view: View, rows: Rows) -> tl.tensor:
 
 @triton.jit
 def scalar_pointers(view: View, rows: Rows, WIDTH: tl.constexpr) -> tl.tensor:
-    """Into our own buffer of WIDTH numbers a row. A constant stride spares a register a row."""
+    """Into our own buffer of WIDTH numbers a row. A constant stride saves a register a row."""
     return locate(view, rows.batch, rows.head, rows.start) + rows.steps * WIDTH
 
 

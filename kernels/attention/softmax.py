@@ -1,4 +1,4 @@
-"""The online softmax, and the weights made again from its statistics.
+"""The online softmax, and the weights recomputed from its statistics.
 
 Ordinarily the scale and log2(e) are folded into the exponent, so that a weight costs one
 multiply-add and one `exp2`, and a row's statistics fit one number. That breaks once something is
@@ -19,7 +19,7 @@ from fastattn.kernels.common.views import View
 
 
 class Running(NamedTuple):
-    """A softmax part of the way along its rows."""
+    """The running state of the online softmax."""
 
     row_max: Any  # as a power of 2, or if EXACT as a score
     row_sum: Any
@@ -27,7 +27,7 @@ class Running(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """What makes a row's weights again."""
+    """What is saved to recompute a row's weights."""
 
     row_max: Any  # 0 unless EXACT
     log2_sum: Any  # +inf for a row that sees nothing, whose weights are then 0
@@ -46,7 +46,7 @@ def begin(problem: Problem, queries: Rows, counts_sinks: tl.tensor) -> Running:
 
 @triton.jit
 def advance(problem: Problem, running: Running, scores: tl.tensor, EDGE: tl.constexpr) -> tuple:
-    """Take in a tile. Returns its unnormalised weights, and the state, ready for their product."""
+    """Add a tile. Returns its unnormalised weights, and the state rescaled for their matmul."""
     tile_max = tl.max(scores, 1)
     if not problem.EXACT:
         tile_max *= problem.scale * LOG2_E
@@ -67,12 +67,12 @@ def advance(problem: Problem, running: Running, scores: tl.tensor, EDGE: tl.cons
 @triton.jit
 def finish(problem: Problem, row_max: tl.tensor, row_sum: tl.tensor) -> tuple:
     """The factor that normalises each row's output, and the row's statistics."""
-    blind = row_sum == 0
-    row_max = tl.where(blind, 0.0, row_max)
-    log2_sum = tl.where(blind, float("inf"), tl.log2(row_sum))
+    fully_masked = row_sum == 0
+    row_max = tl.where(fully_masked, 0.0, row_max)
+    log2_sum = tl.where(fully_masked, float("inf"), tl.log2(row_sum))
     if not problem.EXACT:
         row_max, log2_sum = tl.zeros_like(row_max), row_max + log2_sum
-    return tl.where(blind, 0.0, 1 / row_sum), Statistics(row_max, log2_sum)
+    return tl.where(fully_masked, 0.0, 1 / row_sum), Statistics(row_max, log2_sum)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The attention weights, made again from the forward pass's statistics and dropout seed."""
+"""The attention weights, recomputed from the forward pass's statistics and dropout seed."""
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ from fastattn.kernels.common.views import View, decode_size, view
 
 
 def weights_view(weights: Tensor) -> View:
-    """Of weights for each head, or of their mean, which every head then shares."""
+    """A view of per-head weights, or of their mean, which is then broadcast over the heads."""
     return view(weights if weights.dim() == 4 else weights.unsqueeze(1))
 
 

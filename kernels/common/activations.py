@@ -1,4 +1,4 @@
-"""Activations, their slopes and other elementwise functions on tiles, computed in float32.
+"""Activations, their derivatives and other elementwise functions on tiles, computed in float32.
 
 They are built from `exp2`, which is one instruction on a GPU and also runs in the interpreter.
 """
@@ -35,42 +35,42 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def activate(pre: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The activation and its slope, in float32. The compiler drops whichever goes unused."""
+    """The activation and its derivative, in float32. The compiler drops whichever is unused."""
     x = pre.to(tl.float32)
     if ACTIVATION == "relu":
         value = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
-        slope = tl.where(x <= 0, 0.0, 1.0)
+        derivative = tl.where(x <= 0, 0.0, 1.0)
     else:
-        gate, gate_slope = _gate(pre, ACTIVATION)
+        gate, gate_derivative = _gate(pre, ACTIVATION)
         value = x * gate
-        slope = gate + x * gate_slope
-    return value, slope
+        derivative = gate + x * gate_derivative
+    return value, derivative
 
 
 @triton.jit
 def _gate(pre: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each smooth activation is x times a gate that rises from 0 to 1. That gate, and its slope."""
+    """A smooth activation is x times a gate from 0 to 1. Returns that gate and its derivative."""
     x = pre.to(tl.float32)
     if ACTIVATION == "silu":
         gate = _reciprocal(1 + tl.exp2(x * -LOG2_E), pre.dtype)
-        slope = gate - gate * gate
+        derivative = gate - gate * gate
     elif ACTIVATION == "gelu_tanh":
         square = x * x
         exponent = x * (square * (-LOG2_E * GELU_CUBIC) - LOG2_E * GELU_LINEAR)
         gate = _reciprocal(1 + tl.exp2(exponent), pre.dtype)
-        slope = (gate - gate * gate) * (square * (3 * GELU_CUBIC) + GELU_LINEAR)
+        derivative = (gate - gate * gate) * (square * (3 * GELU_CUBIC) + GELU_LINEAR)
     else:
         bell = tl.exp2(x * x * (-0.5 * LOG2_E))
-        slope = bell * NORMAL_PEAK
+        derivative = bell * NORMAL_PEAK
         if pre.dtype == tl.float32:
             gate = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
         else:
-            # Abramowitz and Stegun's 7.1.26 errs by 1e-7, and reuses the slope's exponential.
+            # Abramowitz and Stegun's 7.1.26 errs by 1e-7, and reuses the derivative's exponential.
             t = _reciprocal(1 + tl.abs(x) * (0.3275911 * SQRT_HALF), pre.dtype)
             series = 0.7107068705 + t * (-0.7265760135 + t * 0.5307027145)
             tail = bell * t * (0.127414796 + t * (-0.142248368 + t * series))
             gate = tl.where(x < 0, tail, 1 - tail)
-    return gate, slope
+    return gate, derivative
 
 
 @triton.jit
@@ -81,6 +81,6 @@ def _reciprocal(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
-    """Of a normal, positive x. A division would spend five more instructions on range checks."""
+    """1 / x for normal, positive x. A division takes five more instructions, for range checks."""
     root = tl.rsqrt(x)
     return root * root

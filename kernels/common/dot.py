@@ -1,20 +1,21 @@
-"""`tl.dot`, for products that feed one another.
+"""`tl.dot`, for matmuls that feed one another.
 
-Tensor cores cut a float32 factor down to TF32, where cuBLAS rounds it first (triton#4574). A cut
-takes 2**-11 / (2 ln 2) of a number on average, and attention's gradients lie four or five cuts
-deep. Rounding each factor would spill registers, so a product is given that average back instead.
+Tensor cores truncate a float32 operand to TF32, where cuBLAS rounds it first (triton#4574). That
+shrinks a number by a fraction 2**-11 / (2 ln 2) on average, and attention's gradients pass through
+four or five truncations. Rounding each operand would spill registers, so each matmul is scaled up
+by the average loss instead.
 """
 
 import triton
 import triton.language as tl
 
-TWO_CUTS = tl.constexpr(1.000704)
+TF32_CORRECTION = tl.constexpr(1.000704)
 
 
 @triton.jit
 def correct_tf32_bias(x: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
-    """A product of two factors in DTYPE, or one of those factors."""
-    return x * TWO_CUTS if DTYPE == tl.float32 and PRECISION == "tf32" else x
+    """Undo the bias of two truncations. `x` is a DTYPE matmul's result, or one of its operands."""
+    return x * TF32_CORRECTION if DTYPE == tl.float32 and PRECISION == "tf32" else x
 
 
 @triton.jit

@@ -1,6 +1,6 @@
-"""Dropout masks, made again from a seed wherever they are needed and never stored.
+"""Dropout masks, regenerated from a seed wherever they are needed and never stored.
 
-Each element gets 16 random bits from Philox. The counter is made of its position, so its fate
+Each element gets 16 random bits from Philox. The counter is made of its position, so the mask
 doesn't depend on how a kernel tiles the work. The three masks below differ in which elements share
 a Philox call, and so are different masks: a forward kernel and its backward must use the same one.
 
@@ -41,7 +41,7 @@ def keep_scale(p: float) -> float:
 
 @triton.jit
 def load_seed(dropout: Dropout) -> Dropout:
-    """The argument with its seed read, as the masks take it. Call it once, outside any loop."""
+    """The argument with its seed loaded, for the masks. Call it once, outside any loop."""
     return Dropout(tl.load(dropout.seed), tl.cast(dropout.threshold, tl.uint32), dropout.scale)
 
 
@@ -86,7 +86,7 @@ def keep_for_rows(
 
 
 @triton.jit
-def keep_for_product(
+def keep_for_matmul(
     dropout: Dropout,
     stream: tl.tensor,
     rows: tl.tensor,
@@ -108,7 +108,7 @@ def paired(positions: tl.tensor, first: tl.tensor | None) -> tuple:
     """A side of `keep_for_scores`: the lower of each position's pair, and whether it is the upper.
 
     Positions pair up 8 apart. Pass `first` if they count up from that multiple of 16. Both of a
-    pair then get the very same value, and not just an equal one, which the compiler can't miss.
+    pair then get the same value in the IR, so the compiler is sure to merge their Philox calls.
     """
     if first is None:
         lower, steps = positions & ~8, positions

@@ -8,7 +8,7 @@ from triton.runtime import build
 
 
 def why_unable_to_build() -> str | None:
-    """It tries, as the compiler and its headers can be set in too many ways to look for them."""
+    """Attempts a build, since the compiler and its headers can be configured in too many ways."""
     if triton.knobs.runtime.interpret:
         return None
     try:

@@ -1,4 +1,4 @@
-"""Attention in which each query has a window of its own, and a program to walk it.
+"""Attention in which each query has its own window of keys, and its own program.
 
     call      the host's description of a call, and the kernels' own
     windows   where a query's window lies, and its softmax and Gaussian
@@ -6,7 +6,7 @@
     backward  the gradients: first those that a query owns, then those that a key owns
 
 Without `half_window` the window is the whole source, which is additive attention's decoder step.
-No two queries share a tile, so there is no matrix product here: memory sets the pace.
+No two queries share a tile, so there is no matmul here, and the kernels are memory-bound.
 """
 
 from fastattn.kernels.local_attention.backward import backward

@@ -1,8 +1,8 @@
 """The backward pass, without atomics.
 
-A query's program walks its window again, and writes the gradients that it owns. Windows overlap, so
-it only leaves behind its weights and their scores' gradients, and a second kernel gathers those by
-key. A decoder step over the whole source shares its keys with nobody, and needs no second kernel.
+A query's program loops over its window again, and writes the gradients that it owns. Windows
+overlap, so it stores its weights and their scores' gradients, and a second kernel gathers those by
+key. In a decoder step over the whole source each key has one query, so one kernel is enough.
 """
 
 from typing import Any, NamedTuple
@@ -50,7 +50,7 @@ class Incoming(NamedTuple):
 
 
 class Handover(NamedTuple):
-    """From the queries' kernel to the keys', shaped like the saved scores."""
+    """What the queries' kernel passes to the keys' kernel, shaped like the saved scores."""
 
     grad_scores: Any
     weights: Any
@@ -212,12 +212,12 @@ def window_gather(
         if (window.start < first + KEYS) & (window.end > first):
             seen, places = covers(window, positions), slots(problem, window, positions)
             if grad_key is not None:
-                slope = load_rows(problem.query, batch, index, True, columns, problem.DIM)
+                derivative = load_rows(problem.query, batch, index, True, columns, problem.DIM)
                 if problem.score_weight is not None:
                     key = load_rows(problem.key, batch, positions, seen, columns, problem.DIM)
-                    hidden = tanh(slope + key)
-                    slope = 1 - hidden * hidden
-                key_sum += tl.load(handover.grad_scores + places, seen, other=0.0) * slope
+                    hidden = tanh(derivative + key)
+                    derivative = 1 - hidden * hidden
+                key_sum += tl.load(handover.grad_scores + places, seen, other=0.0) * derivative
             if grad_value is not None:
                 gradient = load_rows(grad_output, batch, index, True, columns, problem.VALUE_DIM)
                 value_sum += tl.load(handover.weights + places, seen, other=0.0) * gradient
@@ -236,7 +236,7 @@ def _visitors(
     problem: Problem, batch: tl.tensor, start: tl.tensor, end: tl.tensor, QUERIES: tl.constexpr
 ) -> tuple:
     """The first and the last query whose window meets these keys. Alignments mostly run forward,
-    so few of those between them miss."""
+    so few of the queries between them are visited in vain."""
     queries = decode_size(problem.queries)
     first, last = queries, -1
     for base in range(0, queries, QUERIES):

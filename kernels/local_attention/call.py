@@ -13,14 +13,14 @@ from fastattn.kernels.common.views import View, across, constant, encode_size, l
 
 
 class Saved(NamedTuple):
-    """What forward leaves for backward, in float32. A score costs far more to make than to keep."""
+    """What forward saves for backward, in float32. Scores are cheaper to save than to recompute."""
 
     scores: Any  # (batch, queries, span), from each window's start; -inf for padding
     statistics: Any  # (batch, queries, 2): a row's maximum, and the reciprocal of its sum
 
 
 class Gradients(NamedTuple):
-    """Contiguous buffers to fill. None is not wanted."""
+    """Contiguous buffers to fill. A gradient that is None is not computed."""
 
     query: Any
     key: Any
@@ -30,7 +30,7 @@ class Gradients(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """A `Call` as a kernel argument. Integers are hidden."""
+    """A `Call` as a kernel argument. Integers are encoded by `encode_size`."""
 
     query: Any
     key: Any
@@ -91,7 +91,7 @@ class Call:
         """One program for each query, with whole rows in tiles of about `elements` a thread."""
         block, value_block = (next_power_of_2(t.shape[2]) for t in (self.key, self.value))
         widest = max(block, value_block)
-        # One query for each sentence leaves multiprocessors idle, so a long walk gets more warps.
+        # One query for each sentence leaves SMs idle, so a long loop over the keys gets more warps.
         warps = 8 if self.half_window is None or widest > 512 else 4
         launch(
             kernel, (self.query.shape[0] * self.query.shape[1],), self.query.device,
@@ -104,7 +104,7 @@ class Call:
 
 
 def scalars(tensor: Tensor | None) -> View | None:
-    """A tensor whose width is a length, which must not decide what is compiled."""
+    """A view with no alignment hint, so that a new sequence length compiles no new kernel."""
     return None if tensor is None else view(tensor, vectors=False)
 
 

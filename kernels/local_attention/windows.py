@@ -13,7 +13,7 @@ FAR = tl.constexpr(2.0**30)  # past every source, and still an int32 with a wind
 
 
 class Window(NamedTuple):
-    """Of one query, or of a vector of them."""
+    """The window of one query, or of a vector of them."""
 
     batch: Any
     query: Any
@@ -32,7 +32,7 @@ def open_window(problem: Problem, batch: tl.tensor, query: tl.tensor) -> Window:
     if problem.half_window is not None:
         if problem.centres is not None:
             centre = tl.load(locate(problem.centres, 0, 0, batch) + across(problem.centres, query))
-            # A centre of NaN gets some window, through which it reaches the output.
+            # A NaN centre gets an arbitrary window, so that the NaN reaches the output.
             middle = tl.floor(tl.where(centre == centre, centre, 0.0))
             middle = tl.minimum(tl.maximum(middle, -FAR), FAR).to(tl.int32)
         else:
@@ -92,21 +92,21 @@ def normaliser(row_sum: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widened(problem: Problem, x: tl.tensor) -> tl.tensor:
-    """For the mean that the softmax's backward subtracts. Where one key has nearly all the weight,
-    that cancels, so the mean needs more bits than the inputs have."""
+    """Cast up for the mean that the softmax's backward subtracts. Where one key has nearly all the
+    weight that subtraction cancels, so the mean needs more bits than the inputs have."""
     return x.to(tl.float64 if problem.query.pointer.dtype.element_ty == tl.float32 else tl.float32)
 
 
 @triton.jit
 def weighted_mean(terms: tl.tensor, softmax: tl.tensor) -> tl.tensor:
-    """A softmax made again misses 1 by a few roundings, and its gradient's sum would miss 0."""
+    """Divides by the softmax's sum, since a recomputed softmax sums to 1 only up to rounding."""
     total = tl.sum(softmax, 0)
     return tl.sum(terms, 0) / tl.where(total == 0, 1.0, total)
 
 
 @triton.jit
 def load_softmax(problem: Problem, saved: Saved, window: Window, positions: tl.tensor) -> tuple:
-    """The softmax at these positions, made again from the saved scores, and which were attended."""
+    """The softmax at these positions, recomputed from the saved scores, and which were attended."""
     pointers = saved.scores + slots(problem, window, positions)
     scores = tl.load(pointers, covers(window, positions), other=-float("inf"))
     statistics = saved.statistics + 2 * window.row

@@ -105,7 +105,7 @@ def test_resuming_keeps_whole_workloads_and_runs_the_others_again(tmp_path):
     rows = [row("linear_cross_entropy", name) for name in (OURS, STOCK)]
     rows.append(row("feed_forward_relu", OURS))
     results = tmp_path / "run.json"
-    results.write_text(json.dumps(played_run() | {"rows": rows}))
+    results.write_text(json.dumps(fake_run() | {"rows": rows}))
     files = "benchmarks/test_cross_entropy.py", "benchmarks/test_feed_forward.py"
     chosen = f"(entropy or relu) and (-{OURS}] or -{STOCK}])"
     command = [sys.executable, "-m", "pytest", *files, "-k", chosen, f"--results={results}"]
@@ -185,18 +185,18 @@ def doubling(rival):
 
 @pytest.mark.benchmark(timer=harness._replay)
 def test_a_timed_row_reaches_pytest_benchmark(monkeypatch, benchmark):
-    class PlayedGpu(Machine):
+    class FakeGpu(Machine):
         on_gpu = True
 
     fake_gpu.install(monkeypatch)
-    monkeypatch.setattr(harness, "MACHINE", PlayedGpu("cpu"))
+    monkeypatch.setattr(harness, "MACHINE", FakeGpu("cpu"))
     benchmark.disabled = False  # as it is under xdist
     workload, row = doubling(calling(lambda x, dropout_p: x + x)), {"contender": "rival"}
     harness._report(benchmark, workload, harness._run(workload, "rival", row), row)
     assert benchmark.stats["median"] == pytest.approx(0.002)
     expected = {"gpu_ms": 2.0, "gpu_ms_p90": 2.0, "tflop_s": 2.0, "gb_s": 3.0, "peak_mb": 3.0}
     assert {name: benchmark.extra_info[name] for name in expected} == pytest.approx(expected)
-    benchmark.stats.stats.data.clear()  # or the test run would print this played time
+    benchmark.stats.stats.data.clear()  # or the test run would print this fake time
 
 
 def test_a_rival_with_a_wrong_gradient_is_not_timed():
@@ -227,8 +227,8 @@ def test_a_step_with_an_optimizer_updates_and_keeps_no_gradient():
     assert inputs["x"].grad is None and list(results) == ["output 0"]
 
 
-def played_run():
-    machine = dict.fromkeys(("gpu", "torch", "triton", "commit"), "played")
+def fake_run():
+    machine = dict.fromkeys(("gpu", "torch", "triton", "commit"), "fake")
     machine |= {"copy_gb_s": 1000, "product_tflop_s": 100}
 
     def row(workload, contender, gpu_ms, wall_ms):
@@ -260,7 +260,7 @@ def played_run():
 
 
 def test_summary_shows_wins_losses_and_gaps():
-    lines = [" ".join(line.split()) for line in summarize(played_run(), every_row=True)]
+    lines = [" ".join(line.split()) for line in summarize(fake_run(), every_row=True)]
     assert lines[3:13] == [
         "wins 1.000 80% pytorch 2.00 3.00 1.50 met",
         "copy 0.80 0.90 MISSED",
@@ -281,7 +281,7 @@ def test_report_puts_losses_first_and_draws_them_as_long_as_wins(tmp_path):
     pytest.importorskip("matplotlib")
     from benchmarks import report
 
-    run = played_run()
+    run = fake_run()
     bars = report.speed_ups(run).axes[0].patches
     assert [bar.get_x() + bar.get_width() for bar in bars] == pytest.approx(
         [2, 0.8, 2, 1.25, 0.5, 0.9, 0.5]

@@ -1,4 +1,4 @@
-"""The tuner's choices, with its compiler and its clock played where they are slow or missing."""
+"""The tuner's choices, with its compiler and its clock faked where they are slow or missing."""
 
 import re
 import time

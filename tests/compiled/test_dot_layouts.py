@@ -20,7 +20,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 import fastattn
 from fastattn.kernels.attention import tiles
 from fastattn.kernels.common import device
-from fastattn.kernels.common.dropout import dropout_argument, keep_for_product, load_seed
+from fastattn.kernels.common.dropout import dropout_argument, keep_for_matmul, load_seed
 from fastattn.testing import dry_launch
 from fastattn.testing.accuracy import tf32
 from tests.helpers import ARCHITECTURES
@@ -167,7 +167,7 @@ def test_additive_attention(arch, dtype):
 @triton.jit
 def joined_mask_and_byte_load(a, b, mask, dropout, out):
     rows, steps, columns = tl.arange(0, 16), tl.arange(0, 32), tl.arange(0, 64)
-    keep = keep_for_product(load_seed(dropout), 0, rows, 0, 64)
+    keep = keep_for_matmul(load_seed(dropout), 0, rows, 0, 64)
     left = tl.where(keep & (tl.load(mask + columns) != 0), tl.load(a + rows)[:, None], 0.0)
     right = tl.load(b + rows[:, None] * 32 + steps)
     tl.store(out + columns[:, None] * 32 + steps, tl.dot(tl.trans(left), right))

@@ -63,7 +63,7 @@ def matmul(a, b, out, depth, a_strides, b_strides, DEPTH: tl.constexpr, PRECISIO
 
 @triton.jit
 def two_products(a, b, c, out):
-    """The second product takes its left factor from registers, and its right one from a store."""
+    """The second matmul takes its left operand from registers, and its right one from a store."""
     at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
     first = tl.dot(tl.load(a + at), tl.load(b + at)).to(tl.float16)
     tl.store(out + at, tl.dot(first, tl.load(c + at)))

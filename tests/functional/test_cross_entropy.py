@@ -163,7 +163,7 @@ def test_double_backward_is_refused(kernels):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize(
-    ("wanted", "reduction", "products"),
+    ("wanted", "reduction", "matmuls"),
     [
         (["x", "weight"], "mean", 3),
         (["x", "weight"], "none", 4),
@@ -171,13 +171,13 @@ def test_double_backward_is_refused(kernels):
         (["bias"], "sum", 1),
     ],
 )
-def test_products_are_spent_only_on_wanted_gradients(kernels, wanted, reduction, products):
+def test_matmuls_are_spent_only_on_wanted_gradients(kernels, wanted, reduction, matmuls):
     inputs = problem(8, grad=False)
     for name in wanted:
         inputs[name].requires_grad_()
     with count_work.count() as cost:
         results(inputs, reduction=reduction)
-    assert (cost.matmul_flops, cost.host_reads) == (products * 2 * 8 * 37 * 16, 0)
+    assert (cost.matmul_flops, cost.host_reads) == (matmuls * 2 * 8 * 37 * 16, 0)
     assert_accurate(fused, formula, inputs | {"reduction": reduction})
 
 
@@ -189,7 +189,7 @@ def peak_share(vocabulary, dtype):
     target = torch.zeros(25_000, dtype=torch.int64)
 
     def skip(*_, **__):
-        """The products and the kernel write into buffers, so they allocate nothing anyway."""
+        """The matmuls and the kernel write into buffers, so they allocate nothing anyway."""
 
     with (
         mock.patch.object(cross_entropy, "launch", skip),

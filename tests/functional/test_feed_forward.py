@@ -43,7 +43,7 @@ def check(inputs, function=feed_forward, **options):
 
 @pytest.fixture
 def large_tiles(monkeypatch):
-    """With one multiprocessor to fill, any shape takes the tiles of a large batch."""
+    """With one SM to fill, any shape takes the tiles of a large batch."""
     real = launchers.gpu
     monkeypatch.setattr(launchers, "gpu", lambda device: Gpu(real(device).family, 1))
 
@@ -95,19 +95,19 @@ def test_sizes(kernels, sizes, activation):
 
 @pytest.mark.parametrize("activation", BOTH_KINDS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_unaligned_products_go_to_cublas(kernels, activation, dtype):
+def test_unaligned_matmuls_go_to_cublas(kernels, activation, dtype):
     check(operands((33,), 300, 40, 300, dtype), activation=activation, dropout_p=0.2)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_resident_programs_take_several_tiles(kernels, large_tiles, transposed):
+def test_persistent_programs_take_several_tiles(kernels, large_tiles, transposed):
     inputs = operands((300,), 80, 144, 48, torch.float16)
     if transposed:
         inputs |= {name: laid_out(inputs[name], "transposed") for name in ("w1", "w2")}
     check(inputs, activation="silu", dropout_p=0.1)
 
 
-def test_only_aligned_products_are_fused():
+def test_only_aligned_matmuls_are_fused():
     x, weight = randn(5, 32), randn(32, 48)
     assert launchers.fuses(x, weight) and launchers.fuses(x, laid_out(weight, "transposed"))
     assert not any(launchers.fuses(laid_out(x, layout), weight) for layout in LAYOUTS[1:4])

@@ -1,4 +1,4 @@
-"""Activations and their slopes element by element, as a norm over a product can hide a fault."""
+"""Activations and their derivatives element by element, as a norm over a matmul can hide faults."""
 
 import pytest
 import torch
@@ -18,10 +18,10 @@ def apply_tanh(x, result, SIZE: tl.constexpr):
 
 
 @triton.jit
-def apply_activation(x, values, slopes, ACTIVATION: tl.constexpr, SIZE: tl.constexpr):
-    value, slope = activate(tl.load(x + tl.arange(0, SIZE)), ACTIVATION)
+def apply_activation(x, values, derivatives, ACTIVATION: tl.constexpr, SIZE: tl.constexpr):
+    value, derivative = activate(tl.load(x + tl.arange(0, SIZE)), ACTIVATION)
     tl.store(values + tl.arange(0, SIZE), value)
-    tl.store(slopes + tl.arange(0, SIZE), slope)
+    tl.store(derivatives + tl.arange(0, SIZE), derivative)
 
 
 def both_signs(*magnitudes):
@@ -40,12 +40,12 @@ def test_tanh_is_relatively_accurate_from_zero_to_infinity():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_values_and_slopes_before_rounding(activation, dtype):
+def test_values_and_derivatives_before_rounding(activation, dtype):
     x = both_signs(torch.linspace(0, 8, 448), torch.logspace(-4, 4.8, 64)).to(dtype)
-    values, slopes = torch.empty(2, SIZE, device=DEVICE)
-    apply_activation[(1,)](x, values, slopes, activation, SIZE)
+    values, derivatives = torch.empty(2, SIZE, device=DEVICE)
+    apply_activation[(1,)](x, values, derivatives, activation, SIZE)
     wide = x.double().requires_grad_()
     exact = ACTIVATIONS[activation](wide)
-    (exact_slopes,) = torch.autograd.grad(exact.sum(), wide)
+    (exact_derivatives,) = torch.autograd.grad(exact.sum(), wide)
     torch.testing.assert_close(values, exact.float(), rtol=1e-6, atol=1e-6)
-    torch.testing.assert_close(slopes, exact_slopes.float(), rtol=0, atol=3e-5)
+    torch.testing.assert_close(derivatives, exact_derivatives.float(), rtol=0, atol=3e-5)

@@ -66,18 +66,18 @@ def decoder_of(library, **options):
     ],
 )
 def test_a_cached_decoder_equals_its_decoder(library, options, beams, backend):
-    decoder, hidden = decoder_of(library, **options), padding([4, 2], 4)
+    decoder, mask = decoder_of(library, **options), padding([4, 2], 4)
     memory, target = randn(2, 4, 16), randn(2 * beams, 4, 16)
 
     def laid(x):
         return x if options["batch_first"] else x.transpose(0, 1)
 
-    cached = CachedDecoder(decoder, laid(memory), 4, memory_key_padding_mask=hidden, beams=beams)
+    cached = CachedDecoder(decoder, laid(memory), 4, memory_key_padding_mask=mask, beams=beams)
     pieces = [laid(cached(laid(piece))[0]) for piece in target.split([3, 1], 1)]
     with fastattn.use_backend("reference"):
         expected = decoder(
             laid(target), laid(memory.repeat_interleave(beams, 0)), causal_mask(4),
-            memory_key_padding_mask=hidden.repeat_interleave(beams, 0),
+            memory_key_padding_mask=mask.repeat_interleave(beams, 0),
         )  # fmt: skip
     assert_close(torch.cat(pieces, 1), laid(expected))
 

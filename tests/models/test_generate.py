@@ -176,7 +176,7 @@ def test_one_token_may_begin_and_end_a_sentence():
 
 
 class Tape(TorchDispatchMode):
-    """A CUDA graph without the card: replays a step's operators on the tensors that it saw."""
+    """A CUDA graph without a GPU: replays a step's operators on the tensors that it saw."""
 
     def __init__(self):
         super().__init__()
@@ -184,7 +184,7 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
-        assert not waits, f"{op} reads back to the host"
+        assert not waits, f"{op} needs a host sync"
         assert op is not torch.ops.aten.lift_fresh.default, "a tensor is copied from the host"
         self.calls.append((op, (args, kwargs or {}), result := op(*args, **kwargs or {})))
         return result

@@ -48,12 +48,12 @@ def test_the_transformer_is_the_papers_on_torchs_layers(kind):
         ]
         return weight[tokens] * 4 + weight.new_tensor(table)
 
-    def hidden(length, causal):
+    def band_mask(length, causal):
         behind = torch.arange(length)[:, None] - torch.arange(length)
         return ((behind.abs() > (config.window or length)) | (causal & (behind < 0))).to(DEVICE)
 
     states = stock(
-        embed(source), embed(shifted(target)), hidden(6, False), hidden(5, True),
+        embed(source), embed(shifted(target)), band_mask(6, False), band_mask(5, True),
         src_key_padding_mask=source == PAD, memory_key_padding_mask=source == PAD,
     )  # fmt: skip
     logits = states @ weight.T

@@ -42,7 +42,7 @@ def test_the_loss_on_the_kernels_given_the_lengths(kernels):
 
 
 @pytest.mark.interpreter
-def test_no_product_sees_padding_and_lengths_spare_both_reads():
+def test_no_matmul_sees_padding_and_lengths_avoid_both_host_syncs():
     model = pair("post-norm")[1]
     source, target, costs = sentences(6, 2), sentences(3, 5), []
     wider = [torch.nn.functional.pad(side, (0, 7), value=PAD) for side in (source, target)]

@@ -1,8 +1,8 @@
 """The keys and values of the tokens decoded so far, in buffers that no step moves.
 
 Beam search would usually copy them all at each step, to follow the surviving beams. Here a
-sentence's beams share one cache, in which every key stays where it was written. They attend to it
-as so many queries, each under a mask of its own ancestors, and to reorder them is to reorder that
+sentence's beams share one cache, in which every key stays where it was written. Each beam attends
+to it as a query, under a mask of its own ancestors, so reordering the beams only reorders that
 mask. A step reads each key once, as it would anyway, and copies none.
 """
 
@@ -23,9 +23,9 @@ class KeyValueCache:
     """Causal self-attention for a decoder that is given a few tokens at a time.
 
     A step is one `extend`, then one `attend` in each layer, and in beam search a `reorder`. It has
-    fixed shapes, updates its state in place and reads nothing back to the host, so a CUDA graph
-    can replay it. There are no gradients. `attend` may be repeated, so a step that was interrupted
-    starts again after its `extend`.
+    fixed shapes, updates its state in place and needs no host sync, so a CUDA graph can replay it.
+    There are no gradients. `attend` may be repeated, so a step that was interrupted starts again
+    after its `extend`.
 
     Args:
         layers: The attentions that share this cache.
@@ -72,7 +72,7 @@ class KeyValueCache:
         self._own = torch.eye(beams, dtype=torch.bool, device=device)[:, None]
 
     def extend(self, tokens: int = 1) -> Tensor:
-        """Begin a step of so many tokens a row, and return their (tokens,) positions."""
+        """Begin a step that adds `tokens` to each row, and return their (tokens,) positions."""
         self._begin(tokens)
         self._commit()
         return self._positions
@@ -212,6 +212,6 @@ def beams_as_queries(heads: Tensor, batch: int) -> Tensor:
 
 
 def beams_as_rows(heads: Tensor, beams: int) -> Tensor:
-    """The way back."""
+    """The inverse of `beams_as_queries`."""
     batch, count, _, dim = heads.shape
     return heads.transpose(1, 2).reshape(batch * beams, -1, count, dim).transpose(1, 2)

@@ -88,7 +88,7 @@ class _DecoderAttention(nn.Module):
         check_same_float_dtype(keys=keys, values=values)
 
         # Before the projection, whose weight's gradient would multiply a NaN by zero. Contiguous,
-        # since an RNN's output is time-major, and each step's products would copy it.
+        # since an RNN's output is time-major, and each step's matmuls would copy it.
         keys = without_padding(keys, key_padding_mask).contiguous()
         values = keys if values is None else without_padding(values, key_padding_mask).contiguous()
         projected = keys if self.key_proj is None else self.key_proj(keys)
@@ -181,7 +181,7 @@ class _DecoderAttention(nn.Module):
     def _attend(
         self, query: Tensor, memory: AttentionMemory, step: Step, need_weights: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """Over the whole source."""
+        """Global attention, over the whole source."""
         keys, values, mask, _ = memory
         if self.score_weight is not None:
             return attend_additively(

@@ -1,4 +1,4 @@
-"""What the compiler makes of the kernels for each card. A kernel that doesn't fit raises."""
+"""What the compiler makes of the kernels for each GPU. A kernel that doesn't fit raises."""
 
 import pytest
 import torch
@@ -140,7 +140,7 @@ def in_tf32(*args, **options):
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-def test_tf32_matrix_loops_do_not_spill(arch):
+def test_tf32_matmul_loops_do_not_spill(arch):
     masks = {"causal": True, "key_padding_mask": blank(2, 256, dtype=torch.bool, grad=False)}
     options = {"dtype": torch.float32, "dropout_p": 0.1, **masks}
     kernels = dry_launch.compiled(arch, in_tf32, 256, 64, **options)

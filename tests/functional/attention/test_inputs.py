@@ -166,8 +166,8 @@ def test_float32_is_not_rounded_to_tf32(kernels):
     inputs = qkv(40, 40, 64)
     wide = {name: value.detach().double().requires_grad_() for name, value in inputs.items()}
     exact = results(wide, torch.nn.functional.scaled_dot_product_attention)
-    for ours, truth in zip(results(inputs), exact, strict=True):
-        assert (ours - truth).abs().max() < 1e-5
+    for ours, expected in zip(results(inputs), exact, strict=True):
+        assert (ours - expected).abs().max() < 1e-5
 
 
 def test_tf32_follows_torchs_setting(kernels):

@@ -46,7 +46,7 @@ def test_windows(backend):
 
 @pytest.mark.parametrize("window", [(17, 30), (30, 17)])
 def test_windows_that_end_one_place_from_the_edge_of_a_tile(kernels, window):
-    """Between them, each end leaves a tile with one visible score, and one with one hidden."""
+    """Between them, each end leaves a tile with one visible score, and one with one masked."""
     check(qkv(64, 64), window=window)
 
 

@@ -54,7 +54,7 @@ def test_no_sequences(backend):
     ],
 )
 def test_wrong_offsets_are_clamped(backend, offsets, longest, meaning):
-    """As on a GPU, where nobody looks at them. The interpreter fails any access out of bounds."""
+    """As on a GPU, where they go unchecked. The interpreter fails any access out of bounds."""
     inputs = packed([4, 6], [4, 6])
 
     def run(offsets, longest):

@@ -22,7 +22,7 @@ def test_a_lone_key_gets_no_gradient_under_dropout(kernels, dtype, queries):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_two_keys_that_nearly_cancel(kernels, dtype, seed):
-    """Values with a large part in common: only their difference has a say in the gradients."""
+    """Values with a large part in common: only their difference affects the gradients."""
     torch.manual_seed(seed)
     inputs = qkv(1, 2, dtype=dtype)
     inputs["value"] = (inputs["value"].detach() + 30).requires_grad_()
@@ -39,7 +39,7 @@ def test_sinks_count_in_the_weights_total(kernels):
 
 @pytest.mark.portable
 def test_tf32_does_not_shrink_results(kernels):
-    """Left as the tensor cores cut them, factors make every result 0.1% short or more."""
+    """Uncorrected, the tensor cores' truncation makes every result at least 0.1% too small."""
     inputs = qkv(40, 60, 64)
     with tf32():
         ours = results(inputs)
@@ -51,7 +51,7 @@ def test_tf32_does_not_shrink_results(kernels):
 @pytest.mark.parametrize("size", [100, 10_000])
 @pytest.mark.parametrize("dim", [40, 64])
 def test_large_float32_scores(kernels, dim, size):
-    """Each row is one-hot, so a weight that backward makes again must be exactly 1."""
+    """Each row is one-hot, so a weight that backward recomputes must be exactly 1."""
     inputs = qkv(70, 70, dim)
     inputs |= {name: size * inputs[name].detach() for name in ("query", "key")}
     check(inputs, causal=True)

@@ -28,7 +28,7 @@ def cost(length, function=fastattn.attention, heads=1, **options):
 @functools.cache
 def dense_flops(length):
     flops = cost(length).matmul_flops
-    assert flops == 9 * 2 * length * length * 64  # 2 products forward, 3 and 4 backward
+    assert flops == 9 * 2 * length * length * 64  # 2 matmuls forward, 3 and 4 backward
     return flops
 
 

@@ -1,4 +1,4 @@
-"""What the compiler makes of the kernels for each card. A kernel that doesn't fit raises."""
+"""What the compiler makes of the kernels for each GPU. A kernel that doesn't fit raises."""
 
 import pytest
 import torch

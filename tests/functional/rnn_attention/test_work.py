@@ -1,4 +1,4 @@
-"""Counts of memory, bytes, launches and host reads. None of them is a time."""
+"""Counts of memory, bytes, launches and host syncs. None of them is a time."""
 
 from unittest import mock
 
@@ -60,7 +60,7 @@ def test_a_local_step_costs_the_same_on_a_longer_source(kernels, score, alignmen
 
 
 @pytest.mark.parametrize("alignment", [None, "global", "local-m", "local-p"])
-def test_a_beam_step_reads_nothing_back(backend, alignment):
+def test_a_beam_step_needs_no_host_sync(backend, alignment):
     layer = BahdanauAttention(4) if alignment is None else LuongAttention(4, alignment=alignment)
     keys, padding, beams = randn(2, 5, 4), padding_of([2, 5], 5), torch.tensor([1, 1])
     with count_work.count() as cost:
