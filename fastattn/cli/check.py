@@ -105,7 +105,7 @@ def run_case(name: str) -> Result:
         except Exception:  # whatever a compiler or a driver raises belongs in the report
             return Result(name, verdicts, set(kernels), traceback.format_exc(limit=-3))
     if machine.on_gpu:
-        torch.cuda.empty_cache()  # the other workers share the card
+        torch.cuda.empty_cache()  # the other workers share the GPU
     return Result(name, verdicts, set(kernels), None if kernels else "no kernel was launched")
 
 

@@ -7,6 +7,8 @@ import torch
 
 import fastattn
 from fastattn import models, nn
+from fastattn.testing.operations import OPERATIONS
+from fastattn.testing.operations.entry import Sample
 from tests.helpers import DEVICE
 from tests.models.tiny import build as tiny_model
 
@@ -30,85 +32,12 @@ def padding(*shape):
     return torch.zeros(shape, dtype=torch.bool, device=DEVICE)
 
 
-def attention():
-    arguments = {
-        "query": floats(2, 4, 3, 8), "key": floats(2, 2, 5, 8), "value": floats(2, 2, 5, 8),
-        "causal": True, "window": (2, 0), "key_padding_mask": padding(2, 5),
-        "cache_lengths": ints(5, 2), "attend_mask": ~padding(2, 4, 3, 5),
-        "bias": floats(2, 4, 3, 5), "scale": 0.5, "dropout_p": 0.1, "softcap": 9.0,
-        "sinks": floats(4), "need_weights": True,
-    }  # fmt: skip
-    takes = {
-        "value": "longer 3, empty 3", "key_padding_mask": "double", "scale": "negative",
-        "attend_mask": "scalar, fewer axes", "bias": "scalar, fewer axes, double",
-        "sinks": "double",
-    }  # fmt: skip
-    return Call(fastattn.attention, arguments, takes)
-
-
-def varlen_attention():
-    arguments = {
-        "query": floats(5, 4, 8), "key": floats(7, 2, 8), "value": floats(7, 2, 8),
-        "cu_seqlens_q": ints(0, 2, 5), "cu_seqlens_k": ints(0, 4, 7), "max_seqlen_q": 3,
-        "max_seqlen_k": 4, "causal": True, "window": (2, 0), "scale": 0.5, "dropout_p": 0.1,
-        "softcap": 9.0, "sinks": floats(4),
-    }  # fmt: skip
-    takes = {
-        "query": "longer 0",
-        "value": "longer 2, empty 2",
-        "scale": "negative",
-        "sinks": "double",
-    }
-    if DEVICE.type != "cpu":  # the offsets aren't read there
-        takes |= {"max_seqlen_q": "zero", "max_seqlen_k": "zero", "query": "longer 0, empty 0"}
-    return Call(fastattn.varlen_attention, arguments, takes)
-
-
-def scaled_dot_product_attention():
-    arguments = {
-        "query": floats(2, 4, 3, 8), "key": floats(2, 2, 5, 8), "value": floats(2, 2, 5, 8),
-        "attn_mask": floats(2, 4, 3, 5), "dropout_p": 0.1, "is_causal": False, "scale": 0.5,
-        "enable_gqa": True,
-    }  # fmt: skip
-    takes = {
-        "query": "more axes, fewer axes", "key": "more axes, fewer axes",
-        "value": "more axes, fewer axes, longer 3, empty 3", "scale": "negative",
-        "attn_mask": "scalar, fewer axes, bool, double",
-    }  # fmt: skip
-    return Call(fastattn.scaled_dot_product_attention, arguments, takes)
-
-
-def add_layer_norm():
-    arguments = {
-        "x": floats(2, 3, 8), "residual": floats(2, 3, 8), "weight": floats(8), "bias": floats(8),
-        "eps": 1e-5, "dropout_p": 0.1, "return_sum": True,
-    }  # fmt: skip
-    return Call(fastattn.add_layer_norm, arguments, {"x": "double", "residual": "double"})
-
-
-def feed_forward():
-    arguments = {
-        "x": floats(3, 8), "w1": floats(4, 8), "b1": floats(4), "w2": floats(6, 4), "b2": floats(6),
-        "activation": "relu", "dropout_p": 0.1,
-    }  # fmt: skip
-    return Call(fastattn.feed_forward, arguments, {"x": "more axes, fewer axes, longer 0, empty 0"})
-
-
-def linear_cross_entropy():
-    arguments = {
-        "x": floats(3, 8), "weight": floats(5, 8), "target": ints(0, 4, 2), "bias": floats(5),
-        "label_smoothing": 0.1, "ignore_index": -100, "reduction": "sum",
-    }  # fmt: skip
-    return Call(fastattn.linear_cross_entropy, arguments, {"ignore_index": "negative, zero"})
-
-
-def additive_attention():
-    arguments = {
-        "query": floats(2, 3, 8), "key": floats(2, 5, 8), "value": floats(2, 5, 4),
-        "score_weight": floats(8), "key_padding_mask": padding(2, 5), "need_weights": True,
-    }  # fmt: skip
-    takes = {"query": "longer 1, empty 1", "value": "longer 2, empty 2"}
-    return Call(fastattn.additive_attention, arguments, takes)
+def operation(name):
+    """The entry's example, with 3 queries in 4 heads and 5 keys in 2."""
+    entry = OPERATIONS[name]
+    sample = Sample(floats(2, 5, 8), floats(2, 3, 8), padding(2, 5), floats, 0.1, 4, 2)
+    takes = entry.also_valid | (entry.also_valid_on_gpu if DEVICE.type != "cpu" else {})
+    return Call(entry.function, entry.example(sample), takes)
 
 
 def convert():
@@ -334,10 +263,9 @@ def schedule():
 
 def _calls():
     """Yields a name, which is public up to its first space, and how to make its call."""
-    for function in (
-        attention, varlen_attention, scaled_dot_product_attention, add_layer_norm, feed_forward,
-        linear_cross_entropy, additive_attention, convert, revert, use_backend, plot_attention,
-    ):  # fmt: skip
+    for name in OPERATIONS:
+        yield name, operation, name
+    for function in (convert, revert, use_backend, plot_attention):
         yield function.__name__, function
 
     for kind in ("MultiheadAttention", "TransformerEncoderLayer", "TransformerDecoderLayer"):

@@ -6,7 +6,7 @@ import torch
 
 
 def spoiled(value):
-    """Yields `(how, wrong value)`. An entry of `calls.py` says which of them it takes as valid."""
+    """Yields `(how, wrong value)`. A `Call` says which of them it takes as valid."""
     yield "text", "no"
     if isinstance(value, bool):
         yield from {"fraction": 0.5, "tensor": torch.ones(2)}.items()

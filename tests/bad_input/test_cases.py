@@ -1,5 +1,7 @@
 """What the sweep can't reach: values in tensors, a call's surroundings, and odd but valid input."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -15,17 +17,24 @@ from tests.bad_input import calls
 from tests.bad_input.calls import floats, ints
 from tests.helpers import DEVICE, randn
 
+VARLEN = partial(calls.operation, "varlen_attention")
+LOSS = partial(calls.operation, "linear_cross_entropy")
+
 
 @pytest.mark.filterwarnings("ignore:Anomaly Detection")
 @pytest.mark.parametrize(
     ("make", "change", "message"),
     [
-        (calls.varlen_attention, {"max_seqlen_k": 3}, "max_seqlen_k must be at least .* 4, got 3"),
-        (calls.varlen_attention, {"cu_seqlens_q": ints(0, 3, 2)}, "decrease, got 3 and then 2"),
-        (calls.varlen_attention, {"cu_seqlens_k": ints(0, 4, 8)}, "from 0 to 7, .* got 8"),
-        (calls.varlen_attention, {"cu_seqlens_q": ints(-1, 2, 5)}, "from 0 to 5, .* got -1"),
-        (calls.attention, {"cache_lengths": ints(6, 0)}, "cache_lengths .* 0 to 5, .* got 6"),
-        (calls.linear_cross_entropy, {"target": ints(-100, 5, 0)}, "0 to 4, .* got 5"),
+        (VARLEN, {"max_seqlen_k": 3}, "max_seqlen_k must be at least .* 5, got 3"),
+        (VARLEN, {"cu_seqlens_q": ints(0, 3, 2)}, "decrease, got 3 and then 2"),
+        (VARLEN, {"cu_seqlens_k": ints(0, 5, 11)}, "from 0 to 10, .* got 11"),
+        (VARLEN, {"cu_seqlens_q": ints(-1, 2, 5)}, "from 0 to 6, .* got -1"),
+        (
+            partial(calls.operation, "attention"),
+            {"cache_lengths": ints(6, 0)},
+            "cache_lengths .* 0 to 5, .* got 6",
+        ),
+        (LOSS, {"target": ints(-100, 11, *[0] * 8)}, "0 to 10, .* got 11"),
         (calls.memory_reorder, {"indices": ints(2)}, "indices must be from 0 to 1"),
     ],
 )
@@ -94,7 +103,7 @@ def test_autocast_is_no_excuse_for_float64():
 
 
 def test_a_dtensor_is_refused_in_any_place():
-    call = calls.linear_cross_entropy()
+    call = LOSS()
     weight = call.arguments["weight"].as_subclass(type("DTensor", (torch.Tensor,), {}))
     with pytest.raises(TypeError, match="weight is a DTensor"):
         call.function(**call.arguments | {"weight": weight})

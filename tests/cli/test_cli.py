@@ -14,12 +14,13 @@ import torch
 
 import fastattn
 from fastattn import backend
-from fastattn.cli import agreement, cases, check, compare, main, sentences
+from fastattn.cli import agreement, check, compare, main, sentences
 from fastattn.cli.translator import ours_and_stock
 from fastattn.kernels import attention, feed_forward, layer_norm
 from fastattn.kernels.attention import call
 from fastattn.kernels.common.device import Gpu, gpu
 from fastattn.testing.machine import Machine
+from fastattn.testing.operations import attention as attention_entry
 from tests import fake_gpu
 from tests.helpers import ARCHITECTURES, DEVICE, randn
 
@@ -247,7 +248,7 @@ def test_a_worker_that_dies_is_replaced():
 
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_check_takes_every_tile_setting_of_attention(monkeypatch, family):
-    for module in (cases, call):
+    for module in (attention_entry, call):
         monkeypatch.setattr(module, "gpu", lambda device: Gpu(family, 100))
     launched = set()
 
@@ -265,7 +266,7 @@ def test_check_takes_every_tile_setting_of_attention(monkeypatch, family):
         return set(launched)
 
     monkeypatch.setattr(call.Call, "launch", note)
-    listed = [case.args for _, case in cases._attention_tile_cases("cpu")]
+    listed = [case.args for _, case in attention_entry._tile_cases("cpu")]
     taken = settings(("bias" in features, *shape) for features, *shape in listed)
     lengths = (17, 33, 65, 129)
     dtypes = torch.bfloat16, torch.float32

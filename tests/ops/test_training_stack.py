@@ -14,8 +14,10 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastattn
+from fastattn.testing.operations import OPERATIONS
+from fastattn.testing.operations.entry import Sample
 from tests.helpers import DEVICE, randn
-from tests.nn.helpers import HIDDEN, WIDTH, build, tensors
+from tests.nn.helpers import WIDTH, build, tensors
 
 LENGTH = 5
 
@@ -34,39 +36,24 @@ class Subject(nn.Module):
         return tensors(self.call(x, padding, self.dropout_p, *parts))
 
 
-def attention(x, padding, p, weight, sinks):
-    x = x[:, None]
-    options = {"key_padding_mask": padding, "sinks": sinks, "dropout_p": p, "need_weights": True}
-    return fastattn.attention(x * weight, x, x, causal=True, **options)
+def example(operation, x, padding, p, parameter):
+    return operation.example(Sample(x, x.flip(1), padding, parameter, p))
 
 
-def varlen_attention(x, padding, p, weight):
-    tokens, length = x.flatten(0, 1)[:, None], x.shape[1]
-    offsets = torch.arange(3, device=x.device) * length
-    return fastattn.varlen_attention(
-        tokens * weight, tokens, tokens, offsets, offsets, length, length, dropout_p=p
-    )
+def from_entry(operation):
+    """The call of an entry's example, and the shapes of the parameters that it asks for."""
+    shapes = []
 
+    def noted(*shape):
+        shapes.append(shape)
+        return torch.ones(shape)
 
-def scaled_dot_product_attention(x, padding, p, weight):
-    return fastattn.scaled_dot_product_attention(x * weight, x, x, ~padding[:, None], p)
+    def call(x, padding, p, *parameters):
+        waiting = list(parameters)
+        return operation.function(**example(operation, x, padding, p, lambda *_: waiting.pop(0)))
 
-
-def add_layer_norm(x, padding, p, weight, bias):
-    return fastattn.add_layer_norm(x, x.flip(1), weight, bias, dropout_p=p, return_sum=True)
-
-
-def feed_forward(x, padding, p, *weights):
-    return fastattn.feed_forward(x, *weights, activation="gelu", dropout_p=p)
-
-
-def linear_cross_entropy(x, padding, p, weight, bias):
-    target = torch.where(padding, -100, 3).flatten()
-    return fastattn.linear_cross_entropy(x.flatten(0, 1), weight, target, bias, label_smoothing=0.1)
-
-
-def additive_attention(x, padding, p, weight):
-    return fastattn.additive_attention(x, x, x, weight, key_padding_mask=padding, need_weights=True)
+    example(operation, torch.ones(2, LENGTH, WIDTH), torch.ones(2, LENGTH).bool(), 0.0, noted)
+    return call, *shapes
 
 
 def multihead(x, padding, p, layer):
@@ -97,19 +84,7 @@ def recurrent(kind, **options):
     return lambda p: getattr(fastattn.nn, kind)(WIDTH, device=DEVICE, **options)
 
 
-VECTOR = (WIDTH,)
-FUNCTIONS = {
-    call.__name__: (call, *shapes)
-    for call, *shapes in [
-        (attention, VECTOR, (1,)),
-        (varlen_attention, VECTOR),
-        (scaled_dot_product_attention, VECTOR),
-        (add_layer_norm, VECTOR, VECTOR),
-        (feed_forward, (HIDDEN, WIDTH), (HIDDEN,), (WIDTH, HIDDEN), VECTOR),
-        (linear_cross_entropy, (11, WIDTH), (11,)),
-        (additive_attention, VECTOR),
-    ]
-}
+FUNCTIONS = {name: from_entry(operation) for name, operation in OPERATIONS.items()}
 DROP_INS = {
     kind: (call, drop_in(kind, **options))
     for kind, call, options in [
@@ -165,19 +140,26 @@ def eager(name, backend="triton"):
 assert_identical = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
-def test_no_public_operation_or_layer_is_left_out():
+def test_every_public_function_has_an_entry():
+    functions = {name: getattr(fastattn.functional, name) for name in fastattn.functional.__all__}
+    assert {name: operation.function for name, operation in OPERATIONS.items()} == functions
+
+
+def test_no_public_layer_is_left_out():
     layers = {
         name for name in fastattn.nn.__all__ if hasattr(getattr(fastattn.nn, name), "forward")
     }
-    assert set(SUBJECTS) == {*fastattn.functional.__all__, *layers}
+    assert {*DROP_INS, *RECURRENT} == layers
 
 
-# The Transformer calls both stacks. The other subjects have this test beside their own.
-@pytest.mark.parametrize(
-    "name",
-    ["additive_attention", "MultiheadAttention", "TransformerEncoderLayer",
-     "TransformerDecoderLayer", "Transformer"],
-)  # fmt: skip
+# The Transformer calls both stacks. The others have this test beside their own.
+COMPILED_ELSEWHERE = {
+    "TransformerEncoder", "TransformerDecoder", *RECURRENT, "attention", "varlen_attention",
+    "scaled_dot_product_attention", "add_layer_norm", "feed_forward", "linear_cross_entropy",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", [name for name in SUBJECTS if name not in COMPILED_ELSEWHERE])
 def test_one_compiled_graph_serves_every_length(kernels, name):
     model = subject(name)
     torch.compiler.reset()
@@ -270,6 +252,14 @@ def selectively(model, policy, **options):
     return partial(checkpoint, model, use_reentrant=False, context_fn=contexts)
 
 
+def has_matmul(name):
+    if name not in OPERATIONS:
+        return True
+    with FlopCounterMode(display=False) as counter:
+        OPERATIONS[name].formula(**example(OPERATIONS[name], *batch(), 0.0, randn))
+    return counter.get_total_flops() > 0
+
+
 @every_subject
 def test_tools_that_watch_operators(backend, name):
     expected, seen = eager(name, backend), set()
@@ -290,7 +280,7 @@ def test_tools_that_watch_operators(backend, name):
         counted = step(model)
     if name not in DROP_INS:  # the counter's hooks make those call their dropouts: other masks
         torch.testing.assert_close(counted, expected)
-    assert (counter.get_total_flops() > 0) == (name != "add_layer_norm")
+    assert (counter.get_total_flops() > 0) == has_matmul(name)
     ours = {str(op) for op in counter.flop_counts["Global"] if "fastattn" in str(op)}
     forward = {op for op in ours if not op.endswith("_backward")}
     assert ours == forward | {f"{op}_backward" for op in forward}
@@ -303,7 +293,7 @@ FLOPS = {
     "varlen_attention": (2 * 2 * 50 * WIDTH, 5 * 2 * 50 * WIDTH),
     "additive_attention": (2 * 2 * 50 * WIDTH, 4 * 2 * 50 * WIDTH),
     "LuongAttention": (2 * 2 * 30 * WIDTH, 4 * 2 * 30 * WIDTH),
-    "feed_forward": (2 * 2 * 10 * WIDTH * HIDDEN, 4 * 2 * 10 * WIDTH * HIDDEN),
+    "feed_forward": (2 * 10 * (2 + 6) * WIDTH**2, 2 * 2 * 10 * (2 + 6) * WIDTH**2),
     "linear_cross_entropy": (3 * 2 * 10 * WIDTH * 11, 0),
 }
 
@@ -335,9 +325,15 @@ def test_a_policy_that_saves_torchs_matmuls(kernels):
     assert_identical(gradients(selectively(layer, matmuls)), gradients(layer))
 
 
-@pytest.mark.parametrize(
-    "name", ["attention", "additive_attention", "MultiheadAttention", *RECURRENT]
-)
+def is_given_the_mask(operation):
+    x, padding = batch()
+    return any(value is padding for value in example(operation, x, padding, 0.0, randn).values())
+
+
+MASKED = [name for name, operation in OPERATIONS.items() if is_given_the_mask(operation)]
+
+
+@pytest.mark.parametrize("name", [*MASKED, "MultiheadAttention", *RECURRENT])
 def test_a_mask_made_in_inference_mode_and_edited_before_backward(kernels, name):
     model = subject(name)
 

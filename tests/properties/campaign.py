@@ -147,7 +147,7 @@ def main(argv=None):
     rows = [("", "cases", "failed", "also on most other values")]
     rows += [(check.__name__, *(count[check] for count in counts)) for check in checks]
     rows.append(("all", *(count.total() for count in counts)))
-    print("\n".join("{:30}{:>7}{:>8}{:>27}".format(*row) for row in rows))
+    print("\n".join("{:38}{:>7}{:>8}{:>27}".format(*row) for row in rows))
     return 1 if campaign.failures else 0
 
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from tests.properties import attention, drop_ins, rnn_attention, rowwise
+from fastattn.testing.operations import OPERATIONS
+from tests.properties import attention, drop_ins, entries, rnn_attention, rowwise
 
 # With the number of its cases in `make test`, which is also its share of a campaign.
 PROPERTIES = {
@@ -18,6 +19,7 @@ PROPERTIES = {
     drop_ins.multihead_attention: 16,
     drop_ins.transformer_layers: 8,
     drop_ins.transformer_stacks: 4,
+    **{entries.property_of(name): 2 for name in OPERATIONS},
 }
 
 

@@ -1,0 +1,28 @@
+"""One entry for each public function, which is all that the generic checks know of it.
+
+`fastattn check` runs each entry's cases. The tests sweep its example with bad input, run it under
+each training tool, and judge it at random sizes. Importing this imports Triton.
+"""
+
+from fastattn.testing.operations import (
+    additive_attention,
+    attention,
+    cross_entropy,
+    feed_forward,
+    layer_norm,
+    sdpa,
+)
+
+# Those whose cases take longest to compile come first, so that check's workers finish together.
+OPERATIONS = {
+    operation.function.__name__: operation
+    for operation in (
+        attention.OPERATION,
+        attention.VARLEN,
+        sdpa.OPERATION,
+        additive_attention.OPERATION,
+        feed_forward.OPERATION,
+        layer_norm.OPERATION,
+        cross_entropy.OPERATION,
+    )
+}
