@@ -19,8 +19,8 @@ test: $(VENV)/installed
 
 # The kernels' PTX for one GPU, run on the CPU. TRITON=oldest takes Triton 3.6.0.
 test-compiled: $(VENV)/installed $(TRITON:%=.venvs/triton-%/triton)
-	PTX_ARCH=$(ARCH) PYTHONPATH=$(TRITON:%=.venvs/triton-%) $(BIN)/python $(PYTEST) tests/compiled \
-		--ignore $(LAYOUTS)
+	PTX_ARCH=$(ARCH) PYTHONPATH=$(addprefix .venvs/triton-,$(TRITON)) \
+		$(BIN)/python $(PYTEST) tests/compiled --ignore $(LAYOUTS)
 
 # Every tile setting's dot layouts, on four architectures and three Tritons.
 test-layouts: $(VENV)/installed $(TRITONS)

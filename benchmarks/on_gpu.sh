@@ -51,7 +51,7 @@ else
     tests=(tests/test_cli.py -k test_check_passes)
     compile_headline=(-k "step_bucketed-fastattn and dropout_on")
     compile=(-k "layer_norm_forward-fastattn")
-    compare=(--layers 1 --width 16 --heads 1 --feed-forward 32)
+    compare=(--layers 1 --width 32 --heads 1 --feed-forward 64)
 fi
 
 # Results of other code, or from another kind of GPU, must not pass for this run's.

@@ -75,7 +75,7 @@ class StockTransformer(nn.Module):
     @torch.no_grad()
     def generate(self, source, *, max_length, beams):
         """Our own search, so that only the model differs."""
-        shared = _Uncached(self, source, beams), self.config, source, max_length, beams
+        shared = _Uncached(self, source, beams), self.config, source, max_length, max_length, beams
         search = BeamSearch(*shared, False, torch.float32, length_penalty=0.6)
         for steps in range(1, max_length + 1):
             search.step()

@@ -100,6 +100,7 @@ def emulated(
         mock.patch.object(triton.runtime.driver, "_active", driver),
         # The PTX takes the place of ptxas's output, so a real GPU must never see this cache.
         mock.patch.object(CUDABackend, "make_cubin", lambda _, ptx, *rest: ptx.encode()),
+        mock.patch.object(triton.knobs, "propagate_env", False),  # nor a child process
         triton.knobs.cache.scope(),
     ):
         triton.knobs.cache.dir = triton.knobs.cache.dir.removesuffix("-ptx") + "-ptx"
