@@ -56,9 +56,10 @@ def _decoded(data: bytes, path: str | PathLike[str]) -> str:
         data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
     for match in matches:
-        # Almost any bytes are valid UTF-16, so without a mark it needs some ASCII, if only "\n".
-        if match.bom or "16" not in match.encoding or re.search("[\n\r -~]", str(match)):
-            return str(match)
+        # Almost any bytes are valid UTF-16, so without a mark it needs spaces or line ends in it.
+        ascii_share = len(re.findall("[\n\r -~]", text := str(match))) / max(len(text), 1)
+        if match.bom or "16" not in match.encoding or ascii_share >= 1 / 20:
+            return text
     good = re.split("[\udc80-\udcff]", data.decode(errors="surrogateescape"), maxsplit=1)[0]
     raise ValueError(
         f"{path}, line {len(_split(good))}: byte 0x{data[len(good.encode())]:02x} is not valid "

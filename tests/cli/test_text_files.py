@@ -103,6 +103,10 @@ def archived(kind):
 BAD_FILES = {
     r", line 3: byte 0xe4 is not valid UTF-8, .*Windows-1252": "a\r\n\r\nMädchen".encode("cp1252"),
     r", .*isn't UTF-16 or UTF-32. It is damaged": "a\nb".encode("utf-16")[:-1],
+    ", line 19: byte 0xff": "Mädchen\nHunde spielen\n".encode() * 9
+    + b"a"
+    + "Katze\n".encode("utf-16"),
+    ", line 1: byte 0xe4": "Ein Mädchen läuft.\n".encode("cp1252") * 2 + b"ok\n\0",
     ", line 2: a NUL byte": b"some words\nand then \0 more",
     ": the gzip data is damaged or cut short": gzip.compress(TEXT.encode())[:-9],
     r" is an archive \(bzip2": bz2.compress(TEXT.encode()),
