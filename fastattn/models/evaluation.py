@@ -6,7 +6,10 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
+
+from fastattn.fusion.guards import is_plain
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -17,25 +20,35 @@ _switching = threading.RLock()
 def evaluating(model: Module) -> Iterator[Module]:
     """Yield `model` in eval mode: as a view, which leaves its own flags alone, where that works.
 
-    A method set on an instance, as accelerate and `torch.compile` set `forward`, is bound to that
-    instance and would never see the view. Such a model is switched itself, by one thread at a time.
+    A hook, a method set on an instance and TorchScript are bound to the original and would never see
+    the view, and an overridden `train` may do anything. Such a model is switched itself, by one
+    thread at a time.
     """
-    if not any(map(_has_own_method, model.modules())):
+    if all(map(_may_be_viewed, model.modules())):
         yield _eval_view(model)
         return
     with _switching:
-        training = [module for module in model.modules() if module.training]
-        try:
-            model.eval()
-            yield model
-        finally:
-            for module in training:
-                module.training = True
+        modes = [(module, module.training) for module in model.modules()]
+        if any(training for _, training in modes):
+            try:
+                yield model.eval()
+            finally:
+                for module, training in modes:  # a parent comes before its children
+                    if module.training != training:
+                        module.train(training)
+            return
+    yield model
 
 
-def _has_own_method(module: nn.Module) -> bool:
+def _may_be_viewed(module: nn.Module) -> bool:
     kind: type = type(module)
-    return not _methods(kind).isdisjoint(vars(module))
+    return (
+        is_plain(module, kind)
+        and kind.train is nn.Module.train  # type: ignore[attr-defined]
+        and kind.eval is nn.Module.eval  # type: ignore[attr-defined]
+        and not isinstance(module, torch.jit.ScriptModule)
+        and _methods(kind).isdisjoint(vars(module))
+    )
 
 
 @lru_cache

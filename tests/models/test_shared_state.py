@@ -33,24 +33,42 @@ def test_threads_generate_without_dropout_from_a_model_that_stays_in_training(ki
     model, generates_as_in_eval = in_training(kind)
     together, modes = threading.Barrier(4, timeout=60), set()
 
-    def meet(*_):
-        together.wait()
-        modes.update(module.training for module in model.modules())
+    class Meeting(nn.Embedding):
+        def forward(self, tokens):
+            together.wait()
+            modes.update(module.training for module in model.modules())
+            return super().forward(tokens)
 
-    model.embedding.register_forward_hook(meet)
+    model.embedding.__class__ = Meeting
     with ThreadPoolExecutor(4) as threads:
         for result in [threads.submit(generates_as_in_eval) for _ in range(4)]:
             result.result()
     assert modes == {True}
 
 
-@pytest.mark.parametrize("binding", ["forward", "block", "compile"])
+class OwnSwitch(nn.Module):
+    def train(self, mode=True):
+        self.drops = mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return torch.dropout(x, 0.5, self.drops)
+
+
+@pytest.mark.parametrize("binding", ["forward", "block", "hook", "train", "script", "compile"])
 def test_code_that_is_bound_to_a_module_drops_nothing_out_either(binding):
     model, generates_as_in_eval = in_training("post-norm")
     if binding == "forward":
         model.dropout.forward = model.dropout.forward
     elif binding == "block":
         model.encoder.layers[0]._ff_block = model.encoder.layers[0]._ff_block
+    elif binding == "hook":
+        model.adapter = nn.Dropout(0.5)
+        model.encoder.layers[0].linear2.register_forward_hook(lambda _, __, x: model.adapter(x))
+    elif binding == "train":
+        model.dropout = OwnSwitch().train()
+    elif binding == "script":
+        model.dropout = torch.jit.script(nn.Dropout(0.5))
     else:
         model.dropout.compile(backend="eager")
     with ThreadPoolExecutor(4) as threads:
