@@ -38,7 +38,8 @@ class _Block:
 
 # The last block decides, for every thread: checkpointing recomputes on autograd's own thread.
 _blocks = [_Block("auto")]
-_logs: dict[int, tuple[int, list[Choice]]] = {}  # each with the thread that it listens to
+listeners: dict[int, tuple[int, list[Choice]]] = {}  # each with the thread that it listens to
+_private: dict[int, list[Choice]] = {}  # by thread
 _probing = threading.Lock()
 
 
@@ -46,7 +47,7 @@ _probing = threading.Lock()
 def use_backend(backend: Backend) -> Iterator[None]:
     """Choose the backend of every call in the block, on every thread.
 
-    "auto" takes the kernels on NVIDIA cards from Ampere on, and PyTorch elsewhere and where it is
+    "auto" takes the kernels on NVIDIA GPUs from Ampere on, and PyTorch elsewhere and where it is
     the faster. "triton" takes the kernels or raises with the reason. "reference" takes PyTorch.
     Of several open blocks, the one that was opened last decides.
     """
@@ -67,11 +68,31 @@ def explain() -> Iterator[list[Choice]]:
     It lists this thread's calls, and those that a backward pass makes on autograd's own threads.
     """
     log: list[Choice] = []
-    _logs[id(log)] = threading.get_ident(), log
+    listeners[id(log)] = threading.get_ident(), log
     try:
         yield log
     finally:
-        del _logs[id(log)]
+        del listeners[id(log)]
+
+
+@contextmanager
+def in_private() -> Iterator[list[Choice]]:
+    """Yield a list that gains this thread's choices, in place of `explain()`."""
+    _private[threading.get_ident()] = choices = []
+    try:
+        yield choices
+    finally:
+        del _private[threading.get_ident()]
+
+
+def current() -> Backend:
+    return _blocks[-1].backend
+
+
+def may_launch() -> bool:
+    """False where no call can take the kernels. It is quick, and needs no tensor."""
+    backend = _blocks[-1].backend
+    return torch.cuda.is_initialized() if backend == "auto" else backend == "triton"
 
 
 def takes_kernels(op: str, tensor: Tensor, limit: str | None = None) -> bool:
@@ -123,8 +144,12 @@ def check_local(name: str, tensor: Tensor) -> None:
 
 def note(op: str, backend: str, reason: str) -> None:
     """Tell `explain()` of a choice. Compiled code tells nothing: it would recompile each time."""
-    if not torch.compiler.is_dynamo_compiling() and _logs:
-        for thread, log in _logs.copy().values():
+    if torch.compiler.is_dynamo_compiling():
+        return
+    if _private and threading.get_ident() in _private:
+        _private[threading.get_ident()].append(Choice(op, backend, reason))
+    elif listeners:
+        for thread, log in listeners.copy().values():
             if thread == threading.get_ident() or _is_autograds_thread():
                 log.append(Choice(op, backend, reason))
 

@@ -27,7 +27,7 @@ class Gradients(NamedTuple):
 
 
 def chunk_rows(tokens: int, vocabulary: int) -> int:
-    """An eighth of the tokens, within what keeps the products efficient and the buffer small."""
+    """An eighth of the tokens, within what keeps the matmuls efficient and the buffer small."""
     rows = max(min(cdiv(tokens, 8), 4096), 1024, 2**24 // vocabulary)
     return cdiv(rows, 128) * 128
 
@@ -76,7 +76,7 @@ def losses_and_gradients(
 
 
 def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add a product to a float32 total, without rounding it to its factors' dtype first."""
+    """Add a matmul to a float32 total, without rounding it to its factors' dtype first."""
     if left.dtype == torch.float32:
         torch.addmm(total, left, right, out=total)
     elif left.is_cuda:

@@ -74,7 +74,8 @@ def fuses(left: Tensor, right: Tensor) -> bool:
     if depth % 16 or left.stride(1) != 1 or min(right.stride()) != 1:
         return False
     # Short of this alignment, Triton loads one element at a time and can't pipeline.
-    return (left.stride(0) | max(right.stride()) | left.data_ptr() | right.data_ptr()) % 16 == 0
+    steps = left.stride(0), max(right.stride()), left.data_ptr(), right.data_ptr()
+    return all(step % 16 == 0 for step in steps)
 
 
 def forward(

@@ -61,7 +61,7 @@ def forward(
     """Fill the contiguous result, and the sum and the row statistics if they are given."""
     if x.numel() == 0:
         return
-    row_count, width = prod(x.shape[:-1]), x.shape[-1]
+    row_count, width = prod(x.shape[:-1]), int(x.shape[-1])
     tiles = choose_tiles(gpu(x.device), width, False)
     launch(
         layer_norm_forward,
@@ -95,7 +95,7 @@ def backward(
 ) -> None:
     """Fill those of the gradients of x, the residual, the weight and the bias that are given."""
     grad_x, grad_residual, grad_weight, grad_bias = into
-    row_count, width, device = prod(total.shape[:-1]), total.shape[-1], total.device
+    row_count, width, device = prod(total.shape[:-1]), int(total.shape[-1]), total.device
     if width == 0 or all(gradient is None for gradient in into):
         return
     tiles = choose_tiles(gpu(device), width, True)

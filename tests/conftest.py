@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import fastattn
+from fastattn.plans.plan import forget
 from fastattn.testing import strict_interpreter
 from fastattn.testing.launches import recorded_launches
 
@@ -36,6 +37,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    forget()  # a test may patch what a trace has followed
     yield
     if ON_GPU:  # some tests reserve gigabytes, and the workers share one card
         torch.cuda.empty_cache()

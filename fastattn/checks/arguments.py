@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from fastattn.backend import check_local
+from fastattn.plans.sizes import Size
+from fastattn.plans.tensors import TracedTensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_USUAL = (Tensor, torch.nn.Parameter)
+_USUAL = (Tensor, torch.nn.Parameter, TracedTensor)
 
 
 def check_tensors(
@@ -78,12 +80,16 @@ def check_number(name: str, value: float) -> None:
 
 
 def check_int(name: str, value: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Size)):
         if _is_traced_number(value) and not value.is_floating_point():
             return
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if not torch.compiler.is_compiling() and type(value) is int and value.bit_length() > 63:
+    if not torch.compiler.is_compiling() and type(value) in (int, Size) and _overflows(value):
         raise ValueError(f"{name} must fit in 64 bits, got {value}")
+
+
+def _overflows(value: int) -> bool:
+    return not -(2**63) < value < 2**63
 
 
 def check_flag(name: str, value: object) -> None:

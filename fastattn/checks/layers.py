@@ -152,10 +152,13 @@ def check_loaded(owner: nn.Module, part: nn.Module, x: Tensor) -> None:
     for weight in part._parameters.values():
         if weight is not None and weight.is_meta and not x.is_meta:
             name = next(name for name, other in owner.named_parameters() if other is weight)
-            raise ValueError(
-                f"{name} of a {type(owner).__name__} is on meta, but its input is on {x.device}: "
-                "load that parameter first"
-            )
+            raise not_loaded(name, type(owner).__name__, x)
+
+
+def not_loaded(name: str, owner: str, x: Tensor) -> ValueError:
+    return ValueError(
+        f"{name} of a {owner} is on meta, but its input is on {x.device}: load that parameter first"
+    )
 
 
 def check_like_weight(name: str, tensor: Tensor, weight: Tensor) -> None:

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 
 from fastattn.backend import active_transform
+from fastattn.plans.tensors import TracedTensor
+from fastattn.plans.trace import Untraceable
 
 
 def host_values(tensor: Tensor) -> np.ndarray | None:
     """The values, where reading them is free or asked for, and nothing is tracing the call."""
     if torch.compiler.is_compiling() or not (tensor.is_cpu or torch.is_anomaly_enabled()):
         return None
+    if type(tensor) is TracedTensor:
+        raise Untraceable("a plan can't check a tensor's values")
     if (
         type(tensor) is not Tensor
         or tensor.is_meta

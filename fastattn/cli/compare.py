@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from rich.console import Console
@@ -189,8 +188,7 @@ def _introduce(
 def _count(model: Translator, batch: Batch) -> tuple[int, int]:
     """A step's launches, PyTorch's and Triton's, and the bytes that it saves for backward."""
     # Neither count depends on a value, so the interpreter need not compute any a second time.
-    skipped = mock.patch("triton.runtime.interpreter.GridExecutor.__call__", return_value=None)
-    with skipped, recorded_launches() as kernels, count_work.count() as cost:
+    with recorded_launches() as kernels, count_work.count(compute=False) as cost:
         model.step(batch)
     return cost.launches.total() + len(kernels), cost.saved_bytes
 

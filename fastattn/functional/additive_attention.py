@@ -10,6 +10,7 @@ from fastattn.casting import autocast, without_autocast
 from fastattn.checks.arguments import check_flag, check_same_float_dtype, check_shape, check_tensors
 from fastattn.checks.attention import kernel_limit
 from fastattn.ops import additive_attention as ops
+from fastattn.plans.plan import planned
 from fastattn.reference import additive_attention as reference
 from fastattn.reference.padding import without_padding
 
@@ -82,6 +83,7 @@ def additive_attention(
     return output if weights is None else (output, weights)
 
 
+@planned("additive_attention")
 def attend_additively(
     query: Tensor,
     key: Tensor,

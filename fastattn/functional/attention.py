@@ -12,6 +12,7 @@ from fastattn.checks.values import check_packed, check_range
 from fastattn.functional import handovers
 from fastattn.functional.seeds import dropout_seed
 from fastattn.ops import attention as ops
+from fastattn.plans.plan import planned
 from fastattn.reference import long_attention
 from fastattn.reference.attention import Window
 from fastattn.reference.packed_attention import varlen_attention as grouped_attention
@@ -128,6 +129,7 @@ def attention(
     )  # fmt: skip
 
 
+@planned("attention")
 def stacked_attention(
     query: Tensor,
     key: Tensor | None,
@@ -185,7 +187,7 @@ def stacked_attention(
         weights_form = ("mean" if average_weights else "heads") if need_weights else "none"
         output, weights, _ = ops.attention(
             query, key, value, bias, key_padding_mask, sinks, attend_mask, cache_lengths, None,
-            None, dropout_seed(dropout_p, q.device, seed), queries, keys, *_sides(causal, window),
+            None, dropout_seed(dropout_p, q, seed), queries, keys, *_sides(causal, window),
             diagonal, scale, dropout_p, softcap, False, weights_form,
         )  # fmt: skip
         return (output, weights) if need_weights else output
@@ -235,6 +237,7 @@ def varlen_attention(
     )  # fmt: skip
 
 
+@planned("attention")
 def packed_attention(
     query: Tensor,
     key: Tensor | None,
@@ -281,7 +284,7 @@ def packed_attention(
         ]
         output, _, _ = ops.attention(
             *batch, None, None, sinks, None, None, cu_seqlens_q, cu_seqlens_k,
-            dropout_seed(dropout_p, q.device, seed), max_seqlen_q, max_seqlen_k,
+            dropout_seed(dropout_p, q, seed), max_seqlen_q, max_seqlen_k,
             *_sides(causal, window), diagonal, scale, dropout_p, softcap, has_gaps, "none",
         )  # fmt: skip
         return output.squeeze(0).transpose(0, 1)

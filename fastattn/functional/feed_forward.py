@@ -14,6 +14,7 @@ from fastattn.checks.arguments import (
 from fastattn.functional import handovers
 from fastattn.functional.seeds import dropout_seed
 from fastattn.ops import feed_forward as ops
+from fastattn.plans.plan import planned
 from fastattn.reference import feed_forward as reference
 
 
@@ -41,6 +42,7 @@ def feed_forward(
     return seeded_feed_forward(x, w1, b1, w2, b2, activation, dropout_p, None)
 
 
+@planned("feed_forward")
 def seeded_feed_forward(
     x: Tensor,
     w1: Tensor,
@@ -60,8 +62,8 @@ def seeded_feed_forward(
     for_backward = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in (x, w1, b1, w2, b2)
     )
-    seed = dropout_seed(dropout_p, x.device, seed)
-    reason = handovers.feed_forward_products(x, w2.shape[0]) if may_hand_over(x) else None
+    seed = dropout_seed(dropout_p, x, seed)
+    reason = handovers.feed_forward_matmuls(x, w2.shape[0]) if may_hand_over(x) else None
     if reason is not None:
         note("feed_forward products", "reference", reason)
     options = float(dropout_p), activation, reason is None, for_backward

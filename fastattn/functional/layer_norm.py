@@ -18,6 +18,7 @@ from fastattn.checks.arguments import (
 )
 from fastattn.functional.seeds import dropout_seed
 from fastattn.ops import layer_norm as ops
+from fastattn.plans.plan import planned
 from fastattn.reference import layer_norm as reference
 
 MAX_WIDTH = 32768
@@ -88,6 +89,7 @@ def add_layer_norm(
     return seeded_add_layer_norm(x, residual, weight, bias, eps, dropout_p, return_sum, None)
 
 
+@planned("add_layer_norm")
 def seeded_add_layer_norm(
     x: Tensor,
     residual: Tensor | None,
@@ -112,7 +114,7 @@ def seeded_add_layer_norm(
         residual,
         weight,
         bias,
-        dropout_seed(dropout_p, x.device, seed),
+        dropout_seed(dropout_p, x, seed),
         float(dropout_p),
         float(eps),
         reference.autocast_widens(x),

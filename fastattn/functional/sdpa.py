@@ -11,6 +11,8 @@ from fastattn.casting import autocast
 from fastattn.checks import attention as checks
 from fastattn.checks.arguments import FLOATS, check_flag, check_same_float_dtype, check_tensors
 from fastattn.functional.attention import packed_attention, stacked_attention
+from fastattn.plans.plan import planned
+from fastattn.plans.tensors import TracedTensor
 from fastattn.reference.attention import torch_attention
 from fastattn.reference.tracing import is_exporting, surely
 
@@ -31,6 +33,14 @@ def scaled_dot_product_attention(
     As there, True in a bool mask means attend, and `is_causal` lines the first query up with the
     first key. It takes any rank from 2, broadcast batches, `CausalBias` and jagged tensors.
     """
+    return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+@planned("attention")
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float,
+    is_causal: bool, scale: float | None, enable_gqa: bool,
+) -> Tensor:  # fmt: skip
     check_flag("is_causal", is_causal)
     check_flag("enable_gqa", enable_gqa)
     dropout_p, scale = _number(dropout_p), _number(scale)
@@ -106,6 +116,8 @@ def _broadcast_shape(
     if enable_gqa and heads != 1 and all(n > 0 and heads % n == 0 for n in shared):
         key_heads = key_heads if shared[1] in (1, key_heads) else math.lcm(*shared)
         outer[1:] = [(*shape[:-1], 1) if shape else () for shape in outer[1:]]
+    if isinstance(query, TracedTensor) and outer[0] == outer[1] == outer[2]:  # no size gets fixed
+        return outer[0], key_heads
     try:
         return tuple(torch.broadcast_shapes(*outer)), key_heads
     except RuntimeError:

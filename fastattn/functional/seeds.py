@@ -1,12 +1,14 @@
 """The seeds of the kernels' dropout masks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from fastattn.plans.tensors import TracedTensor
 
-def dropout_seed(
-    dropout_p: float, device: torch.device, drawn: Tensor | None = None
-) -> Tensor | None:
+
+def dropout_seed(dropout_p: float, like: Tensor, drawn: Tensor | None = None) -> Tensor | None:
     """A fresh seed for one call's dropout mask, or None without dropout.
 
     It is drawn on the device from torch's generator, and outside the operator, which keeps
@@ -15,12 +17,18 @@ def dropout_seed(
     """
     if not dropout_p > 0:
         return None
-    return torch.randint(2**62, (1,), device=device) if drawn is None else drawn
+    return _draw((1,), like) if drawn is None else drawn
 
 
-def dropout_seeds(count: int, device: torch.device) -> tuple[Tensor, ...]:
+def dropout_seeds(count: int, like: Tensor) -> tuple[Tensor, ...]:
     """So many independent seeds from one launch, each for one call.
 
     They lie 16 bytes apart, since Triton compiles a kernel again for a pointer of other alignment.
     """
-    return torch.randint(2**62, (count, 2), device=device)[:, :1].unbind()
+    return _draw((count, 2), like)[:, :1].unbind()
+
+
+def _draw(shape: tuple[int, ...], like: Any) -> Any:
+    if type(like) is TracedTensor:
+        return like.result_of(shape, torch.int64, torch.randint, 2**62, shape, device=like.device)
+    return torch.randint(2**62, shape, device=like.device)

@@ -1,0 +1,16 @@
+"""A layer as data, and the ways to run it. Nothing here knows a model family's attribute names.
+
+block      `Block`: what a layer is
+guards     whether a module may be fused, and whether a layer has changed since it was described
+batch      `Batch`: what a stack's layers all attend under
+parts      torch's norms and dropouts as parts of a block
+weights    fetching the weights that a block names
+layer      a module beside its block, which runs as one plan where it can
+runner     a block op by op
+stream     the residual stream and its norms
+attention  the attention sublayer
+native     torch's own inference operators, for the CPU
+packing    a padded batch's real tokens
+masks      reading masks, and spelling them out
+sharded    what FSDP and tensor parallelism make of a module
+"""

@@ -1,50 +1,51 @@
 """Which submodules a layer may fuse. To fuse one is to skip its call, so nothing may hang on that.
 
-Hooks, parameters and flags change over a module's life, so every call asks again.
+Hooks, parameters and flags change over a module's life. A `Snapshot` tells whether any has.
 """
 
-from functools import partial
+import weakref
+from operator import is_, itemgetter
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.modules import module as registry
+from torch.utils.module_tracker import ModuleTracker
 
-from fastattn.backend import is_dtensor, reaches_kernels, takes_kernels
+from fastattn.backend import is_dtensor
 from fastattn.fusion.sharded import is_sharded, original_type, other_hooks
 
 # `functional_call` puts bare tensors in the parameters' place, and tracing puts its own.
 _ORDINARY = (nn.Parameter, type(None), Tensor, FakeTensor, FunctionalTensor)
-_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+_SIMPLE = (type(None), bool, int, float, str)
+_GLOBAL_HOOKS = [
+    registry._global_forward_hooks,
+    registry._global_forward_pre_hooks,
+    registry._global_backward_hooks,
+    registry._global_backward_pre_hooks,
+]
 
 
-def worth_fusing(op: str, x: Tensor) -> bool:
-    """Away from the kernels there is nothing to gain over calling the submodules, as torch does.
-
-    `explain()` still hears why, and a demand for the kernels still raises.
-    """
-    return reaches_kernels(x) or takes_kernels(op, x)
-
-
-def is_plain(module: Any, *types: type, ungathered: bool = False) -> bool:
-    """Whether `module` is exactly one of `types`, with ordinary parameters and no hooks.
+def why_called(module: Any, *types: type, ungathered: bool = False) -> str | None:
+    """None if `module` is *plain*: exactly one of `types`, with ordinary parameters and no hooks.
 
     `ungathered` asks ahead of the call in which FSDP makes the parameters ordinary.
     """
-    if (
-        type(module) not in types
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or _is_intercepted(module)
-    ):
-        return False
-    for parameter in module._parameters.values():
+    if type(module) not in types:
+        return f"it is a {type(module).__name__}, not a {types[0].__name__}"
+    if module._forward_hooks or module._forward_pre_hooks:
+        return "it has a forward hook"
+    if reason := _why_intercepted(module):
+        return reason
+    for name, parameter in module._parameters.items():
         if type(parameter) not in _ORDINARY and not (ungathered and is_dtensor(parameter)):
-            return False
-    return True
+            return f"its {name} is a {type(parameter).__name__}"
+    return None
+
+
+def is_plain(module: Any, *types: type) -> bool:
+    return why_called(module, *types) is None
 
 
 def is_only_sharded(module: Any, kind: type) -> bool:
@@ -54,25 +55,29 @@ def is_only_sharded(module: Any, kind: type) -> bool:
         and original_type(module) is kind
         and not other_hooks(module._forward_hooks)
         and not other_hooks(module._forward_pre_hooks)
-        and not _is_intercepted(module)
+        and _why_intercepted(module) is None
     )
 
 
-def _is_intercepted(module: nn.Module) -> bool:
+def _why_intercepted(module: nn.Module) -> str | None:
     """By anything but forward hooks of its own."""
-    return bool(
-        module._backward_hooks
-        or module._backward_pre_hooks
-        or registry._global_forward_hooks
-        or registry._global_forward_pre_hooks
-        or registry._global_backward_hooks
-        or registry._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+    if module._backward_hooks or module._backward_pre_hooks:
+        return "it has a backward hook"
+    for hooks in (
+        registry._global_forward_hooks,
+        registry._global_forward_pre_hooks,
+        registry._global_backward_hooks,
+        registry._global_backward_pre_hooks,
+    ):
+        if hooks and not all(map(_only_watches, hooks.values())):
+            return "a global hook is registered"
+    return "its forward is set on the instance" if "forward" in module.__dict__ else None
 
 
-def is_plain_norm(norm: Any) -> bool:
-    return is_plain(norm, nn.LayerNorm) and len(norm.normalized_shape) == 1
+def _only_watches(hook: Any) -> bool:
+    """As a FLOP counter's hooks do. To unfuse for them would change the dropout masks, even
+    between a checkpoint's two passes."""
+    return type(getattr(hook, "__self__", None)) is ModuleTracker
 
 
 def inherits(module: nn.Module, method: str, owner: type) -> bool:
@@ -80,23 +85,66 @@ def inherits(module: nn.Module, method: str, owner: type) -> bool:
     return getattr(type(module), method) is getattr(owner, method) and method not in module.__dict__
 
 
-def dropout_rate(dropout: Any) -> float | None:
-    """What a plain dropout drops right now, or None if it has to be called."""
-    if is_plain(dropout, nn.Dropout):
-        return dropout.p if dropout.training else 0.0
-    return 0.0 if is_plain(dropout, nn.Identity) else None
+class Snapshot:
+    """The class and every attribute of each module in a layer, and the global hooks.
+
+    It needn't know which of them a description read, so it can't overlook one. Of a tensor it keeps
+    only the class: each call fetches the weights anew, and a plan has its own guards for them.
+    """
+
+    def __init__(self, layer: nn.Module, beside: dict[str, type]) -> None:
+        """`beside` has the attributes that the layer is about to be given, with their classes."""
+        modules = list(layer.modules())
+        self._layer, self._children = weakref.ref(layer), modules[1:]
+        self._types = list(map(type, modules))
+        self._parameters = [module._parameters for module in modules]
+        self._empty: list[dict | set] = []
+        self._states = [self._comparable(vars(module), depth=2) for module in modules]
+        self._states[0] |= {name: _AnyOf(kind) for name, kind in beside.items()}
+        self._global_hooks = [self._comparable(hooks, depth=1) for hooks in _GLOBAL_HOOKS]
+
+    def holds(self, layer: nn.Module) -> bool:
+        modules = layer, *self._children
+        states = [*map(vars, modules)]
+        return (
+            self._layer() is layer  # a shallow copy of a layer has its original's snapshot
+            and not any(self._empty)
+            and self._types == [*map(type, modules)]
+            and self._states == states
+            and all(map(is_, self._parameters, map(itemgetter("_parameters"), states)))
+            and self._global_hooks == _GLOBAL_HOOKS
+        )
+
+    def _comparable(self, value: Any, depth: int) -> Any:
+        """What equals `value` until that changes. No `__eq__` of the user's is called."""
+        if isinstance(value, (dict, set)) and not value:  # most are, and identity is the fastest
+            self._empty.append(value)
+            return value
+        if isinstance(value, dict) and depth:
+            return {key: self._comparable(item, depth - 1) for key, item in value.copy().items()}
+        if type(value) is list and all(type(item) in _SIMPLE for item in value):
+            return value.copy()
+        if isinstance(value, Tensor):
+            return _AnyOf(type(value))
+        is_simple = type(value) in _SIMPLE or type(value).__eq__ is object.__eq__
+        return value if is_simple else _Only(value)
 
 
-def activation_name(activation: Any) -> str | None:
-    """`feed_forward`'s name for a function or a module, or None if it has to be called."""
-    if activation is F.relu or activation is torch.relu or is_plain(activation, nn.ReLU):
-        return "relu"
-    if activation is F.gelu:
-        return "gelu"
-    if is_plain(activation, nn.GELU):
-        return _GELUS.get(activation.approximate)
-    if activation is F.silu or is_plain(activation, nn.SiLU):
-        return "silu"
-    if isinstance(activation, partial) and activation.func is F.gelu:
-        return _GELUS.get(activation.keywords.get("approximate", "none"))
-    return None
+class _AnyOf:
+    __slots__ = ("kind",)
+
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is self.kind
+
+
+class _Only:
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return other is self.value

@@ -1,18 +1,22 @@
 """Reading a layer's masks, and spelling them out for code that isn't ours."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fastattn.backend import active_transform
 from fastattn.checks.arguments import FLOATS
 from fastattn.checks.layers import Masks
+from fastattn.reference.tracing import has_values
 
 
 def dense_masks(*all_masks: Masks) -> list[Tensor]:
     """The attention masks that have to be applied, as no causal hint stands for them."""
     return [masks.dense for masks in all_masks if masks.dense is not None and not masks.causal]
+
+
+def unread_dropped(masks: Masks) -> Masks:
+    """Without the mask that a causal hint stands for, so that no plan has to check it."""
+    return Masks(None, masks.padding, True) if masks.causal else masks
 
 
 def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -22,12 +26,12 @@ def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return torch.where(mask, -torch.inf, mask.new_zeros((), dtype=dtype))
 
 
-def spelled_out(masks: Masks, query: Tensor, key: Tensor, module: Any) -> Masks:
+def spelled_out(masks: Masks, query: Tensor, key: Tensor, batch_first: bool) -> Masks:
     """The masks for code that isn't ours, where a causal hint needs its mask beside it."""
     if not masks.causal or masks.dense is not None:
         return masks
     dtype = query.dtype if masks.padding is None else masks.padding.dtype
-    shape = length(query, module), length(key, module)
+    shape = length(query, batch_first), length(key, batch_first)
     return Masks(causal_mask(shape, dtype, query.device), masks.padding, True)
 
 
@@ -36,17 +40,12 @@ def as_floats(masks: Masks, dtype: torch.dtype) -> Masks:
     return Masks(additive(masks.dense, dtype), additive(masks.padding, dtype), masks.causal)
 
 
-def is_batch_first(module: Any) -> bool:
-    """The layout of an attention, or of a layer, which keeps it in its attention."""
-    return getattr(module, "self_attn", module).batch_first
-
-
-def length(sequences: Tensor, module: Any) -> int:
-    return sequences.shape[-2 if is_batch_first(module) else 0]
+def length(sequences: Tensor, batch_first: bool) -> int:
+    return sequences.shape[-2 if batch_first else 0]
 
 
 def is_causal_mask(mask: Tensor, size: int) -> bool:
-    """Whether `mask` is known to be the square causal mask. This is one host read.
+    """Whether `mask` is known to be the square causal mask. This is one host sync.
 
     Where the host can't read, or the mask is being learned, the answer is False: it is then applied
     like any other mask, with the same result.
@@ -64,6 +63,8 @@ def why_unreadable(mask: Tensor) -> str | None:
         return f"a call under {transform} can't read a mask"
     if type(mask) not in (Tensor, torch.nn.Parameter) or mask.is_meta or not _is_dense(mask):
         return "the mask is not an ordinary tensor"
+    if not has_values(mask):
+        return "a traced call can't read a mask"
     if not (mask.dtype == torch.bool or mask.dtype in FLOATS):
         return "the mask is neither bool nor floating-point"
     if mask.requires_grad:

@@ -11,6 +11,7 @@ from fastattn.backend import active_transform, note
 from fastattn.checks.arguments import check_shape
 from fastattn.checks.attention import check_count
 from fastattn.checks.values import require
+from fastattn.fusion.batch import Sequences
 from fastattn.fusion.masks import why_unreadable
 
 
@@ -38,14 +39,6 @@ class Padded(NamedTuple):
 
     reason: str
     blanks: bool = True  # its padded outputs are zeroed all the same
-
-
-class Sequences(NamedTuple):
-    """What stands for the `Masks` of an attention between packed tokens."""
-
-    queries: Packing
-    keys: Packing
-    causal: bool
 
 
 HostLengths = Sequence[int] | Tensor
@@ -88,7 +81,7 @@ def find_packing(
     twin: Tensor | None = None,
     dense: Sequence[Tensor] = (),
 ) -> Packing | Padded:
-    """The packing of a (batch, length) padding mask: one host read, or none with `lengths`.
+    """The packing of a (batch, length) padding mask: one host sync, or none with `lengths`.
 
     `twin` is the mask under which a decoder reads this batch's output. It has to be the same.
     `dense` are attention masks, which are read along with `mask` if that is read.
@@ -143,6 +136,10 @@ def whole(batch: int, length: int, batch_first: bool, device: torch.device) -> P
     """The packing of a batch that has no padding."""
     offsets = torch.arange(batch + 1, dtype=torch.int32, device=device) * length
     return Packing(None, (batch, length), batch_first, None, offsets, length)
+
+
+def between(queries: Packing, keys: Packing, causal: bool) -> Sequences:
+    return Sequences(queries.offsets, keys.offsets, queries.longest, keys.longest, causal)
 
 
 def is_padding(mask: Tensor) -> Tensor:

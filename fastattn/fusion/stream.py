@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.backend import note, reaches_kernels
-from fastattn.checks.layers import check_loaded
+from fastattn.backend import note, reaches_kernels, takes_kernels
 from fastattn.functional.layer_norm import seeded_add_layer_norm
-from fastattn.fusion.guards import dropout_rate, is_plain_norm, worth_fusing
-from fastattn.fusion.sharded import check_not_split, is_sharded
+from fastattn.fusion.block import Norm, Opaque, Weights
 
 
 class Stream(NamedTuple):
@@ -16,31 +15,49 @@ class Stream(NamedTuple):
 
     residual: Tensor
     branch: Tensor | None = None
-    dropout: Any = None  # a module, or None if the branch has had its dropout
-    seed: Tensor | None = None  # for that dropout, if it is fused and the layer has drawn one
+    dropout_p: float = 0.0
+    seed: Tensor | None = None  # for that dropout, if the layer has drawn one
 
 
 def total(stream: Stream) -> Tensor:
-    residual, branch, dropout, _ = stream
+    residual, branch, dropout_p, _ = stream
     if branch is None:
         return residual
-    return residual + (branch if dropout is None else dropout(branch))
+    return residual + (F.dropout(branch, dropout_p) if dropout_p else branch)
 
 
-def normalize(owner: nn.Module, stream: Stream, norm: Any, return_sum: Any = False) -> Any:
+def normalize(
+    norm: Norm | Opaque, weights: Weights, layer: nn.Module | None, stream: Stream,
+    return_sum: bool = False,
+) -> Any:  # fmt: skip
     """`norm(total(stream))`. With `return_sum` also the total, which flows past a pre-norm."""
-    residual, branch, dropout, seed = stream
-    if not (worth_fusing("add_layer_norm", residual) and is_plain_norm(norm)):
-        if reaches_kernels(residual):
-            note("add_layer_norm", "reference", "the norm has to be called")
-        if isinstance(norm, nn.Module) and not is_sharded(norm):
-            # SequenceParallel would sum its gradient over the ranks, or hide keys from attention.
-            check_not_split("a norm's weight", norm._parameters.get("weight"))
-        summed = total(stream)
-        return (norm(summed), summed) if return_sum else norm(summed)
-    check_loaded(owner, norm, residual)
-    rate = 0.0 if dropout is None else dropout_rate(dropout)
-    if rate is None:
-        branch, rate = dropout(branch), 0.0
-    x, skip = (residual, None) if branch is None else (branch, residual)
-    return seeded_add_layer_norm(x, skip, norm.weight, norm.bias, norm.eps, rate, return_sum, seed)
+    residual, branch, dropout_p, seed = stream
+    if isinstance(norm, Norm) and norm.bias is not None and fuses("add_layer_norm", residual):
+        x, skip = (residual, None) if branch is None else (branch, residual)
+        affine = weights[norm.weight], weights[norm.bias]
+        return seeded_add_layer_norm(x, skip, *affine, norm.eps, dropout_p, return_sum, seed)
+    summed = total(stream)
+    if isinstance(norm, Opaque):
+        normed = call(norm, layer, summed)
+    elif norm.bias is None:
+        note("add_layer_norm", "reference", f"{norm.weight} is an RMSNorm's, which has no kernel")
+        normed = F.rms_norm(summed, (norm.width,), weights[norm.weight], norm.eps)
+    else:
+        affine = weights[norm.weight], weights[norm.bias]
+        normed = F.layer_norm(summed, (norm.width,), *affine, norm.eps)
+    return (normed, summed) if return_sum else normed
+
+
+def fuses(op: str, x: Tensor) -> bool:
+    """Away from the kernels there is nothing to gain over torch's own operators, one by one.
+
+    `explain()` still hears why, and a demand for the kernels still raises.
+    """
+    return reaches_kernels(x) or takes_kernels(op, x)
+
+
+def call(part: Opaque, layer: nn.Module | None, x: Tensor, *rest: Any) -> Tensor:
+    """Run a part that isn't fused, and tell `explain()` which module is the cause."""
+    if fuses(part.op, x):
+        note(part.op, "reference", f"{part.module} has to be called: {part.reason}")
+    return part.call(layer, x, *rest)

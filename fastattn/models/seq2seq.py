@@ -19,6 +19,7 @@ from fastattn.models.config import Seq2SeqConfig
 from fastattn.models.evaluation import evaluating
 from fastattn.models.replicas import check_not_bypassing_ddp, watch_for_wrappers
 from fastattn.models.search import BeamSearch, Decoding, Generation, Sampler, Search, SingleSearch
+from fastattn.nn.tracing import traced_forward
 
 STEPS_BETWEEN_SYNCS = 4  # checking whether every sentence has ended takes a host sync
 FIRST_CAPACITY = 32  # the tokens that a search has room for, until it doubles that
@@ -31,6 +32,8 @@ class Seq2Seq(nn.Module):
     A target ends with `eos_id` and has no `bos_id`: the model shifts it. One matrix embeds the
     source, embeds the target and projects the output.
     """
+
+    _slow_forward = traced_forward
 
     def __init__(self, config: Seq2SeqConfig, width: int) -> None:
         super().__init__()

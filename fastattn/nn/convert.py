@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fastattn.fusion.guards import inherits
+from fastattn.fusion.layer import MEMO
 from fastattn.nn.transformer.model import DROP_INS, Transformer
 from fastattn.nn.transformer.stacks import TransformerDecoder, TransformerEncoder
 from fastattn.nn.transformer.unpad import check_unpad
@@ -74,6 +75,7 @@ def revert(model: Model) -> Model:
     _change_classes(model, _STOCK, "revert")
     for module in model.modules():
         _restore(module)
+        vars(module).pop(MEMO, None)
         if type(module) in DROP_INS:
             vars(module).pop("unpad", None)
     return model

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastattn.ops.registration import MaybeTensor, gradient_buffers, register, snapshot
+from fastattn.plans.tensors import TracedTensor
 
 
 def unstack(query: Any, key: Any, value: Any) -> tuple[Any, Any, Any]:
@@ -68,9 +69,11 @@ def _outputs(
         order = (2, 0, 1, 3)
     else:
         order = (0, 2, 1, 3) if query.stride(2) > query.stride(1) > 0 else (0, 1, 2, 3)
-    output = torch.empty_permuted(
-        (batch, heads, queries, value.shape[3]), order, dtype=query.dtype, device=query.device
-    )
+    shape = batch, heads, queries, value.shape[3]
+    if isinstance(query, TracedTensor):
+        output = query.new_permuted(shape, order)
+    else:
+        output = torch.empty_permuted(shape, order, dtype=query.dtype, device=query.device)
     weights = None
     if weights_form != "none":
         leading = (batch,) if weights_form == "mean" else (batch, heads)
@@ -120,7 +123,8 @@ def _is_kept_by_torch(bias: Tensor, query: Tensor, alone: bool) -> bool:
     cast it, to align its rows, to add the padding, or to add it to scores that it returns."""
     if bias.is_inference():
         return False
-    misaligned = bias.dim() > 0 and type(keys := bias.shape[-1]) is int and keys % 8 != 0
+    keys = bias.shape[-1] if bias.dim() > 0 else 0
+    misaligned = not isinstance(keys, torch.SymInt) and keys % 8 != 0
     return bias.requires_grad or (alone and bias.dtype == query.dtype and not misaligned)
 
 

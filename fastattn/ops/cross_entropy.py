@@ -1,7 +1,7 @@
 """The operators `fastattn::linear_cross_entropy` and `fastattn::linear_cross_entropy_backward`.
 
 Where it can, forward makes the gradients while it holds each chunk's logits, and backward only
-scales them, which saves one product in four. Otherwise backward makes the logits again.
+scales them, which saves one matmul in four. Otherwise backward makes the logits again.
 """
 
 from typing import Any
@@ -107,4 +107,5 @@ linear_cross_entropy = register(
     save=lambda outputs, *inputs: (*outputs[1:], *inputs[:-1]),
     forward_flops=lambda x, weight, *rest: _flops(x, weight, needs=rest[-1]),
     backward_flops=_backward_flops,
+    plans=False,  # its loop over chunks follows the number of tokens
 )

@@ -98,7 +98,7 @@ def _backward(
         raise RuntimeError("feed_forward was traced without gradients: trace it with them on")
     needs_x, needs_w1, needs_b1, needs_w2, needs_b2 = needs
     epilogue = feed_forward.Epilogue(activation, dropout_p, seed, may_fuse)
-    # One copy of an expanded or scattered gradient here spares one inside each product.
+    # One copy of an expanded or scattered gradient here spares one inside each matmul.
     grad = as_matrix(grad_output.contiguous())
     grad_x = grad_w1 = grad_b1 = None
 

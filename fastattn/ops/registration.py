@@ -1,6 +1,7 @@
 """Turns a forward and a backward launcher into one differentiable, traceable function."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, get_type_hints
 
 import torch
@@ -9,6 +10,9 @@ from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from fastattn.ops import flops
+from fastattn.plans.plan import Final, Plan
+from fastattn.plans.tensors import TracedTensor
+from fastattn.plans.trace import Trace, this_thread, wants_gradient
 
 MaybeTensor = Tensor | None
 
@@ -39,6 +43,7 @@ def register(
     forward_flops: Callable[..., int],
     backward_flops: Callable[..., int],
     differentiable_outputs: int = 1,
+    plans: bool = True,
 ) -> Callable[..., tuple]:
     """Define `fastattn::<name>` and `fastattn::<name>_backward`, and return the function to call.
 
@@ -52,12 +57,16 @@ def register(
     gradient of an output that nobody used arrives as None. No result may alias an argument.
 
     `save` passes a caller's mask or lengths through `snapshot`. The fakes and the FLOP formulas
-    take the arguments of `forward` and of `backward`.
+    take the arguments of `forward` and of `backward`. Those two are traced into plans, unless
+    `plans` is False.
     """
-    forward_op = _define(name, forward, forward_fake, forward_flops)
-    backward_op = _define(f"{name}_backward", backward, backward_fake, backward_flops)
-    differentiable_inputs = len(backward_op._schema.returns)
     saved_hints = list(get_type_hints(backward).values())[differentiable_outputs:-2]
+    schemas = _schema(forward), _schema(backward)
+    if plans:
+        forward, backward = (Plan(each, differentiable=False) for each in (forward, backward))
+    forward_op = _define(name, schemas[0], forward, forward_fake, forward_flops)
+    backward_op = _define(f"{name}_backward", schemas[1], backward, backward_fake, backward_flops)
+    differentiable_inputs = len(backward_op._schema.returns)
     tensor_places = [i for i, hint in enumerate(saved_hints) if hint in (Tensor, Tensor | None)]
 
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
@@ -79,7 +88,7 @@ def register(
             saved[place] = tensor
         arguments = (*incoming, *saved, list(needs[:differentiable_inputs]))
         if torch.is_grad_enabled():  # create_graph=True
-            gradients = _Final.apply(name, run, *arguments)
+            gradients = Final.apply(name, partial(run, *arguments), *arguments)
         else:
             gradients = run(*arguments)
         return *gradients, *(None,) * (len(needs) - differentiable_inputs)
@@ -96,10 +105,26 @@ def register(
             setup_context(ctx, inputs, outputs)
         return outputs
 
+    def run_backward(*arguments: Any) -> tuple:
+        if this_thread.trace is None:
+            incoming = arguments[:differentiable_outputs]
+            _refuse_batches(name, incoming)
+            if _needs_dispatcher(incoming):
+                return backward_op(*arguments)
+        return backward(*arguments)
+
     def eager_backward(ctx: Any, *incoming: Tensor | None) -> tuple:
-        _refuse_batches(name, incoming)
-        run = backward_op if _needs_dispatcher(incoming) else backward
-        return differentiate(run, ctx, *incoming)
+        return differentiate(run_backward, ctx, *incoming)
+
+    def traced(trace: Trace, *inputs: Any) -> tuple:
+        sources = inputs[:differentiable_inputs]
+        needs = [wants_gradient(tensor) for tensor in sources]
+        with torch.no_grad():
+            outputs = forward(*inputs)
+            saved = save(outputs, *inputs) if any(needs) else ()
+        results = outputs[:differentiable_outputs]
+        trace.differentiate(lambda g, *s: run_backward(*g, *s), sources, results, *saved, needs)
+        return outputs
 
     # Eager calls skip the dispatcher, which costs about as much as a launch.
     methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}
@@ -108,6 +133,8 @@ def register(
     def call(*inputs: Any) -> tuple:
         if torch.compiler.is_compiling():
             return forward_op(*inputs)
+        if this_thread.trace is not None:
+            return traced(this_thread.trace, *inputs)
         if forward_ad._current_level >= 0:
             _refuse_tangents(name, inputs)
         if _needs_dispatcher(inputs):
@@ -128,8 +155,8 @@ def snapshot(tensor: MaybeTensor) -> MaybeTensor:
 
     An axis that was expanded stays so, and costs nothing.
     """
-    if tensor is None:
-        return None
+    if tensor is None or (type(tensor) is TracedTensor and tensor.storage.argument is None):
+        return tensor  # or the plan made it, and nobody else holds it
     expanded = [type(step) is int and step == 0 for step in tensor.stride()]
     if not any(expanded):
         return tensor.clone()
@@ -165,40 +192,24 @@ def _refuse_batches(name: str, gradients: tuple) -> None:
             )
 
 
-class _Final(torch.autograd.Function):
-    """Runs a backward pass, and refuses to be differentiated in turn.
-
-    `once_differentiable` would not do: it looks at the incoming gradients alone, so a gradient
-    penalty on `output.sum()` would silently count as a constant.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, name: str, run: Callable[..., tuple], *arguments: Any) -> tuple:
-        ctx.op = name
-        return run(*arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> None:
-        raise RuntimeError(
-            f"fastattn's {ctx.op} kernels have no double backward: "
-            "run the forward pass under fastattn.use_backend('reference'), and attention also "
-            "under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"
-        )
+def _schema(function: Callable[..., tuple]) -> str:
+    hints = get_type_hints(function)
+    results = ", ".join(_SCHEMA_TYPES[hint] for hint in hints.pop("return").__args__)
+    arguments = ", ".join(f"{_SCHEMA_TYPES[hint]} {argument}" for argument, hint in hints.items())
+    return f"({arguments}) -> ({results})"
 
 
 def _define(
-    name: str, function: Callable[..., tuple], fake: Callable[..., tuple], count: Callable[..., int]
-) -> Any:
+    name: str, schema: str, function: Callable[..., tuple], fake: Callable[..., tuple],
+    count: Callable[..., int],
+) -> Any:  # fmt: skip
     def trace(*arguments: Any) -> tuple:
         flops.publish()  # a traced program calls the operator, and not `call`
         return fake(*arguments)
 
-    hints = get_type_hints(function)
-    results = ", ".join(_SCHEMA_TYPES[hint] for hint in hints.pop("return").__args__)
-    arguments = ", ".join(f"{_SCHEMA_TYPES[hint]} {argument}" for argument, hint in hints.items())
     qualified = f"fastattn::{name}"
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-    torch.library.define(qualified, f"({arguments}) -> ({results})", tags=tags)
+    torch.library.define(qualified, schema, tags=tags)
     torch.library.impl(qualified, "default", function)
     torch.library.register_fake(qualified, trace)
     operator = getattr(torch.ops.fastattn, name).default

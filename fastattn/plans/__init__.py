@@ -6,6 +6,8 @@ written out as a flat Python function, and each decision that it took becomes a 
 symbolic, so one trace serves every shape that takes the same decisions.
 
     sizes     symbolic integers, whose comparisons leave guards
+    memory    allocations and views that skip the dispatcher
+    operators the few torch functions that a trace follows
     tensors   the stand-ins, with the part of torch's API that launchers use
     trace     the steps of one trace, and the writer of their source
     inputs    stand-ins for a call's arguments, and the function that recognises the next such call

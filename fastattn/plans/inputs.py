@@ -11,7 +11,19 @@ from fastattn.plans import layouts
 from fastattn.plans.tensors import Storage, TracedTensor
 from fastattn.plans.trace import Trace, Writer
 
-_CONSTANTS = (type(None), bool, int, float, str)
+
+class Fixed:
+    """An argument that the function gets as it is. A trace holds for this very object."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Private(tuple):
+    """Tensors that a plan made and nobody else can reach. They get no guards, and no layout."""
+
+
+_CONSTANTS = (type(None), bool, int, float, str, Fixed)
 
 
 def device_of(arguments: Any) -> torch.device | None:
@@ -26,7 +38,9 @@ def device_of(arguments: Any) -> torch.device | None:
 
 
 def _leaves(tree: Any) -> Iterator[Any]:
-    if type(tree) in (tuple, list, dict) or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
+    if type(tree) in (tuple, list, dict, Private) or (
+        isinstance(tree, tuple) and hasattr(tree, "_fields")
+    ):
         for item in tree.values() if type(tree) is dict else tree:
             yield from _leaves(item)
     else:
@@ -79,6 +93,9 @@ class Inputs:
         if value is None or kind is bool:
             self._require(f"{name} is {value}")
             return value
+        if kind is Fixed:
+            self._require(f"{name} is {writer.constant(value)}")
+            return value
         self._require(f"type({name}) is {writer.constant(kind)}")
         if kind in (Tensor, Parameter):
             return self._tensor(name, value)
@@ -92,6 +109,10 @@ class Inputs:
 
         names = [f"a{self._names + index}" for index in range(len(value))]
         self._names += len(value)
+        if kind is Private:
+            tensors = [self._add(Storage(self._trace.new_name(), (), (), t), t) for t in value]
+            writer.line(f"[{', '.join(tensor.storage.name for tensor in tensors)}] = {name}")
+            return tensors
         if kind is dict:
             self._require(f"list({name}) == {list(value)!r}")
             writer.line(f"[{', '.join(names)}] = {name}.values()")
@@ -118,11 +139,14 @@ class Inputs:
         guards.append(f"{name}.dtype is {writer.constant(tensor.dtype)}")
         guards.append(f"{name}.device == {writer.constant(self._trace.device)}")
         guards.append(f"{name}.data_ptr() % 16 == {misalignment}")
-        storage = Storage(name, shape, strides, tensor, misalignment)
-        self.tensors.append(traced := TracedTensor(self._trace, storage, tensor.dtype))
+        traced = self._add(Storage(name, shape, strides, tensor, misalignment), tensor)
         if self._differentiable:
             traced.requires_grad = tensor.requires_grad
             guards.append(f"{name}.requires_grad is {tensor.requires_grad}")
+        return traced
+
+    def _add(self, storage: Storage, tensor: Tensor) -> TracedTensor:
+        self.tensors.append(traced := TracedTensor(self._trace, storage, tensor.dtype))
         return traced
 
     def _symbols(self, source: str, values: tuple[int, ...]) -> tuple:

@@ -46,7 +46,7 @@ def viewed_strides(shape: Sizes, strides: Sizes, new_shape: Sizes) -> Sizes | No
     axes = [axis for axis in zip(shape, strides, strict=True) if axis[0] != 1]
     result, step, run = [], 1, 1  # `run` elements lie `step` apart, and aren't yet on a new axis
     for size in reversed(new_shape):
-        while run % size != 0:
+        while size != 1 and (run == 1 or run % size != 0):
             length, stride = axes.pop()
             if run == 1:
                 step = stride

@@ -16,7 +16,7 @@ def _traces(function: Any) -> Callable[[Any], Any]:
     return lambda rule: TracedTensor.functions.setdefault(function, rule)
 
 
-def _new(function: Any, shape: tuple, dtype: torch.dtype, *args: Any, **options: Any) -> Any:
+def _new(function: Any, shape: tuple, dtype: torch.dtype, /, *args: Any, **options: Any) -> Any:
     """A result that is contiguous. Torch's own would follow the strides of its inputs."""
     tensors = [each for each in args if isinstance(each, TracedTensor)]
     if all(tensor.is_contiguous() for tensor in tensors):
@@ -76,7 +76,9 @@ def _add(left: TracedTensor, right: TracedTensor) -> TracedTensor:
     if left.shape != right.shape:
         raise Untraceable("a plan adds only tensors of one shape")
     with torch.no_grad():
-        total = _new(torch.add, left.shape, torch.promote_types(left.dtype, right.dtype), left, right)
+        total = _new(
+            torch.add, left.shape, torch.promote_types(left.dtype, right.dtype), left, right
+        )
     left.trace.differentiate(lambda gradients: 2 * gradients, (left, right), (total,))
     return total
 

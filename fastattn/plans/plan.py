@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor, _C
+from torch import _C, Tensor
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 from fastattn import backend
-from fastattn.plans import operators  # noqa: F401  (it teaches the traced tensors)
-from fastattn.plans.inputs import Inputs, device_of
+from fastattn.plans import memory, operators  # noqa: F401  (operators teaches the traced tensors)
+from fastattn.plans.inputs import Inputs, Private, device_of
 from fastattn.plans.tape import Tape
 from fastattn.plans.tensors import TracedTensor
 from fastattn.plans.trace import Trace, Untraceable, Writer, mapped, this_thread, tracing
@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 # Past so many programs, as when a float changes on every call, only one new call in so many is
 # traced. It takes the place of the program that has gone unused for the longest.
-MOST_PROGRAMS = 64
+MOST_PROGRAMS = 128
 MISSES_FOR_A_TRACE = 100
 
 
@@ -124,13 +124,16 @@ class Plan(Generic[Arguments, Result]):
             Plan(tape.backward, differentiable=False),
             [index for index, tensor in enumerate(outputs) if not tensor.requires_grad],
             any(t.requires_grad and t.storage not in saved for t in inputs.tensors),
-            len(trace.facts.symbols),
+            tape.exposed,
         )
-        writer, names = Writer(), {tensor: _Name(f"o{index}") for index, tensor in enumerate(outputs)}
+        writer, names = (
+            Writer(),
+            {tensor: _Name(f"o{index}") for index, tensor in enumerate(outputs)},
+        )
         sizes, needed = ("".join(f"{n}, " for n in s) for s in (trace.facts.symbols, tape.symbols))
         call = f"({writer.constant(passes)}, ({sizes}), ({needed}), {', '.join(arguments)})"
         targets = ", ".join(name.name for name in names.values())
-        writer.line(f"{targets}, *_ = {writer.constant(_Node.apply)}{call}")
+        writer.line(f"{targets}, *_ = {writer.constant(_apply)}{call}")
         renamed = mapped(lambda x: names.get(x, x) if isinstance(x, TracedTensor) else x, result)
         writer.line(f"return {writer.value(renamed)}")
         run = writer.function(header, kept=arguments)
@@ -171,7 +174,7 @@ class _Returned:
 
     def source(self, writer: Writer) -> str:
         is_view = self.tensor.storage.may_be_view or not self.tensor.is_whole()
-        return self.tensor.source(writer) + ".detach()" * is_view
+        return self.tensor.source(writer, tracked=True) + ".detach()" * is_view
 
 
 class _Passes(NamedTuple):
@@ -180,7 +183,7 @@ class _Passes(NamedTuple):
     backward: Plan
     constant_outputs: list[int]
     needs_anchor: bool  # whether some input that wants a gradient isn't among the saved tensors
-    symbols: int
+    exposed: int  # see `Tape`
 
 
 class _Node(torch.autograd.Function):
@@ -201,11 +204,16 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple:
         passes, saved = ctx.passes, ctx.saved_tensors
         end = -1 if passes.needs_anchor else None
+        kept = saved[: passes.exposed], Private(saved[passes.exposed : end])
         run = passes.backward.function if _is_watched() else passes.backward
         if torch.is_grad_enabled():  # create_graph=True
-            run = partial(run, ctx.sizes, saved[:end], incoming[:end])
+            run = partial(run, ctx.sizes, *kept, incoming[:end])
             return None, None, None, *Final.apply(passes.name, run, *saved, *incoming)
-        return None, None, None, *run(ctx.sizes, saved[:end], incoming[:end])
+        return None, None, None, *run(ctx.sizes, *kept, incoming[:end])
+
+
+# `Function.apply` first looks through the arguments for those of `torch.func`, which has no plans.
+_apply = super(torch.autograd.Function, _Node).apply  # type: ignore[misc]
 
 
 class Final(torch.autograd.Function):
@@ -251,10 +259,11 @@ def counting() -> Iterator[None]:
 
 def _settings() -> tuple:
     autocast = _C._is_any_autocast_enabled() and [
-        (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cuda", "cpu")
+        (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+        for kind in ("cuda", "cpu")
     ]
     precision = _C._get_fp32_precision_getter("cuda", "matmul")
-    return backend.current(), torch.is_grad_enabled(), autocast, precision
+    return backend.current(), torch.is_grad_enabled(), autocast, precision, memory.must_dispatch()
 
 
 def _may_replay(differentiable: bool) -> bool:

@@ -129,7 +129,9 @@ class Size:
             facts.least[part] = 0
             if (least := facts.bound(rest)) is not None and least >= 0:
                 facts.least[whole] = 0 if any(divisor) else least // divisor[()]
-        return Size(facts, _add(even, {(whole,): 1}), quotient), Size(facts, {(part,): 1}, remainder)
+        return Size(facts, _add(even, {(whole,): 1}), quotient), Size(
+            facts, {(part,): 1}, remainder
+        )
 
     def _is_evident(self, terms: Terms) -> bool:
         """Whether the polynomial is always above zero, or always below."""

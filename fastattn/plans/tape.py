@@ -12,7 +12,9 @@ from fastattn.plans.trace import Trace, mapped
 class Tape:
     """`backward` runs on real tensors and on traced ones alike, so it gets a plan of its own."""
 
-    def __init__(self, trace: Trace, inputs: list[TracedTensor], outputs: list[TracedTensor]) -> None:
+    def __init__(
+        self, trace: Trace, inputs: list[TracedTensor], outputs: list[TracedTensor]
+    ) -> None:
         self._inputs, self._outputs = inputs, outputs
         self._nodes, reached = [], set(outputs)
         for node in reversed(trace.nodes):
@@ -32,12 +34,16 @@ class Tape:
                 sources.append(repr(leaf))
 
         mapped(note, [node.saved for node in self._nodes])
-        self.kept = list(kept.values())
+        # The `exposed` ones come first. The caller holds those too, and could give them new data.
+        known = {tensor.storage for tensor in inputs + outputs}
+        self.kept = sorted(kept.values(), key=lambda tensor: tensor.storage not in known)
+        self.exposed = len(known & kept.keys())
         self.symbols = sorted(set(re.findall(r"\bn\d+", " ".join(sources))))
 
-    def backward(self, sizes: tuple, kept: tuple, incoming: tuple) -> tuple:
+    def backward(self, sizes: tuple, exposed: tuple, private: Any, incoming: tuple) -> tuple:
         """The inputs' gradients, given the `symbols`, the `kept` tensors and the outputs'."""
         symbols = dict(zip(self.symbols, sizes, strict=True))
+        kept = *exposed, *private
         tensors = {ours.storage: real for ours, real in zip(self.kept, kept, strict=True)}
 
         def restored(leaf: Any) -> Any:
@@ -49,10 +55,17 @@ class Tape:
             shape, strides, offset = mapped(restored, (leaf.shape, leaf.strides, leaf.offset))
             return real.as_strided(shape, strides, real.storage_offset() + offset)
 
-        for storage, real in tensors.items():
-            shape, strides = mapped(restored, (storage.shape, storage.strides))
-            if real.shape != shape or not layouts.same_strides(shape, real.stride(), strides):
-                raise RuntimeError("a tensor that backward needs has changed its shape or strides")
+        for index, (ours, real) in enumerate(zip(self.kept, kept, strict=True)):
+            shape, strides = mapped(restored, (ours.shape, ours.strides))
+            if index >= self.exposed:
+                if isinstance(real, TracedTensor):
+                    real.storage.shape, real.storage.strides = shape, strides
+            elif (real.shape, real.dtype, real.device) != (shape, ours.dtype, ours.device) or (
+                not layouts.same_strides(shape, real.stride(), strides)
+            ):
+                raise RuntimeError(
+                    "a tensor that backward needs has changed its type or its layout"
+                )
 
         gradients: dict[TracedTensor, Any] = {}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fastattn.plans import layouts
+from fastattn.plans import layouts, memory
 from fastattn.plans.layouts import Sizes
 from fastattn.plans.trace import Trace, Untraceable, Writer, wants_gradient
 
@@ -91,16 +91,15 @@ class TracedTensor:
             (storage.shape, storage.strides, 0)
         )
 
-    def source(self, writer: Writer) -> str:
+    def source(self, writer: Writer, tracked: bool = False) -> str:
+        """A `tracked` view shares its base's version, so autograd sees a change made through it."""
         name = writer.uses(self.storage.name)
         if self.is_whole():
             return name
-        if self.dim() == 2 and self._view(self.shape[::-1], self.strides[::-1]).is_whole():
-            return f"{name}.t()"
-        arguments = [writer.value(self.shape), writer.value(self.strides)]
-        if repr(self.offset) != "0":
-            arguments.append(f"{name}.storage_offset() + {writer.value(self.offset)}")
-        return f"{name}.as_strided({', '.join(arguments)})"
+        shape, strides, offset = map(writer.value, (self.shape, self.strides, self.offset))
+        if self.trace.allocator and not tracked:
+            return f"{writer.constant(memory.reinterpret)}({name}, {shape}, {strides}, {offset})"
+        return f"{name}.as_strided({shape}, {strides}, {name}.storage_offset() + {offset})"
 
     def address(self, writer: Writer) -> str:
         start = writer.variable("p", f"{writer.uses(self.storage.name)}.data_ptr()")
@@ -220,7 +219,13 @@ class TracedTensor:
     # Steps
 
     def result_of(
-        self, shape: Sizes, dtype: torch.dtype, function: Callable[..., Any], *args: Any, **kw: Any
+        self,
+        shape: Sizes,
+        dtype: torch.dtype,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        **kw: Any,
     ) -> "TracedTensor":
         """Add a step that returns a new contiguous tensor."""
         storage = Storage(self.trace.new_name(), tuple(shape), layouts.dense_strides(shape))
@@ -235,15 +240,19 @@ class TracedTensor:
         return self
 
     def new_empty(self, *shape: Any, dtype: torch.dtype | None = None) -> "TracedTensor":
-        shape, dtype = _sizes(shape), dtype or self.dtype
-        return self.result_of(shape, dtype, torch.empty, shape, dtype=dtype, device=self.device)
+        return self.new_permuted(_sizes(shape), None, dtype)
 
-    def new_permuted(self, shape: Sizes, order: Sequence[int], dtype: Any = None) -> "TracedTensor":
+    def new_permuted(
+        self, shape: Sizes, order: Sequence[int] | None, dtype: torch.dtype | None = None
+    ) -> "TracedTensor":
         """As `torch.empty_permuted`."""
-        dtype, strides = dtype or self.dtype, layouts.dense_strides(shape, order)
-        storage, options = Storage(self.trace.new_name(), shape, strides), {"device": self.device}
-        self.trace.call(storage.name, torch.empty_strided, shape, strides, dtype=dtype, **options)
-        return TracedTensor(self.trace, storage, dtype)
+        trace, dtype, strides = self.trace, dtype or self.dtype, layouts.dense_strides(shape, order)
+        name = trace.new_name()
+        if trace.allocator:
+            trace.call(name, trace.allocator, shape, strides, dtype)
+        else:
+            trace.call(name, torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
+        return TracedTensor(trace, Storage(name, shape, strides), dtype)
 
     def new_zeros(self, *shape: Any, dtype: torch.dtype | None = None) -> "TracedTensor":
         return self.new_empty(*shape, dtype=dtype).zero_()

@@ -3,10 +3,12 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 
+from fastattn.plans import memory
 from fastattn.plans.sizes import Facts, Size
 
 
@@ -32,6 +34,9 @@ class Trace:
         self.assumptions: dict[tuple, Any] = {}  # (function, *arguments) -> what it returned
         self.contexts: dict[tuple, None] = {}  # (manager, *arguments), open around all the steps
         self.tensors = 0
+        self.allocator = memory.allocator(device)
+        if device.type == "cuda" and self.assume(torch._C._cuda_getDevice) != device.index:
+            self.contexts[torch.cuda.device, device] = None
 
     def new_name(self) -> str:
         self.tensors += 1
@@ -105,7 +110,7 @@ class Writer:
 
     def constant(self, value: Any, name: str = "") -> str:
         for known, other in self._globals.items():
-            if other is value:
+            if other is value or (type(value) is MethodType and other == value):
                 return known
         name = name or getattr(value, "__name__", type(value).__name__).strip("<>_")
         self._globals[name := f"{name}_{len(self._globals)}"] = value

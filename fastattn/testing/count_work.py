@@ -24,11 +24,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from fastattn.plans.plan import counting
 from fastattn.testing import strict_interpreter
 
 NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "detach", "lift_fresh", "is_", "sym_")
-SAME_PRODUCT = {"addmm_": "addmm", "baddbmm_": "baddbmm", "_addmm_activation": "addmm"}
-HOST_READS = (
+SAME_MATMUL = {"addmm_": "addmm", "baddbmm_": "baddbmm", "_addmm_activation": "addmm"}
+HOST_SYNCS = (
     "_local_scalar_dense",
     "nonzero",
     "equal",
@@ -80,10 +81,10 @@ class _Operators(TorchDispatchMode):
         if view or op.namespace == "prim" or name.startswith(NO_KERNEL):
             return result
         self.cost.launches[name] += 1
-        self.cost.host_reads += name in HOST_READS or (
+        self.cost.host_reads += name in HOST_SYNCS or (
             name == "index" and any(t.dtype == torch.bool for t in inputs[1:])
         )
-        if formula := self.formulas.get(getattr(torch.ops.aten, SAME_PRODUCT.get(name, name))):
+        if formula := self.formulas.get(getattr(torch.ops.aten, SAME_MATMUL.get(name, name))):
             self.cost.matmul_flops += formula(*args, **kwargs, out_val=result)
         elif "attention" not in name:
             if "out" in kwargs:
@@ -110,15 +111,17 @@ def _dropout_as_on_cuda(
 
 
 @contextmanager
-def count() -> Iterator[Cost]:
+def count(compute: bool = True) -> Iterator[Cost]:
+    """With `compute=False` no kernel is interpreted, and so only torch's share is counted."""
     from triton.runtime.interpreter import GridExecutor
 
     cost, run = Cost(), GridExecutor.__call__
     saved: dict[int, int] = {}
 
     def unobserved_run(*args: Any, **kwargs: Any) -> None:
-        with _disable_current_modes():  # the interpreter's own copies are not the program's
-            run(*args, **kwargs)
+        if compute:
+            with _disable_current_modes():  # the interpreter's own copies are not the program's
+                run(*args, **kwargs)
 
     def note_saved(tensor: torch.Tensor) -> torch.Tensor:
         owner = tensor if tensor._base is None else tensor._base
@@ -137,6 +140,7 @@ def count() -> Iterator[Cost]:
         mock.patch("torch.nn.functional.dropout", _dropout_as_on_cuda),
         torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor),
         _Operators(cost),
+        counting(),
     ):
         yield cost
     cost.saved_bytes = sum(saved.values())

@@ -19,7 +19,7 @@ from fastattn.kernels.additive_attention.factoring import (
 )
 from fastattn.kernels.common.activations import reciprocal, tanh
 from fastattn.kernels.common.column_sums import sum_columns
-from fastattn.kernels.common.device import cdiv, launch, next_power_of_2
+from fastattn.kernels.common.device import cdiv, launch, tile_for
 from fastattn.kernels.common.views import across, decode_size, locate
 from fastattn.kernels.local_attention.call import (
     Call,
@@ -38,7 +38,7 @@ KEYS_PER_WARP = 32
 def write_gradients(call: Call, grad_scores: Tensor, gradients: Gradients) -> None:
     batch, queries, keys = grad_scores.shape
     dim = call.key.shape[2]
-    block = min(max(next_power_of_2(keys), KEYS_PER_WARP), 128)
+    block = tile_for(keys, KEYS_PER_WARP, 128)
     blocks = cdiv(keys, block)
     grad_query, partials = gradients.query, None
     if grad_query is not None and blocks != 1:

@@ -35,9 +35,9 @@ class Problem(NamedTuple):
     query_offsets: Any
     key_offsets: Any
     heads: Any
-    queries: Any  # hidden: the longest sequence
+    queries: Any  # encoded: the longest sequence
     keys: Any
-    query_rows: Any  # hidden: the tensors' rows, which packed sequences share
+    query_rows: Any  # encoded: the tensors' rows, which packed sequences share
     key_rows: Any
     left: Any
     right: Any
@@ -83,9 +83,10 @@ class Call:
     has_gaps: bool  # whether rows may lie outside every packed sequence, and so need zeroing
 
     def __post_init__(self) -> None:
-        batch, self.heads, rows, self.dim = self.query.shape
-        self.value_dim = self.value.shape[3]
-        self.group = self.heads // self.key.shape[1]
+        batch, heads, rows, dim = self.query.shape
+        # A plan fixes the widths, and leaves the lengths open.
+        self.heads, self.dim, self.value_dim = int(heads), int(dim), int(self.value.shape[3])
+        self.group = self.heads // int(self.key.shape[1])
         self.packed = self.query_offsets is not None
         self.sequences = batch if self.query_offsets is None else self.query_offsets.shape[0] - 1
         self.queries, self.keys = min(self.queries, rows), min(self.keys, self.key.shape[2])

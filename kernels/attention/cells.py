@@ -18,7 +18,7 @@ STRIP = tl.constexpr(16)  # cells of one program
 
 def live_cells(mask: Tensor) -> Tensor:
     axes = zip(mask.shape, mask.stride(), strict=True)
-    stored = [size if step else min(size, 1) for size, step in axes]
+    stored = [size if step != 0 else min(size, 1) for size, step in axes]
     batch, heads, rows, columns = [1] * (4 - mask.dim()) + stored
     row_cells, column_cells = cdiv(rows, CELL.value), cdiv(columns, CELL.value)
     cells = mask.new_empty(batch, heads, row_cells, column_cells, dtype=torch.int8)

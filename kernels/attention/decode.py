@@ -1,4 +1,4 @@
-"""Decoding: too few queries to fill the card, so the forward kernel's programs split the keys.
+"""Decoding: too few queries to fill the GPU, so the forward kernel's programs split the keys.
 
 Each split attends to its share as if that were all, and a second kernel merges the results. The
 number of splits follows the cache's capacity, and each finds its share of the filled part on the
@@ -23,7 +23,7 @@ MIN_SPLIT_KEYS = 256  # with fewer, a split's partial result rivals the keys tha
 
 
 def split_count(call: Call, programs: int) -> int:
-    """Enough for two programs on each multiprocessor, while the keys last."""
+    """Enough for two programs on each SM, while the keys last."""
     if not call.decoding or call.packed or programs == 0:
         return 1
     wanted = 2 * call.gpu.sms // programs
@@ -60,7 +60,7 @@ def merge(
         attention_merge, (call.sequences * call.heads * call.queries, call.value_chunks),
         Tiles(1, 32, warps=4, stages=1), view(partial_output),
         view(partial_statistics, vectors=False), view(output), view(statistics, vectors=False),
-        encode_size(len(partial_output) // call.sequences),
+        encode_size(partial_output.shape[0] // call.sequences),
     )  # fmt: skip
 
 
@@ -72,10 +72,10 @@ def attention_merge(
     partial_statistics: View,
     output: View,
     statistics: View,
-    hidden_splits: tl.tensor,
+    encoded_splits: tl.tensor,
 ) -> None:
     """One query a program. A softmax over the splits weighs their outputs."""
-    queries, splits = decode_size(problem.queries), decode_size(hidden_splits)
+    queries, splits = decode_size(problem.queries), decode_size(encoded_splits)
     position, rest = tl.program_id(0) % queries, tl.program_id(0) // queries
     batch, head = rest // problem.heads, rest % problem.heads
     split = tl.arange(0, MAX_SPLITS)

@@ -6,10 +6,9 @@ timed.
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Literal
 
-from fastattn.kernels.common.device import next_power_of_2
+from fastattn.kernels.common.device import tile_for
 
 Kernel = Literal["forward", "grad_query", "grad_key_value", "grad_short", "scores"]
 Row = tuple[int, int, int, int]
@@ -50,11 +49,10 @@ _HALF: dict[Kernel, dict[int, tuple[Row, Row, Row]]] = {
     # The kernels that write a tile of scores: weights, and the gradient of a bias.
     "scores": dict.fromkeys((80, 86, 90, 100), ((64, 64, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1))),
 }
-# float32 tiles take twice the room, and without TF32 their products are unrolled.
+# float32 tiles take twice the room, and without TF32 their matmuls are unrolled.
 _FLOAT32: tuple[Row, Row, Row] = ((32, 32, 4, 2), (32, 32, 8, 1), (16, 32, 8, 1))
 
 
-@lru_cache(maxsize=4096)
 def choose(
     kernel: Kernel, family: int, width: int, itemsize: int, queries: int, keys: int, dense: bool
 ) -> Tiles:
@@ -69,8 +67,7 @@ def choose(
         elif family != 90 or width > 64:
             columns = min(columns, 32)
     # A short sentence would leave most of a tile empty.
-    short_rows = min(rows, max(32, next_power_of_2(queries)))
-    short_columns = min(columns, max(32, next_power_of_2(keys)))
+    short_rows, short_columns = tile_for(queries, 32, rows), tile_for(keys, 32, columns)
     if kernel != "grad_short" and width <= 128 and short_rows * short_columns < rows * columns:
         owned = short_columns if kernel == "grad_key_value" else short_rows
         warps = min(warps, max(owned // 16, 4 if width > 64 or itemsize == 4 else 2))

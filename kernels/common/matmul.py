@@ -1,16 +1,15 @@
-"""A tile of a matrix product, for a kernel that has an epilogue to fuse.
+"""A tile of a matmul, for a kernel that has an epilogue to fuse.
 
-From sm_90 on, the copy engine (TMA) loads the factors and programs stay for several tiles. Older
-cards would turn that source into scalar loads, so they load through pointers, a tile a program.
+From sm_90 on, the copy engine (TMA) loads the factors and programs are persistent. Older
+GPUs would turn that source into scalar loads, so they load through pointers, a tile a program.
 """
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fastattn.kernels.common.device import bind_context
+from fastattn.kernels.common.launching import descriptor
 from fastattn.kernels.common.matrices import addresses, load_tile
 
 
@@ -30,13 +29,12 @@ def suits_tma(matrix: Tensor) -> bool:
 
 def descriptors(
     left: Tensor, right: Tensor, rows: int, columns: int, depth: int
-) -> tuple[str, tuple[TensorDescriptor, TensorDescriptor]]:
-    """`product`'s LOADS and its operands. A descriptor's last axis has to be the contiguous one."""
-    bind_context(left.device)
-    first = TensorDescriptor.from_tensor(left, [rows, depth])
+) -> tuple[str, tuple]:
+    """`matmul`'s LOADS and its operands. A descriptor's last axis has to be the contiguous one."""
+    first = descriptor(left, [rows, depth])
     if right.stride(1) == 1:
-        return "tma", (first, TensorDescriptor.from_tensor(right, [depth, columns]))
-    return "tma_transposed", (first, TensorDescriptor.from_tensor(right.t(), [columns, depth]))
+        return "tma", (first, descriptor(right, [depth, columns]))
+    return "tma_transposed", (first, descriptor(right.t(), [columns, depth]))
 
 
 @triton.jit
@@ -60,7 +58,7 @@ def matmul(
     LOADS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """A float32 tile of `left @ right`. Without `right`, `left` is the finished product.
+    """A float32 tile of `left @ right`. Without `right`, `left` is the finished matmul.
 
     Each factor is a `Matrix`, or a descriptor that is read from the tile's `corner`.
     """

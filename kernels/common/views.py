@@ -13,8 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# The same object each time: building and hashing a new constexpr adds up over a launch.
-constant = lru_cache(maxsize=None, typed=True)(tl.constexpr)
+from fastattn.plans.sizes import Size
+from fastattn.plans.tensors import TracedTensor
+
+_constant = lru_cache(maxsize=None, typed=True)(tl.constexpr)
+
+
+def constant(value: Any) -> tl.constexpr:
+    """The same object each time: building and hashing a new one adds up over a launch."""
+    return _constant(int(value) if type(value) is Size else value)
 
 
 def encode_size(size: int) -> int:
@@ -22,15 +29,15 @@ def encode_size(size: int) -> int:
 
 
 @triton.jit
-def decode_size(hidden: tl.tensor) -> tl.tensor:
-    return (hidden >> 1) - 1
+def decode_size(encoded: tl.tensor) -> tl.tensor:
+    return (encoded >> 1) - 1
 
 
 class View(NamedTuple):
     """A tensor of up to four axes: (batch, head, row, column). An axis of size 1 broadcasts."""
 
     pointer: Any
-    batch: Any  # hidden strides, in units of ALIGN
+    batch: Any  # encoded strides, in units of ALIGN
     head: Any
     row: Any
     column: Any  # a plain stride, so that the usual 1 is a constant
@@ -39,17 +46,17 @@ class View(NamedTuple):
 
 def view(tensor: Tensor, vectors: bool = True) -> View:
     """`vectors=False` gives up vector loads, for one compiled kernel whatever the width."""
-    return View(tensor, *_geometry(tensor.shape, tensor.stride(), tensor.itemsize, vectors))
+    geometry = _geometry if type(tensor) is TracedTensor else _known_geometry
+    return View(tensor, *geometry(tensor.shape, tensor.stride(), tensor.itemsize, vectors))
 
 
-@lru_cache(maxsize=4096)
 def _geometry(
     shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, vectors: bool
 ) -> tuple:
     steps = [step * (size > 1) for size, step in zip(shape, strides, strict=True)]
     batch, head, row, column = [0] * (4 - len(steps)) + steps
     align = 16 // itemsize
-    if not vectors or column != 1 or (batch | head | row | shape[-1]) % align:
+    if not vectors or column != 1 or any(size % align for size in (batch, head, row, shape[-1])):
         align = 1
     return (
         encode_size(batch // align),
@@ -60,10 +67,13 @@ def _geometry(
     )
 
 
+_known_geometry = lru_cache(maxsize=4096)(_geometry)
+
+
 @triton.jit
-def stride(view: View, hidden: tl.tensor) -> tl.tensor:
+def stride(view: View, encoded: tl.tensor) -> tl.tensor:
     """One of the view's strides. It has 64 bits, and so has every offset made from it."""
-    return decode_size(hidden.to(tl.int64)) * view.ALIGN
+    return decode_size(encoded.to(tl.int64)) * view.ALIGN
 
 
 @triton.jit

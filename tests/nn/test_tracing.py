@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch import nn
 from torch.func import functional_call, grad, jacrev, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import fastattn
 from tests.helpers import DEVICE, randn
+from tests.models import tiny
 from tests.nn.helpers import (
     KINDS,
     STACKS,
@@ -64,6 +66,21 @@ def test_a_trace_is_right_on_another_padding_mask(kind, first):
     traced = torch.jit.trace(Called(ours, inputs), distinct(inputs), check_trace=False)
     inputs = arguments(kind, OTHER)
     assert_close(traced(*distinct(inputs)), tensors(stock(*inputs))[0])
+
+
+def test_make_fx_keeps_no_count_of_tokens():
+    ours, stock = unpadding("TransformerEncoder")
+    x = randn(2, 4, WIDTH, grad=False)
+    traced = make_fx(lambda x, mask: ours(x, None, mask))(x, padding([4, 2], 4))
+    assert_close(traced(x, OTHER), stock(x, None, OTHER))
+
+
+@pytest.mark.parametrize("kind", ["post-norm", "luong"])
+def test_the_torchscript_exporter_takes_a_whole_model(kind):
+    model, file = tiny.lively(kind), io.BytesIO()
+    inputs = tiny.sentences(5, 3), tiny.sentences(4, 2)
+    torch.onnx.export(model, (*inputs, {"return_logits": True}), file, dynamo=False)
+    assert_close(run_onnx(file.getvalue(), inputs), model.logits(*inputs), atol=1e-4, rtol=1e-4)
 
 
 def test_a_trace_keeps_neither_the_causal_mask_nor_the_lengths():

@@ -3,6 +3,7 @@
 Accuracy is for each operation's own tests. Here a tool must leave the eager results as they are.
 """
 
+from contextlib import nullcontext
 from functools import cache, partial
 
 import pytest
@@ -278,13 +279,25 @@ def test_tools_that_watch_operators(backend, name):
     model = subject(name)
     with FlopCounterMode(display=False) as counter:
         counted = step(model)
-    if name not in DROP_INS:  # the counter's hooks make those call their dropouts: other masks
-        torch.testing.assert_close(counted, expected)
+    torch.testing.assert_close(counted, expected)
     assert (counter.get_total_flops() > 0) == has_matmul(name)
     ours = {str(op) for op in counter.flop_counts["Global"] if "fastattn" in str(op)}
     forward = {op for op in ours if not op.endswith("_backward")}
     assert ours == forward | {f"{op}_backward" for op in forward}
     assert bool(ours) == (backend == "triton")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_flop_counter_around_a_checkpoints_second_pass_alone(kernels, reentrant):
+    layer = fastattn.convert(nn.TransformerEncoderLayer(WIDTH, 1, WIDTH, 0.3, device=DEVICE))
+    x, gradients = randn(3, 1, WIDTH), []
+    for watching in (nullcontext(), FlopCounterMode(display=False)):
+        torch.manual_seed(0)
+        x.grad, loss = None, checkpoint(layer, x, use_reentrant=reentrant).sin().sum()
+        with watching:
+            loss.backward()
+        gradients.append(x.grad)
+    torch.testing.assert_close(*gradients)
 
 
 # 10 tokens of width 16, and 50 scores, or 30 in windows. A matmul takes 2 FLOPs for each product.

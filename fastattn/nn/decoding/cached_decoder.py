@@ -17,13 +17,16 @@ from fastattn.checks.layers import (
     check_shapes,
 )
 from fastattn.functional.attention import stacked_attention
-from fastattn.fusion.guards import is_plain
+from fastattn.fusion.attention import projections, split_heads
+from fastattn.fusion.batch import Batch
+from fastattn.fusion.block import Attention, Weights
+from fastattn.fusion.guards import why_called
+from fastattn.fusion.layer import run_layer
 from fastattn.fusion.stream import Stream
 from fastattn.nn.decoding.cache import KeyValueCache, beams_as_queries, beams_as_rows
-from fastattn.nn.transformer.layers import DECODER_LAYERS
-from fastattn.nn.transformer.multihead import project_heads, split_heads
+from fastattn.nn.transformer.describe import attention_module
+from fastattn.nn.transformer.layers import DECODER_LAYERS, describe
 from fastattn.nn.transformer.stacks import TransformerDecoder, finish
-from fastattn.nn.transformer.sublayers import Branch, feed_forward_block, fuses_attention, sublayer
 
 
 class CachedDecoder:
@@ -64,7 +67,7 @@ class CachedDecoder:
             raise ValueError(f"decoder can't be cached: {reason}")
         check_positive(capacity=capacity, beams=beams)
         self.decoder, self._layers = decoder, tuple[Any, ...](decoder.layers)
-        own, cross = self._layers[0].self_attn, self._layers[0].multihead_attn
+        own, cross = (attention_module(self._layers[0], cross) for cross in (False, True))
         check_input(cross, "memory", memory)
         if memory.is_nested or memory.dim() != 3:
             raise ValueError(f"memory must be dense, with a batch: 3 axes, got {memory.dim()}")
@@ -74,7 +77,7 @@ class CachedDecoder:
         check_shapes(cross, memory, memory, memory, masks, MEMORY._replace(query="memory"))
 
         self._padding = memory_key_padding_mask
-        self._memories = [_keys_and_values(layer.multihead_attn, memory) for layer in self._layers]
+        self._memories = [_keys_and_values(layer, memory) for layer in self._layers]
         projected = self._memories[0]
         self.cache = KeyValueCache(
             len(self._layers), projected.shape[1], own.num_heads, capacity, own.head_dim,
@@ -95,41 +98,15 @@ class CachedDecoder:
 
     @torch.no_grad()
     def _decode(self, tgt: Tensor, need_weights: bool) -> tuple[Tensor, Tensor | None]:
-        stream = Stream(tgt)
-        weights: list[Tensor] = []
+        stream, unmasked = Stream(tgt), Masks(None, None, False)
         for index, layer in enumerate(self._layers):
-            kept = weights if need_weights and index == len(self._layers) - 1 else None
-            stream = sublayer(layer, stream, layer.norm1, self._self_attention, index)
-            stream = sublayer(layer, stream, layer.norm2, self._cross_attention, index, kept)
-            stream = sublayer(layer, stream, layer.norm3, feed_forward_block, "dropout3")
-        return finish(self.decoder, stream), weights[0] if need_weights else None
-
-    def _self_attention(self, layer: Any, x: Tensor, _seed: None, index: int) -> Branch:
-        module = layer.self_attn
-        query, key, value = split_heads(
-            module, F.linear(x, module.in_proj_weight, module.in_proj_bias), 3
-        )
-        behind, _ = getattr(module, "window", None) or (None, None)
-        heads = self.cache.attend(index, query, key, value, window=behind)
-        return project_heads(module, heads, x.shape), layer.dropout1
-
-    def _cross_attention(
-        self, layer: Any, x: Tensor, _seed: None, index: int, weights: list[Tensor] | None
-    ) -> Branch:
-        module, batch, beams = layer.multihead_attn, self.cache.batch, self.cache.beams
-        query = split_heads(module, _project(module, x, slice(module.embed_dim)))
-        heads = stacked_attention(
-            beams_as_queries(query, batch), self._memories[index], None,
-            key_padding_mask=self._padding, need_weights=weights is not None,
-            average_weights=weights is not None,
-        )  # fmt: skip
-        if weights is not None:
-            heads, averaged = heads
-            weights.append(averaged.reshape(batch * beams, query.shape[2], -1))
-        return project_heads(module, beams_as_rows(heads, beams), x.shape), layer.dropout2
+            step = _Step(self, index, need_weights and index == len(self._layers) - 1)
+            batch = Batch(unmasked, cache=step)
+            stream = run_layer(layer, describe(layer), stream, batch, f"layers.{index}")
+        return finish(self.decoder, stream), step.alignment
 
     def _checked_length(self, tgt: Tensor) -> int:
-        module, rows = self._layers[0].self_attn, self.cache.batch * self.cache.beams
+        module, rows = attention_module(self._layers[0]), self.cache.batch * self.cache.beams
         check_input(module, "tgt", tgt)
         axis = 0 if module.batch_first else 1
         if tgt.is_nested:
@@ -154,33 +131,54 @@ class CachedDecoder:
         return tokens
 
 
+class _Step:
+    """One layer's attentions in one call."""
+
+    def __init__(self, decoder: CachedDecoder, index: int, need_weights: bool) -> None:
+        self.decoder, self.index, self.need_weights = decoder, index, need_weights
+        self.alignment: Tensor | None = None
+
+    def attend(self, attention: Attention, weights: Weights, x: Tensor) -> Tensor:
+        cache = self.decoder.cache
+        if not attention.cross:
+            (of_all,) = projections(attention, weights, 3)
+            query, key, value = split_heads(attention, F.linear(x, *of_all), 3)
+            behind, _ = attention.window or (None, None)
+            return cache.attend(self.index, query, key, value, window=behind)
+        query = split_heads(attention, F.linear(x, *projections(attention, weights, 1, 2)[0]))
+        heads = stacked_attention(
+            beams_as_queries(query, cache.batch), self.decoder._memories[self.index], None,
+            key_padding_mask=self.decoder._padding, need_weights=self.need_weights,
+            average_weights=self.need_weights,
+        )  # fmt: skip
+        if self.need_weights:
+            heads, averaged = heads
+            self.alignment = averaged.reshape(cache.batch * cache.beams, query.shape[2], -1)
+        return beams_as_rows(heads, cache.beams)
+
+
 def why_uncacheable(decoder: Any) -> str | None:
     """A cached step stands in for the calls of the stack, its layers and their attentions."""
-    if not is_plain(decoder, TransformerDecoder, nn.TransformerDecoder):
+    if why_called(decoder, TransformerDecoder, nn.TransformerDecoder):
         return "it is a subclass, or has hooks (global ones count)"
     if not decoder.layers:
         return "it has no layers"
     for index, layer in enumerate(decoder.layers):
-        if not (
-            is_plain(layer, *DECODER_LAYERS)
-            and fuses_attention(layer, "_sa_block", "self_attn")
-            and fuses_attention(layer, "_mha_block", "multihead_attn")
-        ):
+        attentions = [] if why_called(layer, *DECODER_LAYERS) else describe(layer).part.attentions
+        if len(attentions) != 2:
             return f"layer {index} or one of its attentions is replaced, or has hooks"
-        if getattr(layer.multihead_attn, "window", None) is not None:
+        if attentions[1].window is not None:
             return f"layer {index} has a window over the memory"
-        for module in (layer.self_attn, layer.multihead_attn):
-            if module.training:
+        for attention in attentions:
+            if attention_module(layer, attention.cross).training:
                 return "it is in training mode, so call eval() first"
-            if module.in_proj_weight is None or module.bias_k is not None or module.add_zero_attn:
+            if len(attention.weights) != 1 or attention.extra_keys:
                 return f"layer {index} has kdim, vdim, add_bias_kv or add_zero_attn"
     return None
 
 
-def _project(module: Any, x: Tensor, rows: slice) -> Tensor:
-    bias = module.in_proj_bias
-    return F.linear(x, module.in_proj_weight[rows], None if bias is None else bias[rows])
-
-
-def _keys_and_values(module: Any, memory: Tensor) -> Tensor:
-    return split_heads(module, _project(module, memory, slice(module.embed_dim, None)), 2)
+def _keys_and_values(layer: nn.Module, memory: Tensor) -> Tensor:
+    found = describe(layer)
+    attention = found.part.attentions[1]
+    _, of_both = projections(attention, found.weights(layer), 1, 2)
+    return split_heads(attention, F.linear(memory, *of_both), 2)

@@ -19,18 +19,17 @@ from fastattn.checks.layers import (
     check_input,
     check_shapes,
 )
-from fastattn.fusion.packing import Sequences
-from fastattn.fusion.sharded import is_sharded
+from fastattn.fusion import native
+from fastattn.fusion.batch import Batch
+from fastattn.fusion.block import Attention, Block, Norm
+from fastattn.fusion.layer import Described, described, run_layer
+from fastattn.fusion.masks import unread_dropped
+from fastattn.fusion.sharded import is_sharded, original_type
 from fastattn.fusion.stream import Stream, total
-from fastattn.nn.transformer import native
+from fastattn.nn.tracing import traced_forward
+from fastattn.nn.transformer.describe import attention_module, describe_layer
 from fastattn.nn.transformer.multihead import MultiheadAttention, set_window
 from fastattn.nn.transformer.nested import nest_like, unnest_keys
-from fastattn.nn.transformer.sublayers import (
-    decoder_chain,
-    encoder_chain,
-    fuses_attention,
-    is_stock,
-)
 from fastattn.reference.attention import Window
 
 
@@ -39,6 +38,8 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
 
     `window` goes to the self-attention: see `MultiheadAttention`.
     """
+
+    _slow_forward = traced_forward
 
     def __init__(
         self,
@@ -70,16 +71,19 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
+        *,
+        _batch: Batch | None = None,
     ) -> Tensor:
-        if isinstance(src_mask, Sequences):  # from a stack that unpads: see `encode`
-            return total(encoder_chain(self, Stream(src), src_mask))
+        found = describe(self)
+        if _batch is not None:  # see `run`
+            return total(run_layer(self, found, Stream(src), _batch))
         check_is_tensor("src", src)
         masks = Masks(src_mask, src_key_padding_mask, as_bool("is_causal", is_causal))
         if (output := encode_natively((self,), src, masks, SOURCE)) is not None:
             return output
         x, masks = unnest_keys("src", src, masks, self)
-        check_encoding(self, x, masks, SOURCE)
-        return nest_like(total(encoder_chain(self, Stream(x), masks)), src)
+        check_encoding(self, found.part, x, masks, SOURCE)
+        return nest_like(total(run(self, found, Stream(x), Batch(masks), called=True)), src)
 
 
 class TransformerDecoderLayer(nn.TransformerDecoderLayer):
@@ -87,6 +91,8 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
 
     `window` goes to the self-attention: see `MultiheadAttention`.
     """
+
+    _slow_forward = traced_forward
 
     def __init__(
         self,
@@ -122,9 +128,12 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         memory_key_padding_mask: Tensor | None = None,
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
+        *,
+        _batch: Batch | None = None,
     ) -> Tensor:
-        if isinstance(tgt_mask, Sequences) and isinstance(memory_mask, Sequences):  # likewise
-            return total(decoder_chain(self, Stream(tgt), memory, tgt_mask, memory_mask))
+        found = describe(self)
+        if _batch is not None:
+            return total(run_layer(self, found, Stream(tgt), _batch._replace(memory=memory)))
         check_is_tensor("tgt", tgt)
         check_is_tensor("memory", memory)
         masks = Masks(tgt_mask, tgt_key_padding_mask, as_bool("tgt_is_causal", tgt_is_causal))
@@ -133,63 +142,85 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         )
         x, masks = unnest_keys("tgt", tgt, masks, self)
         memory, memory_masks = unnest_keys("memory", memory, memory_masks, self)
-        check_decoding(self, x, memory, masks, memory_masks)
-        return nest_like(total(decoder_chain(self, Stream(x), memory, masks, memory_masks)), tgt)
+        batch = Batch(masks, memory_masks, memory)
+        check_decoding(self, found.part, x, batch)
+        return nest_like(total(run(self, found, Stream(x), batch, called=True)), tgt)
 
 
 ENCODER_LAYERS = (TransformerEncoderLayer, nn.TransformerEncoderLayer)
 DECODER_LAYERS = (TransformerDecoderLayer, nn.TransformerDecoderLayer)
+_LAYERS = ENCODER_LAYERS + DECODER_LAYERS
 
 
-def encode(layer: Any, stream: Stream, masks: Masks | Sequences) -> Stream:
-    """Run an encoder layer, ours or the stock one, on arguments that passed the checks.
+def describe(layer: nn.Module) -> Described[Block]:
+    """Of one of our layers or torch's, as it is in its call."""
+    remember = type(layer) in _LAYERS or original_type(layer) in _LAYERS
+    return described(layer, _describe, remember)
 
-    FSDP gathers a layer's weights when it is called, so packed tokens go through that call.
-    """
+
+def describe_ahead(layer: nn.Module) -> Described[Block]:
+    """The same, before that call. Only then does FSDP gather a layer's weights."""
     if is_sharded(layer):
-        return Stream(layer(total(stream), masks))
-    return encoder_chain(layer, stream, masks)
+        return Described(layer, describe_layer(layer, MultiheadAttention, ungathered=True))
+    return describe(layer)
 
 
-def decode(
-    layer: Any, stream: Stream, memory: Tensor, own: Masks | Sequences, cross: Masks | Sequences
-) -> Stream:
-    """Run a decoder layer, likewise."""
-    if is_sharded(layer):
-        return Stream(layer(total(stream), memory, own, cross))
-    return decoder_chain(layer, stream, memory, own, cross)
+def _describe(layer: nn.Module) -> Block:
+    return describe_layer(layer, MultiheadAttention)
+
+
+def run(
+    layer: nn.Module, found: Described[Block], stream: Stream, batch: Batch, name: str = "",
+    called: bool = False,
+) -> Stream:  # fmt: skip
+    """Run a layer on a batch that passed the checks. Unless this is its call, FSDP needs one."""
+    if not called and is_sharded(layer):
+        memory = () if batch.memory is None else (batch.memory,)
+        return Stream(layer(total(stream), *memory, _batch=batch._replace(memory=None)))
+    if not found.opaque:
+        own, cross = batch.own, batch.cross
+        if isinstance(own, Masks) and own.causal:
+            batch = batch._replace(own=unread_dropped(own))
+        if isinstance(cross, Masks) and cross.causal:
+            batch = batch._replace(cross=unread_dropped(cross))
+    return run_layer(layer, found, stream, batch, name)
 
 
 def encode_natively(
     layers: Sequence[Any], src: Tensor, masks: Masks, names: Names, may_nest: bool = False
 ) -> Tensor | None:
     """The output of encoder layers by torch's own CPU operator, or None where that won't do."""
-    if layers[0].training or not native.applies(layers[0].self_attn, src):
+    if layers[0].training or not native.applies(src):
         return None
-    for layer in layers:
-        if not (fuses_attention(layer, "_sa_block", "self_attn") and is_stock(layer, "_ff_block")):
-            return None
+    found = [describe(layer) for layer in layers]
+    if any(each.opaque for each in found):
+        return None
     if src.is_nested and (masks.dense is not None or masks.padding is not None or masks.causal):
         return None
-    check_encoding(layers[0], src, masks, names)
-    return native.encoder_layers(layers, src, masks, may_nest)
+    if not all(attention.batch_first for attention in found[0].part.attentions):
+        return None
+    check_encoding(layers[0], found[0].part, src, masks, names)
+    blocks = [(each.part, each.weights(layer)) for each, layer in zip(found, layers, strict=True)]
+    return native.encoder_layers(blocks, src, masks, may_nest)
 
 
-def check_encoding(layer: Any, src: Tensor, masks: Masks, names: Names) -> None:
+def check_encoding(layer: Any, block: Block, src: Tensor, masks: Masks, names: Names) -> None:
     """Raise now for what would fail once kernels are under way."""
-    if fuses_attention(layer, "_sa_block", "self_attn"):
-        attention = layer.self_attn
-        check_shapes(attention, src, src, src, masks, names)
-        may_cast = is_sharded(layer) or (layer.norm_first and type(layer.norm1) is not nn.LayerNorm)
-        if not may_cast:
-            check_input(attention, names.query, src)
+    norm, body, _, norm_first = block.sublayers[0]
+    if isinstance(body, Attention):
+        module = attention_module(layer)
+        check_shapes(module, src, src, src, masks, names)
+        is_layer_norm = isinstance(norm, Norm) and norm.bias is not None
+        if not is_sharded(layer) and (is_layer_norm or not norm_first):  # or those may cast
+            check_input(module, names.query, src)
 
 
-def check_decoding(
-    layer: Any, tgt: Tensor, memory: Tensor, masks: Masks, memory_masks: Masks
-) -> None:
-    check_encoding(layer, tgt, masks, TARGET)
-    if fuses_attention(layer, "_mha_block", "multihead_attn"):
-        check_shapes(layer.multihead_attn, tgt, memory, memory, memory_masks, MEMORY)
+def check_decoding(layer: Any, block: Block, tgt: Tensor, batch: Batch) -> None:
+    own, cross, memory = batch[:3]
+    assert isinstance(own, Masks) and isinstance(cross, Masks) and memory is not None
+    check_encoding(layer, block, tgt, own, TARGET)
+    if isinstance(block.sublayers[1].body, Attention):
+        module = attention_module(layer, cross=True)
+        check_shapes(module, tgt, memory, memory, cross, MEMORY)
         if not is_sharded(layer):
-            check_input(layer.multihead_attn, "memory", memory)
+            check_input(module, "memory", memory)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastattn.checks.arguments import check_is_tensor
 from fastattn.checks.layers import SOURCE, Masks, as_bool, check_same_batch, check_sequences
+from fastattn.fusion.batch import Batch
 from fastattn.fusion.guards import inherits, is_plain
 from fastattn.fusion.masks import dense_masks, why_unreadable
 from fastattn.fusion.packing import (
@@ -25,6 +26,7 @@ from fastattn.nn.transformer.layers import (
     ENCODER_LAYERS,
     check_decoding,
     check_encoding,
+    describe,
 )
 from fastattn.nn.transformer.nested import check_unmasked
 from fastattn.nn.transformer.stacks import (
@@ -112,8 +114,10 @@ class Transformer(nn.Transformer):
             check_unmasked("tgt", tgt, own)
             check_unmasked("src", src, cross)
             if not (src.is_nested or tgt.is_nested):
-                check_encoding(self.encoder.layers[0], src, source, SOURCE)
-                check_decoding(self.decoder.layers[0], tgt, src, own, cross)
+                first = self.encoder.layers[0]
+                check_encoding(first, describe(first).part, src, source, SOURCE)
+                first = self.decoder.layers[0]
+                check_decoding(first, describe(first).part, tgt, Batch(own, cross, src))
         encoding, decoding = share_packings(
             self, self.batch_first, src_key_padding_mask, tgt_key_padding_mask,
             memory_key_padding_mask, src_lengths, tgt_lengths,

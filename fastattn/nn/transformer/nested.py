@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.checks.layers import Masks
-from fastattn.fusion.masks import is_batch_first
+from fastattn.nn.transformer.describe import is_batch_first
 
 
 def unnest(name: str, sequences: Tensor, module: nn.Module) -> tuple[Tensor, Tensor | None]:

@@ -11,11 +11,16 @@ from torch import Tensor, nn
 
 from fastattn.checks.arguments import check_is_tensor
 from fastattn.checks.layers import SOURCE_OF_STACK, Masks, as_bool
-from fastattn.fusion.guards import inherits, is_plain, is_plain_norm
+from fastattn.fusion.batch import Batch
+from fastattn.fusion.block import Norm, weight_names
+from fastattn.fusion.guards import inherits, is_plain
 from fastattn.fusion.masks import as_floats, is_causal_mask, length, spelled_out
-from fastattn.fusion.packing import Lengths, Packing, Sequences, check_lengths, pack, unpack
+from fastattn.fusion.packing import Lengths, Packing, between, check_lengths, pack, unpack
+from fastattn.fusion.parts import describe_norm
 from fastattn.fusion.stream import Stream, normalize, total
+from fastattn.fusion.weights import check_weights, fetch
 from fastattn.nn.tracing import traced_forward
+from fastattn.nn.transformer.describe import is_batch_first
 from fastattn.nn.transformer.layers import (
     DECODER_LAYERS,
     ENCODER_LAYERS,
@@ -23,17 +28,18 @@ from fastattn.nn.transformer.layers import (
     TransformerEncoderLayer,
     check_decoding,
     check_encoding,
-    decode,
-    encode,
+    describe,
     encode_natively,
+    run,
 )
 from fastattn.nn.transformer.multihead import MultiheadAttention
 from fastattn.nn.transformer.nested import nest_like, unnest_keys
 from fastattn.nn.transformer.unpad import (
+    Packed,
     blanked,
     check_unpad,
-    plan_decoding,
-    plan_encoding,
+    pack_decoding,
+    pack_encoding,
     torch_would_nest,
 )
 
@@ -42,7 +48,7 @@ class TransformerEncoder(nn.TransformerEncoder):
     """`torch.nn.TransformerEncoder` on the fused kernels. Its layer may be the stock one.
 
     With `unpad=True` no work is spent on padding, whose outputs are zero before the final norm.
-    None does so where torch's encoder would, and False never does. It takes one host read, unless
+    None does so where torch's encoder would, and False never does. It takes one host sync, unless
     `forward` is given `src_lengths` on the host, beside a mask that pads each sequence after them.
     An attention mask has to be causal, or all False or zero.
     """
@@ -94,23 +100,22 @@ class TransformerEncoder(nn.TransformerEncoder):
         if masks.padding is not None and (
             torch_would_nest(self, x, masks) if self.unpad is None else self.unpad
         ):
-            plan = plan_encoding(layers, x, masks, src_lengths, demanded=bool(self.unpad))
-            if isinstance(plan, Sequences):
-                stream = Stream(pack(x, plan.queries))
-                for layer in layers:
-                    stream = encode(layer, stream, plan)
-                return nest_like(_finish_packed(self, stream, plan.queries), src)
-            blanks = masks.padding if self.unpad and plan.blanks else None
+            packed = pack_encoding(layers, x, masks, src_lengths, demanded=bool(self.unpad))
+            if isinstance(packed, Packed):
+                batch = Batch(between(packed.queries, packed.queries, masks.causal))
+                return nest_like(_run_packed(self, packed, x, batch), src)
+            blanks = masks.padding if self.unpad and packed.blanks else None
 
         stream, checked = Stream(x), False
-        for layer, fused in zip(layers, plain, strict=True):
-            if fused:
+        for index, layer in enumerate(layers):
+            if plain[index]:
+                found = describe(layer)
                 if not checked:
-                    check_encoding(layer, stream.residual, masks, SOURCE_OF_STACK)
-                stream, checked = encode(layer, stream, masks), True
+                    check_encoding(layer, found.part, stream.residual, masks, SOURCE_OF_STACK)
+                stream, checked = run(layer, found, stream, Batch(masks), f"layers.{index}"), True
                 continue
             if not inherits(layer, "forward", TransformerEncoderLayer):
-                masks = as_floats(spelled_out(masks, x, x, first), x.dtype)
+                masks = as_floats(spelled_out(masks, x, x, is_batch_first(first)), x.dtype)
             keywords = {"src_mask": masks.dense, "src_key_padding_mask": masks.padding}
             output = layer(total(stream), **keywords, is_causal=masks.causal)
             stream, checked = Stream(output), False
@@ -172,24 +177,30 @@ class TransformerDecoder(nn.TransformerDecoder):
         memory, cross = unnest_keys("memory", memory, cross, first)
         blanks = None
         if self.unpad and (own.padding is not None or cross.padding is not None):
-            plan = plan_decoding(layers, x, memory, own, cross, (tgt_lengths, memory_lengths))
-            if isinstance(plan, Sequences):
-                stream, memory = Stream(pack(x, plan.queries)), pack(memory, plan.keys)
-                within = Sequences(plan.queries, plan.queries, own.causal)
-                for layer in layers:
-                    stream = decode(layer, stream, memory, within, plan)
-                return nest_like(_finish_packed(self, stream, plan.queries), tgt)
-            blanks = own.padding if plan.blanks else None
+            lengths = tgt_lengths, memory_lengths
+            packed = pack_decoding(layers, x, Batch(own, cross, memory), lengths)
+            if isinstance(packed, Packed):
+                queries, keys = packed.queries, packed.keys
+                within, across = (
+                    between(queries, queries, own.causal),
+                    between(queries, keys, cross.causal),
+                )
+                return nest_like(
+                    _run_packed(self, packed, x, Batch(within, across, pack(memory, keys))), tgt
+                )
+            blanks = own.padding if packed.blanks else None
 
         stream, checked = Stream(x), False
-        for layer in layers:
+        for index, layer in enumerate(layers):
             if is_plain(layer, *DECODER_LAYERS):
+                found, batch = describe(layer), Batch(own, cross, memory)
                 if not checked:
-                    check_decoding(layer, stream.residual, memory, own, cross)
-                stream, checked = decode(layer, stream, memory, own, cross), True
+                    check_decoding(layer, found.part, stream.residual, batch)
+                stream, checked = run(layer, found, stream, batch, f"layers.{index}"), True
                 continue
             if not inherits(layer, "forward", TransformerDecoderLayer):
-                own, cross = spelled_out(own, x, x, first), spelled_out(cross, x, memory, first)
+                own = spelled_out(own, x, x, is_batch_first(first))
+                cross = spelled_out(cross, x, memory, is_batch_first(first))
             output = layer(
                 total(stream),
                 memory,
@@ -242,15 +253,27 @@ def _is_causal(
 ) -> bool:
     if hint is not None or not isinstance(mask, Tensor) or x.is_nested or x.dim() < 2:
         return as_bool(name, hint)
-    return is_causal_mask(mask, length(x, layer))
+    return is_causal_mask(mask, length(x, is_batch_first(layer)))
 
 
 def finish(stack: Any, stream: Stream) -> Tensor:
-    return total(stream) if stack.norm is None else normalize(stack, stream, stack.norm)
+    if stack.norm is None:
+        return total(stream)
+    norm = describe_norm(stack, "norm")
+    weights = fetch(stack, weight_names(norm))
+    check_weights(type(stack).__name__, weights, stream.residual)
+    return normalize(norm, weights, stack, stream)
+
+
+def _run_packed(stack: Any, packed: Packed, x: Tensor, batch: Batch) -> Tensor:
+    stream = Stream(pack(x, packed.queries))
+    for layer, found in zip(stack.layers, packed.layers, strict=True):
+        stream = run(layer, found, stream, batch)
+    return _finish_packed(stack, stream, packed.queries)
 
 
 def _finish_packed(stack: Any, stream: Stream, packing: Packing) -> Tensor:
-    """`finish`, as if the stream had zeros for padding. LayerNorm makes those its bias."""
-    if is_plain_norm(stack.norm):
-        return unpack(normalize(stack, stream, stack.norm), packing, stack.norm.bias)
+    """`finish`, as if the stream had zeros for padding. A norm makes those its bias."""
+    if stack.norm is not None and isinstance(describe_norm(stack, "norm"), Norm):
+        return unpack(finish(stack, stream), packing, getattr(stack.norm, "bias", None))
     return finish(stack, Stream(unpack(total(stream), packing)))

@@ -1,7 +1,7 @@
 """Whether a stack runs on its real tokens alone. Where it doesn't, `explain()` hears why."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,38 +10,41 @@ from torch.overrides import has_torch_function
 from fastattn.backend import note, reaches_kernels
 from fastattn.casting import autocast_dtype
 from fastattn.checks.layers import SOURCE_OF_STACK, Masks
-from fastattn.fusion.guards import (
-    activation_name,
-    dropout_rate,
-    is_only_sharded,
-    is_plain,
-)
-from fastattn.fusion.masks import dense_masks, is_batch_first, why_unreadable
+from fastattn.fusion.batch import Batch
+from fastattn.fusion.block import Block
+from fastattn.fusion.guards import is_only_sharded, why_called
+from fastattn.fusion.layer import Described
+from fastattn.fusion.masks import dense_masks, why_unreadable
 from fastattn.fusion.packing import (
     Lengths,
     Packing,
     Padded,
-    Sequences,
     find_packing,
     is_padding,
     unread_masks,
     whole,
 )
-from fastattn.fusion.sharded import is_sharded
 from fastattn.fusion.stream import Stream, total
+from fastattn.nn.transformer.describe import is_batch_first
 from fastattn.nn.transformer.layers import (
     DECODER_LAYERS,
     ENCODER_LAYERS,
-    TransformerDecoderLayer,
-    TransformerEncoderLayer,
     check_decoding,
     check_encoding,
+    describe_ahead,
 )
-from fastattn.nn.transformer.sublayers import fuses_attention, is_stock
 
 NO_PADDING = Padded("there is no padding", blanks=False)
 BROKEN_WINDOW = Padded("a window spans padding that lies between real tokens")
 MASKED = Padded("there is an attention mask that is neither causal nor all False or zero")
+
+
+class Packed(NamedTuple):
+    """A stack's call that may run on its real tokens alone."""
+
+    layers: list[Described[Block]]
+    queries: Packing
+    keys: Packing  # the memory's, or in an encoder the queries' again
 
 
 def check_unpad(unpad: bool | None) -> None:
@@ -74,23 +77,17 @@ def _learns(layer: nn.Module) -> bool:
     )
 
 
-def plan_encoding(
+def pack_encoding(
     layers: Sequence[Any], src: Tensor, masks: Masks, lengths: Lengths, demanded: bool
-) -> Sequences | Padded:
+) -> Packed | Padded:
     """Unless packing is `demanded`, it is for trailing padding only, as in torch."""
     return _told(_encoding(layers, src, masks, lengths, demanded), src)
 
 
-def plan_decoding(
-    layers: Sequence[Any],
-    tgt: Tensor,
-    memory: Tensor,
-    own: Masks,
-    cross: Masks,
-    lengths: tuple[Lengths, Lengths],
-) -> Sequences | Padded:
-    """The cross-attention's sequences, whose queries are also both sides of the self-attention."""
-    return _told(_decoding(layers, tgt, memory, own, cross, lengths), tgt)
+def pack_decoding(
+    layers: Sequence[Any], tgt: Tensor, batch: Batch, lengths: tuple[Lengths, Lengths]
+) -> Packed | Padded:
+    return _told(_decoding(layers, tgt, batch, lengths), tgt)
 
 
 def blanked(stream: Stream, padding: Tensor, layer: nn.Module) -> Stream:
@@ -103,12 +100,12 @@ def blanked(stream: Stream, padding: Tensor, layer: nn.Module) -> Stream:
 
 def _encoding(
     layers: Sequence[Any], src: Tensor, masks: Masks, lengths: Lengths, demanded: bool
-) -> Sequences | Padded:
+) -> Packed | Padded:
     if isinstance(lengths, Padded):
         return lengths
-    if reason := _obstacle(layers, src, masks):
-        return Padded(reason)
-    check_encoding(layers[0], src, masks, SOURCE_OF_STACK)
+    if isinstance(found := _tokenwise(layers, ENCODER_LAYERS, src, masks), Padded):
+        return found
+    check_encoding(layers[0], found[0].part, src, masks, SOURCE_OF_STACK)
     dense = dense_masks(masks)
     tokens = _packing(src, masks, lengths, layers[0], dense)
     if isinstance(tokens, Padded):
@@ -117,22 +114,19 @@ def _encoding(
         return NO_PADDING
     if not (demanded or tokens.trailing):
         return Padded("unpad=None skips only padding that follows the real tokens")
-    if not tokens.unbroken and _has_window(layers, "self_attn"):
+    if not tokens.unbroken and _has_window(found, cross=False):
         return BROKEN_WINDOW
-    return Sequences(tokens, tokens, masks.causal) if _are_void(dense, tokens) else MASKED
+    return Packed(found, tokens, tokens) if _are_void(dense, tokens) else MASKED
 
 
 def _decoding(
-    layers: Sequence[Any],
-    tgt: Tensor,
-    memory: Tensor,
-    own: Masks,
-    cross: Masks,
-    lengths: tuple[Lengths, Lengths],
-) -> Sequences | Padded:
-    if reason := _obstacle(layers, tgt, own, cross):
-        return Padded(reason)
-    check_decoding(layers[0], tgt, memory, own, cross)
+    layers: Sequence[Any], tgt: Tensor, batch: Batch, lengths: tuple[Lengths, Lengths]
+) -> Packed | Padded:
+    own, cross, memory = batch[:3]
+    assert isinstance(own, Masks) and isinstance(cross, Masks) and memory is not None
+    if isinstance(found := _tokenwise(layers, DECODER_LAYERS, tgt, own, cross), Padded):
+        return found
+    check_decoding(layers[0], found[0].part, tgt, batch)
     dense = dense_masks(own, cross)
     if isinstance(keys := _packing(memory, cross, lengths[1], layers[0], dense), Padded):
         return Padded(keys.reason)
@@ -141,12 +135,13 @@ def _decoding(
         return queries
     if queries.rows is None and keys.rows is None:
         return NO_PADDING
-    if not queries.unbroken and _has_window(layers, "self_attn"):
+    if not queries.unbroken and _has_window(found, cross=False):
         return BROKEN_WINDOW
-    aligned = cross.causal or _has_window(layers, "multihead_attn")
-    if aligned and not (queries.trailing and keys.trailing):
+    if not (queries.trailing and keys.trailing) and (
+        cross.causal or _has_window(found, cross=True)
+    ):
         return Padded("the cross-attention goes by positions, which this padding would shift")
-    return Sequences(queries, keys, cross.causal) if _are_void(dense, keys, queries) else MASKED
+    return Packed(found, queries, keys) if _are_void(dense, keys, queries) else MASKED
 
 
 def _are_void(dense: Sequence[Tensor], *packings: Packing) -> bool:
@@ -157,49 +152,29 @@ def _are_void(dense: Sequence[Tensor], *packings: Packing) -> bool:
     return not (unread and torch.stack([mask.any() for mask in unread]).any())
 
 
-def _obstacle(layers: Sequence[Any], x: Tensor, *all_masks: Masks) -> str | None:
-    """What rules packing out, before any mask is read."""
+def _tokenwise(
+    layers: Sequence[Any], kinds: tuple[type, ...], x: Tensor, *all_masks: Masks
+) -> list[Described[Block]] | Padded:
+    """The layers, if nothing in them could tell packed tokens from a batch. No mask is read."""
     for mask in [masks.padding for masks in all_masks] + dense_masks(*all_masks):
         if mask is not None and (reason := why_unreadable(mask)):
-            return reason
+            return Padded(reason)
     if x.dim() != 3 or x.numel() == 0:
-        return "there is no batch, or it is empty"
+        return Padded("there is no batch, or it is empty")
+    found: list[Described[Block]] = []
     for index, layer in enumerate(layers):
-        if not _is_tokenwise(layer, layers[0]):
-            return f"layer {index} has hooks, extra keys, or a part that has to be called"
-    return None
-
-
-def _is_tokenwise(layer: Any, first: Any) -> bool:
-    """Whether nothing in `layer` could tell packed tokens from a batch in the `first`'s layout."""
-    decodes = is_plain(layer, *DECODER_LAYERS) or is_only_sharded(layer, TransformerDecoderLayer)
-    encodes = is_plain(layer, *ENCODER_LAYERS) or is_only_sharded(layer, TransformerEncoderLayer)
-    if not (decodes or encodes):
-        return False
-    sharded = is_sharded(layer)
-    blocks = [("_sa_block", "self_attn")] + [("_mha_block", "multihead_attn")] * decodes
-    for block, name in blocks:
-        module = getattr(layer, name)
-        if not fuses_attention(layer, block, name) or module.bias_k is not None:
-            return False
-        if module.add_zero_attn or module.batch_first != first.self_attn.batch_first:
-            return False
-    norms = [layer.norm1, layer.norm2] + ([layer.norm3] if decodes else [])
-    dropouts = [layer.dropout, layer.dropout1, layer.dropout2]
-    dropouts += [layer.dropout3] if decodes else []
-    return (
-        is_stock(layer, "_ff_block")
-        and is_plain(layer.linear1, nn.Linear, ungathered=sharded)
-        and is_plain(layer.linear2, nn.Linear, ungathered=sharded)
-        and activation_name(layer.activation) is not None
-        and all(_is_tokenwise_norm(norm, sharded) for norm in norms)
-        and all(dropout_rate(dropout) is not None for dropout in dropouts)
-    )
-
-
-def _is_tokenwise_norm(norm: Any, sharded: bool) -> bool:
-    known = is_plain(norm, nn.LayerNorm, nn.RMSNorm, ungathered=sharded)
-    return known and len(norm.normalized_shape) == 1
+        if (reason := why_called(layer, *kinds)) and not is_only_sharded(layer, kinds[0]):
+            return Padded(f"layers.{index} has to be called: {reason}")
+        found.append(this := describe_ahead(layer))
+        if index and this.key is not None and this.key is found[0].key:
+            continue
+        # An output projection that loads its own weights treats every token alike.
+        if parts := [part for part in this.opaque if not part.module.endswith("out_proj")]:
+            return Padded(f"layers.{index}.{parts[0].module} has to be called: {parts[0].reason}")
+        for attention in this.part.attentions:
+            if attention.extra_keys or attention.batch_first != is_batch_first(layers[0]):
+                return Padded(f"layers.{index} has extra keys, or another batch_first")
+    return found
 
 
 def _packing(
@@ -212,13 +187,13 @@ def _packing(
     return whole(batch, length, batch_first, x.device)
 
 
-def _has_window(layers: Sequence[Any], attention: str) -> bool:
-    return any(getattr(getattr(layer, attention), "window", None) for layer in layers)
+def _has_window(layers: Sequence[Described[Block]], cross: bool) -> bool:
+    return any(a.window for each in layers for a in each.part.attentions if a.cross == cross)
 
 
-def _told(plan: Sequences | Padded, x: Tensor) -> Sequences | Padded:
-    if isinstance(plan, Padded):
-        note("unpad", "reference", f"the stack runs padded: {plan.reason}")
+def _told(choice: Packed | Padded, x: Tensor) -> Packed | Padded:
+    if isinstance(choice, Padded):
+        note("unpad", "reference", f"the stack runs padded: {choice.reason}")
     else:
         note("unpad", "triton" if reaches_kernels(x) else "reference", "the stack runs packed")
-    return plan
+    return choice

@@ -5,7 +5,7 @@ only, any nonzero mask entry masks, and a query with no key gives NaN. Each func
 None unless the call stays clear of all that.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch.overrides import has_torch_function
 
 from fastattn.backend import active_transform, reaches_kernels, takes_kernels
 from fastattn.checks.layers import Masks
-from fastattn.fusion.guards import activation_name, dropout_rate, is_plain
+from fastattn.fusion.block import Attention, Block, FeedForward, Norm, Weights, weight_names
 from fastattn.fusion.masks import causal_mask
 
 # These operators store the scores. Under a mask, torch's tiled attention overtakes them here.
@@ -22,44 +22,43 @@ LONGEST_MASKED = 128
 Mask = tuple[Tensor | None, int | None]  # and its kind: 1 is over the keys, 2 over the scores
 
 
-def applies(attention: Any, x: Tensor) -> bool:
+def applies(x: Tensor) -> bool:
     """The cheap test, which comes first: inference on the CPU, away from the kernels."""
     return (
         x.is_cpu
-        and not attention.training
-        and getattr(attention, "batch_first", False)
+        and not (x.requires_grad and torch.is_grad_enabled())
         and not torch.compiler.is_compiling()
         and not reaches_kernels(x)
         and active_transform() is None
+        and not torch._C._len_torch_dispatch_stack()  # a FLOP counter has no formula for these
         and type(x) is Tensor
         and not has_torch_function((x,))
         and x.dim() == 3
         and x.numel() > 0
-        and not (x.requires_grad and torch.is_grad_enabled())
         and not torch.is_autocast_enabled("cpu")
         and torch.backends.mha.get_fastpath_enabled()
     )
 
 
 def self_attention(
-    module: Any, x: Tensor, masks: Masks, need_weights: bool, average_weights: bool
-) -> tuple[Tensor, Tensor | None] | None:
-    arguments = _attention_arguments(module)
-    if arguments is None or (mask := _merged(masks, x, module.num_heads)) is None:
+    attention: Attention, weights: Weights, x: Tensor, masks: Masks, need_weights: bool,
+    average_weights: bool,
+) -> tuple[Tensor, Tensor | None] | None:  # fmt: skip
+    arguments = _attention_arguments(attention, weights)
+    if arguments is None or (mask := _merged(masks, x, attention.heads)) is None:
         return None
     takes_kernels("MultiheadAttention", x)  # tells explain(), or raises if kernels were demanded
     call: tuple = (x, x, x, *arguments, mask[0], need_weights, average_weights, mask[1])
     return torch._native_multi_head_attention(*call)
 
 
-def encoder_layers(layers: Any, x: Tensor, masks: Masks, may_nest: bool = False) -> Tensor | None:
-    """The output of `layers`, whose blocks are the stock ones and whose attentions are plain.
-
-    With `may_nest`, padding at the rows' ends is skipped and comes out as zeros, as in torch.
-    """
+def encoder_layers(
+    layers: Sequence[tuple[Block, Weights]], x: Tensor, masks: Masks, may_nest: bool = False
+) -> Tensor | None:
+    """With `may_nest`, padding at the rows' ends is skipped and comes out as zeros, as in torch."""
     calls = []
-    for layer in layers:
-        if (arguments := _layer_arguments(layer)) is None:
+    for block, weights in layers:
+        if (arguments := _layer_arguments(block, weights)) is None:
             return None
         calls.append(arguments)
     heads = calls[0][1]
@@ -78,54 +77,53 @@ def encoder_layers(layers: Any, x: Tensor, masks: Masks, may_nest: bool = False)
     return x if shape is None else x.to_padded_tensor(0.0, shape)
 
 
-def _attention_arguments(module: Any) -> tuple | None:
+def _attention_arguments(attention: Attention, weights: Weights) -> tuple | None:
     if (
-        not module.batch_first
-        or module.num_heads % 2
-        or module.add_zero_attn
-        or getattr(module, "window", None) is not None
-        or module.bias_k is not None
-        or (module.training and module.dropout > 0)
+        not attention.batch_first
+        or attention.heads % 2
+        or attention.extra_keys
+        or attention.window is not None
+        or attention.scale is not None
+        or attention.position_bias
+        or attention.dropout_p
     ):
         return None
-    out_proj = module.out_proj
-    tensors = _constants(module, "in_proj_weight", "in_proj_bias") + _constants(out_proj)
-    return (module.embed_dim, module.num_heads, *tensors) if len(tensors) == 4 else None
+    tensors = _constants(weights, attention)
+    sizes = attention.heads * attention.head_dim, attention.heads
+    return (*sizes, *tensors) if len(tensors) == 4 and len(attention.weights) == 1 else None
 
 
-def _layer_arguments(layer: Any) -> tuple | None:
-    norm1, norm2, linear1, linear2 = layer.norm1, layer.norm2, layer.linear1, layer.linear2
-    activation = activation_name(layer.activation)
+def _layer_arguments(block: Block, weights: Weights) -> tuple | None:
+    (norm1, attention, dropout1, norm_first), (norm2, feed_forward, dropout2, _) = block.sublayers
     if not (
-        activation in ("relu", "gelu")
-        and is_plain(linear1, nn.Linear)
-        and is_plain(linear2, nn.Linear)
-        and is_plain(norm1, nn.LayerNorm)
-        and is_plain(norm2, nn.LayerNorm)
+        isinstance(attention, Attention)
+        and isinstance(feed_forward, FeedForward)
+        and isinstance(norm1, Norm)
+        and isinstance(norm2, Norm)
         and norm1.eps == norm2.eps
-        and len(norm1.normalized_shape) == len(norm2.normalized_shape) == 1
-        and dropout_rate(layer.dropout) == 0
-        and dropout_rate(layer.dropout1) == 0
-        and dropout_rate(layer.dropout2) == 0
+        and feed_forward.activation in ("relu", "gelu")
+        and feed_forward.dropout_p == dropout1 == dropout2 == 0
     ):
         return None
-    attention = _attention_arguments(layer.self_attn)
-    tensors = _constants(norm1) + _constants(norm2) + _constants(linear1) + _constants(linear2)
-    if attention is None or len(tensors) != 8:
+    first = _attention_arguments(attention, weights)
+    tensors = _constants(weights, norm1, norm2, feed_forward)
+    if first is None or len(tensors) != 8 or feed_forward.gate is not None:
         return None
-    return (*attention, activation == "gelu", bool(layer.norm_first), norm1.eps, *tensors)
+    return (*first, feed_forward.activation == "gelu", norm_first, norm1.eps, *tensors)
 
 
-def _constants(module: nn.Module, weight: str = "weight", bias: str = "bias") -> tuple:
-    """Both parameters, if they are on the CPU and want no gradient, and else nothing."""
-    first, second = module._parameters.get(weight), module._parameters.get(bias)
-    if type(first) is not nn.Parameter or type(second) is not nn.Parameter:
-        return ()
-    if not (first.is_cpu and second.is_cpu):  # these operators would read garbage from meta
-        return ()
-    if torch.is_grad_enabled() and (first.requires_grad or second.requires_grad):
-        return ()
-    return first, second
+def _constants(weights: Weights, *parts: object) -> list:
+    """The parts' weights, if all are parameters on the CPU that want no gradient, else nothing."""
+    tensors = [weights[name] for part in parts for name in weight_names(part)]
+    records = torch.is_grad_enabled()
+    for tensor in tensors:  # these operators would read garbage from meta
+        if (
+            type(tensor) is not nn.Parameter
+            or not tensor.is_cpu
+            or (records and tensor.requires_grad)
+        ):
+            return []
+    return tensors
 
 
 def _as_bool(mask: Tensor) -> Tensor | None:

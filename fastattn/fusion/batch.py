@@ -1,0 +1,33 @@
+"""What every layer of a stack attends under. The stack makes it, and validates it, once."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from fastattn.checks.layers import Masks
+from fastattn.fusion.block import Attention, Weights
+
+
+class Sequences(NamedTuple):
+    """What stands for the `Masks` of an attention between packed tokens."""
+
+    query_offsets: Tensor
+    key_offsets: Tensor
+    longest_queries: int
+    longest_keys: int
+    causal: bool
+
+
+class Cache(Protocol):
+    """One layer's keys and values from earlier calls."""
+
+    def attend(self, attention: Attention, weights: Weights, x: Tensor) -> Tensor:
+        """The (batch, heads, length, dim) result for the new tokens."""
+
+
+class Batch(NamedTuple):
+    own: Masks | Sequences  # for self-attention
+    cross: Masks | Sequences | None = None
+    memory: Tensor | None = None
+    bias: Tensor | None = None  # a position bias, which broadcasts to self-attention's scores
+    cache: Cache | None = None

@@ -1,0 +1,125 @@
+"""A layer as data. It holds no tensor: a weight is its name in the layer, such as "norm1.bias"."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fastattn.reference.attention import Window
+
+Weights = dict[str, Tensor | None]  # by name. A bias that the layer lacks is None.
+
+
+class Opaque(NamedTuple):
+    """A part that has to be called."""
+
+    op: str  # what isn't fused, as `explain()` calls it
+    module: str  # the name of the very module that is in the way
+    reason: str
+    call: Callable[..., Tensor]  # of the layer and the input. A body's also gets the `Batch`.
+
+
+class Linear(NamedTuple):
+    weight: str
+    bias: str
+
+
+class Norm(NamedTuple):
+    weight: str
+    bias: str | None  # None makes it an RMSNorm
+    width: int
+    eps: float | None  # None is the dtype's, as in `nn.RMSNorm`
+
+
+class Attention(NamedTuple):
+    weights: tuple[str, ...]  # of Q, K and V: one stacked matrix, or three
+    biases: tuple[str, ...]  # likewise
+    out: Linear | Opaque
+    heads: int
+    head_dim: int
+    batch_first: bool = True
+    dropout_p: float = 0.0
+    cross: bool = False  # whether the keys and values come from the memory
+    scale: float | None = None
+    window: Window | None = None
+    position_bias: bool = False  # whether `Batch.bias` is added to the scores
+    learned_key: tuple[str, ...] = ()  # one more key, and its value
+    zero_key: bool = False
+
+    @property
+    def extra_keys(self) -> int:
+        return bool(self.learned_key) + self.zero_key
+
+
+class FeedForward(NamedTuple):
+    """`down(dropout(activation(up(x))))`, or with a gate `activation(gate(x)) * up(x)` inside."""
+
+    up: Linear
+    down: Linear
+    activation: str
+    dropout_p: float = 0.0
+    gate: Linear | None = None
+
+
+class Sublayer(NamedTuple):
+    """`norm(x + dropout(body(x)))`, or with `norm_first`, `x + dropout(body(norm(x)))`."""
+
+    norm: Norm | Opaque
+    body: Attention | FeedForward | Opaque
+    dropout: float | Opaque = 0.0
+    norm_first: bool = False
+
+
+class Block(NamedTuple):
+    sublayers: tuple[Sublayer, ...]
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [each.body for each in self.sublayers if isinstance(each.body, Attention)]
+
+    def named(self, name: str) -> "Block":
+        """With the layer's own name in front of each opaque module's."""
+
+        def renamed(part: Any) -> Any:
+            if isinstance(part, Opaque):
+                return part._replace(module=f"{name}.{part.module}")
+            return part._replace(out=renamed(part.out)) if isinstance(part, Attention) else part
+
+        return Block(tuple(Sublayer(*map(renamed, each)) for each in self.sublayers))
+
+    @property
+    def drops(self) -> bool:
+        """Whether a fused part has dropout."""
+        return any(
+            (not isinstance(each.dropout, Opaque) and each.dropout)
+            or (not isinstance(each.body, Opaque) and each.body.dropout_p)
+            for each in self.sublayers
+        )
+
+
+def opaque_parts(part: object) -> list[Opaque]:
+    """Of a block, or of any of its parts."""
+    if isinstance(part, Block):
+        return [
+            found
+            for sublayer in part.sublayers
+            for each in sublayer
+            for found in opaque_parts(each)
+        ]
+    if isinstance(part, Attention):
+        return opaque_parts(part.out)
+    return [part] if isinstance(part, Opaque) else []
+
+
+def weight_names(part: object) -> list[str]:
+    """Of a block, or of any of its parts."""
+    if isinstance(part, Block):
+        parts = [each for sublayer in part.sublayers for each in (sublayer.norm, sublayer.body)]
+        return [name for each in parts for name in weight_names(each)]
+    if isinstance(part, Attention):
+        return [*part.weights, *part.biases, *part.learned_key, *weight_names(part.out)]
+    if isinstance(part, FeedForward):
+        return [*weight_names(part.up), *weight_names(part.down), *weight_names(part.gate)]
+    if isinstance(part, (Linear, Norm)):
+        return [part.weight] if part.bias is None else [part.weight, part.bias]
+    return []

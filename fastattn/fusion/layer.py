@@ -1,0 +1,84 @@
+"""A module beside its description, which is made again only when something in it has changed."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import nn
+
+from fastattn.fusion.batch import Batch
+from fastattn.fusion.block import Attention, Block, Weights, opaque_parts, weight_names
+from fastattn.fusion.guards import Snapshot
+from fastattn.fusion.runner import run_block
+from fastattn.fusion.stream import Stream
+from fastattn.fusion.weights import check_weights, fetch, homes
+from fastattn.plans.inputs import Fixed
+from fastattn.plans.plan import planned
+
+Part = TypeVar("Part", Block, Attention)
+
+MEMO = "_fastattn_memo"  # the attribute under which a module keeps its `Described`
+
+
+class Described(Generic[Part]):
+    """It refers to no tensor and not to the module, so it keeps neither alive."""
+
+    def __init__(self, module: nn.Module, part: Part) -> None:
+        self.part: Part = part
+        self.names = weight_names(part)
+        self.opaque = opaque_parts(part)
+        self.homes: list | None = None
+        self.snapshot: Snapshot | None = None
+        # What a plan is for. Equal layers get the same object, and so share their programs.
+        self.key: Fixed | None = None
+        if not self.opaque and not torch.compiler.is_compiling():
+            self.key = _key(part, type(module).__name__)
+
+    def __reduce__(self) -> tuple:
+        return tuple, ()  # a copy of the module, or a pickle, starts afresh
+
+    def weights(self, module: nn.Module) -> Weights:
+        if self.homes is None:
+            return fetch(module, self.names)
+        return {name: home[key] for name, home, key in self.homes}
+
+
+def described(
+    module: nn.Module, describe: Callable[[Any], Part], remember: bool = True
+) -> Described[Part]:
+    """Don't `remember` a user's subclass: a snapshot sees nothing that happens to a class."""
+    if not remember or torch.compiler.is_compiling():
+        return Described(module, describe(module))
+    memo = module.__dict__.get(MEMO)
+    if memo and memo.snapshot.holds(module):
+        return memo
+    snapshot = Snapshot(module, beside={MEMO: Described})  # first, in case a thread changes it
+    memo = Described(module, describe(module))
+    memo.snapshot, memo.homes = snapshot, homes(module, memo.names)
+    module.__dict__[MEMO] = memo
+    return memo
+
+
+def run_layer(
+    layer: nn.Module, described: Described[Block], stream: Stream, batch: Batch, name: str = ""
+) -> Stream:
+    """As one plan where that can be, and else op by op. `name` is the layer's in its stack."""
+    weights = described.weights(layer)
+    if described.key is not None and batch.cache is None:
+        return _planned_block(described.key, weights, stream, batch)
+    check_weights(type(layer).__name__, weights, stream.residual)
+    block = described.part.named(name) if described.opaque and name else described.part
+    return run_block(block, weights, layer, stream, batch)
+
+
+@planned("layer")
+def _planned_block(key: Fixed, weights: Weights, stream: Stream, batch: Batch) -> Stream:
+    block, owner = key.value
+    check_weights(owner, weights, stream.residual)
+    return run_block(block, weights, None, stream, batch)
+
+
+@lru_cache(maxsize=1024)
+def _key(part: Block | Attention, owner: str) -> Fixed:
+    return Fixed((part, owner))

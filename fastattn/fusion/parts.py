@@ -1,0 +1,48 @@
+"""Torch's norms and dropouts as parts of a `Block`. Every model family has these."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastattn.fusion.block import Norm, Opaque
+from fastattn.fusion.guards import is_plain, why_called
+from fastattn.fusion.sharded import check_not_split, is_sharded
+from fastattn.fusion.weights import attribute
+
+
+def describe_norm(owner: nn.Module, name: str, ungathered: bool = False) -> Norm | Opaque:
+    norm = attribute(owner, name)
+    reason = why_called(norm, nn.LayerNorm, nn.RMSNorm, ungathered=ungathered)
+    if reason is None and len(norm.normalized_shape) != 1:
+        reason = "it normalises over several axes"
+    if reason is not None:
+        return Opaque("add_layer_norm", name, reason, partial(_call_norm, name))
+    bias = f"{name}.bias" if isinstance(norm, nn.LayerNorm) else None
+    return Norm(f"{name}.weight", bias, norm.normalized_shape[0], norm.eps)
+
+
+def describe_dropout(owner: nn.Module, name: str) -> float | Opaque:
+    dropout = attribute(owner, name)
+    if (rate := dropout_rate(dropout)) is not None:
+        return rate
+    return Opaque("dropout", name, why_called(dropout, nn.Dropout) or "", partial(_call, name))
+
+
+def dropout_rate(dropout: Any) -> float | None:
+    """What a plain dropout drops right now, or None if it has to be called."""
+    if is_plain(dropout, nn.Dropout):
+        return dropout.p if dropout.training else 0.0
+    return 0.0 if is_plain(dropout, nn.Identity) else None
+
+
+def _call(name: str, owner: nn.Module, x: Tensor) -> Tensor:
+    return attribute(owner, name)(x)
+
+
+def _call_norm(name: str, owner: nn.Module, x: Tensor) -> Tensor:
+    norm = attribute(owner, name)
+    if isinstance(norm, nn.Module) and not is_sharded(norm):
+        # SequenceParallel would sum its gradient over the ranks, or hide keys from attention.
+        check_not_split(f"{name}.weight", norm._parameters.get("weight"))
+    return norm(x)

@@ -1,0 +1,65 @@
+"""Runs a block. `run_block` is the definition, op by op, and a plan is a trace of it."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastattn.backend import note, reaches_kernels
+from fastattn.functional.feed_forward import seeded_feed_forward
+from fastattn.functional.seeds import dropout_seeds
+from fastattn.fusion.attention import attention_sublayer, linear
+from fastattn.fusion.batch import Batch
+from fastattn.fusion.block import Attention, Block, FeedForward, Opaque, Sublayer, Weights
+from fastattn.fusion.stream import Stream, call, fuses, normalize, total
+from fastattn.reference.feed_forward import ACTIVATIONS
+
+
+def run_block(
+    block: Block, weights: Weights, layer: nn.Module | None, stream: Stream, batch: Batch
+) -> Stream:
+    """`layer` is for the opaque parts. Each sublayer has a seed for its body and one for its sum."""
+    count = 2 * len(block.sublayers)
+    seeds: Any = (None,) * count  # an operation that gets None draws for itself
+    if block.drops and reaches_kernels(stream.residual):
+        seeds = dropout_seeds(count, stream.residual)
+    for index, sublayer in enumerate(block.sublayers):
+        if sublayer.norm_first:
+            normed, x = normalize(sublayer.norm, weights, layer, stream, return_sum=True)
+        else:
+            normed = x = total(stream)
+        branch = _body(sublayer, weights, layer, normed, batch, seeds[2 * index])
+        if isinstance(sublayer.dropout, Opaque):
+            stream = Stream(x, call(sublayer.dropout, layer, branch))
+        else:
+            stream = Stream(x, branch, sublayer.dropout, seeds[2 * index + 1])
+        if not sublayer.norm_first:
+            stream = Stream(normalize(sublayer.norm, weights, layer, stream))
+    return stream
+
+
+def _body(
+    sublayer: Sublayer, weights: Weights, layer: nn.Module | None, x: Tensor, batch: Batch,
+    seed: Tensor | None,
+) -> Tensor:  # fmt: skip
+    body = sublayer.body
+    if isinstance(body, Attention):
+        return attention_sublayer(body, weights, layer, x, batch, seed)
+    if isinstance(body, FeedForward):
+        return _feed_forward(body, weights, x, seed)
+    return call(body, layer, x, batch)
+
+
+def _feed_forward(part: FeedForward, weights: Weights, x: Tensor, seed: Tensor | None) -> Tensor:
+    if fuses("feed_forward", x):
+        if part.gate is None:
+            tensors: Any = [weights[name] for name in (*part.up, *part.down)]
+            w1, b1, w2, b2 = tensors
+            return seeded_feed_forward(x, w1, b1, w2, b2, part.activation, part.dropout_p, seed)
+        note("feed_forward", "reference", f"{part.gate.weight} is a gate's, which has no kernel")
+    hidden = ACTIVATIONS[part.activation](linear(part.gate or part.up, weights, x))
+    if part.gate is not None:
+        hidden = hidden * linear(part.up, weights, x)
+    return linear(
+        part.down, weights, F.dropout(hidden, part.dropout_p) if part.dropout_p else hidden
+    )

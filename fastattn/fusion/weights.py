@@ -1,0 +1,47 @@
+"""Fetching the weights that a description names, without calling their modules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastattn.backend import check_local
+from fastattn.checks.layers import not_loaded
+from fastattn.fusion.block import Weights
+from fastattn.fusion.sharded import check_not_split
+
+
+def fetch(module: nn.Module, names: Sequence[str]) -> Weights:
+    return {name: attribute(module, name) for name in names}
+
+
+def homes(module: nn.Module, names: Sequence[str]) -> list[tuple[str, dict, str]] | None:
+    """Each name with the dict that holds it and its key there, which is ten times as fast to read.
+
+    None if some weight is no parameter, as under a parametrization or in a `DataParallel` replica.
+    """
+    found = []
+    for name in names:
+        path, _, key = name.rpartition(".")
+        owner = module.get_submodule(path)
+        if key not in owner._parameters or key in vars(owner) or hasattr(type(owner), key):
+            return None
+        found.append((name, owner._parameters, key))
+    return found
+
+
+def attribute(module: nn.Module, name: str) -> Any:
+    for step in name.split("."):
+        module = getattr(module, step)
+    return module
+
+
+def check_weights(owner: str, weights: Weights, x: Tensor) -> None:
+    """They are about to be applied to `x`. `owner` is the class of the module that names them."""
+    for name, weight in weights.items():
+        if weight is not None:
+            if weight.is_meta and not x.is_meta:
+                raise not_loaded(name, owner, x)
+            if type(weight) is not nn.Parameter:
+                check_not_split(name, weight)
+    check_local("the input", x)

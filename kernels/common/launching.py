@@ -1,0 +1,211 @@
+"""All that touches Triton's internals: its driver, its compile keys and its compiled launcher."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from fastattn.kernels.common.toolchain import advice
+from fastattn.plans.sizes import Size, value_of
+from fastattn.plans.tensors import TracedTensor
+from fastattn.plans.trace import Trace, Untraceable, Writer, mapped
+
+REMEMBERED_CALLS = 8192
+_compiled: dict[tuple, Any] = {}
+
+# Each is called with the name of every kernel that is launched, and its grid.
+observers: list[Callable[[str, tuple], None]] = []
+
+
+def interprets() -> bool:
+    return triton.knobs.runtime.interpret
+
+
+def driver_for(device: torch.device) -> Any:
+    """Triton's driver, provided that it can reach tensors on `device`."""
+    try:
+        driver = triton.runtime.driver.active
+    except Exception as error:
+        if device.type == "cuda":
+            raise ValueError(f"the triton backend can't run. {advice(error)}") from error
+        driver = None  # no GPU
+    if driver is None or not _reaches(driver, device):
+        raise ValueError(
+            f"the triton backend can't run tensors on {device}: move them to an NVIDIA GPU, or "
+            "call fastattn.testing.strict_interpreter.install() first to interpret the kernels"
+        )
+    return driver
+
+
+@cache
+def _reaches(driver: Any, device: torch.device) -> bool:
+    return driver.get_active_torch_device().type == device.type
+
+
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        return torch.cuda.device(device)
+    return nullcontext()
+
+
+def descriptor(matrix: Any, block: list[int]) -> TensorDescriptor:
+    """For TMA. Triton encodes it before it binds a CUDA context, which a thread lacks if all of its
+    tensors came from torch's cache. Switching to another device binds one anyway."""
+    if matrix.is_cuda and matrix.device.index == torch.cuda.current_device():
+        torch.cuda.set_device(matrix.device.index)
+    return TensorDescriptor.from_tensor(matrix, block)
+
+
+def _announce(name: str, grid: tuple) -> None:
+    for observer in observers:
+        observer(name, grid)
+
+
+# A launch outside a plan
+
+
+def launch_now(kernel: Any, grid: tuple, device: torch.device, args: tuple, options: dict) -> None:
+    """Triton takes several times as long to find the compiled kernel as to launch it. A call that
+    differs from an earlier one only in its tensors' addresses goes straight to the same kernel."""
+    _announce(kernel.fn.__name__, grid)
+    with made_current(device):
+        if not isinstance(kernel, triton.JITFunction):  # interpreted
+            kernel[grid](*args, **options)
+            return
+        key = kernel.fn, device, driver_for(device), _key(args), *options, _key(options.values())
+        if (compiled := _compiled.get(key)) is not None:
+            named = [options[name] for name in kernel.arg_names[len(args) :]]
+            compiled[(*grid, 1, 1)](*args, *named)
+            return
+        if len(_compiled) >= REMEMBERED_CALLS:
+            _compiled.clear()
+        _compiled[key] = kernel[grid](*args, **options, enable_fp_fusion=True)
+
+
+def _key(values: Iterable[Any]) -> tuple:
+    """All that Triton could compile differently for. Of a tensor, its dtype and alignment."""
+    return tuple([v if v is None or type(v) is int else _KEYS[type(v)](v) for v in values])
+
+
+class _KeysByType(dict[type, Callable[[Any], Any]]):
+    def __missing__(self, kind: type) -> Callable[[Any], Any]:
+        if issubclass(kind, torch.Tensor):
+            self[kind] = lambda tensor: (tensor.dtype, tensor.data_ptr() % 16)
+        elif issubclass(kind, tuple):
+            self[kind] = _key
+        elif issubclass(kind, tl.constexpr):
+            self[kind] = attrgetter("value")
+        elif issubclass(kind, TensorDescriptor):
+            self[kind] = lambda descriptor: (descriptor.base.dtype, *descriptor.block_shape)
+        else:
+            self[kind] = lambda value: (kind, value)  # or 1.0 and True would pass for 1
+        return self[kind]
+
+
+_KEYS = _KeysByType()
+
+
+# A launch inside a plan
+
+
+def launch_later(trace: Trace, kernel: Any, grid: tuple, args: tuple, options: dict) -> None:
+    """Add the launch to `trace`, with guards for all that Triton compiles it differently for."""
+    options = {name: int(v) if type(v) is Size else v for name, v in options.items()}
+    is_bound = isinstance(kernel, triton.JITFunction)
+    if is_bound:
+        _, is_profiled = trace.assume(_context)
+        is_bound = not is_profiled
+    if not is_bound:  # the interpreter and Triton's launch hooks need the tensors themselves
+        args = mapped(lambda leaf: _Descriptor(leaf) if _is_descriptor(leaf) else leaf, args)
+        trace.call(None, partial(_launch_unbound, kernel, trace.device, options), grid, args)
+        return
+    examples = [
+        mapped(partial(_example, not parameter.do_not_specialize), argument)
+        for parameter, argument in zip(kernel.params, args, strict=False)
+    ]
+    trace.steps.append(partial(_write_bound, kernel, grid, trace.device, args, examples, options))
+
+
+def _context() -> tuple:
+    hooks = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    is_profiled = bool(getattr(hooks[0], "calls", hooks[0]) or getattr(hooks[1], "calls", hooks[1]))
+    return triton.runtime.driver.active, is_profiled
+
+
+def _launch_unbound(kernel: Any, device: Any, options: dict, grid: tuple, args: tuple) -> None:
+    launch_now(kernel, grid, device, args, options)
+
+
+def _is_descriptor(leaf: Any) -> bool:
+    return isinstance(leaf, TensorDescriptor)
+
+
+class _Descriptor:
+    def __init__(self, traced: TensorDescriptor) -> None:
+        self.arguments = traced.base, traced.block_shape
+
+    def source(self, writer: Writer) -> str:
+        return f"{writer.constant(descriptor)}{writer.value(self.arguments)}"
+
+
+class _Pointer:
+    """What Triton's compiler looks at in a tensor."""
+
+    def __init__(self, tensor: TracedTensor) -> None:
+        self.dtype, self._address = tensor.dtype, 0 if tensor.data_ptr() % 16 == 0 else 1
+
+    def data_ptr(self) -> int:
+        return self._address
+
+
+def _example(is_specialized: bool, leaf: Any) -> Any:
+    """A value that compiles as `leaf` does. Each comparison here leaves its guard."""
+    if isinstance(leaf, TracedTensor):
+        return _Pointer(leaf)
+    if _is_descriptor(leaf):
+        sizes = (mapped(value_of, list(each)) for each in (leaf.shape, leaf.strides))
+        return TensorDescriptor(_Pointer(leaf.base), *sizes, leaf.block_shape)
+    if isinstance(leaf, torch.Tensor):
+        raise Untraceable("a tensor that is no argument would be baked into the plan")
+    if type(leaf) is Size:
+        _ = leaf < 2**31, leaf >= -(2**31)
+        _ = is_specialized and (leaf == 1, leaf % 2 == 0 and leaf % 16 == 0)
+    return value_of(leaf)
+
+
+def _write_bound(
+    kernel: Any, grid: tuple, device: torch.device, args: tuple, examples: list, options: dict,
+    writer: Writer,
+) -> None:  # fmt: skip
+    """One call of the compiled launcher, with addresses and integers."""
+
+    def raw(value: Any) -> str:
+        if isinstance(value, TracedTensor):
+            return value.address(writer)
+        if isinstance(value, tuple):
+            return f"({''.join(f'{raw(item)}, ' for item in value)})"
+        if _is_descriptor(value):
+            return _Descriptor(value).source(writer)
+        return "None" if isinstance(value, tl.constexpr) else writer.value(value)
+
+    driver, name = driver_for(device), kernel.fn.__name__
+    with made_current(device):
+        index = driver.get_current_device()
+        compiled = kernel.run(*examples, grid=(1,), warmup=True, **options, enable_fp_fusion=True)
+        launcher = writer.constant(compiled.run, name)  # which loads the kernel
+    writer.constant(compiled)  # it is unloaded once nothing holds it
+    stream = writer.variable("stream", f"{writer.constant(driver.get_current_stream)}({index})")
+    handles = writer.constant(compiled.function), writer.constant(compiled.packed_metadata)
+    sizes = ", ".join(map(writer.value, (*grid, 1, 1)[:3]))
+    arguments = *map(raw, args), *["None"] * (len(kernel.params) - len(args))
+    writer.line(
+        f"{launcher}({sizes}, {stream}, {', '.join((*handles, *['None'] * 3, *arguments))})"
+    )
+    listeners, announce = writer.constant(observers), writer.constant(_announce)
+    writer.line(f"if {listeners}: {announce}({name!r}, {writer.value(grid)})")
