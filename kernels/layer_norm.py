@@ -1,10 +1,10 @@
-"""Dropout, residual and LayerNorm in one pass over memory, forward and backward.
+"""Dropout, residual and LayerNorm or RMSNorm in one pass over memory, forward and backward.
 
 With `unit = (sum - mean) * inverse_std` and `scaled = grad_normed * weight`, a row's gradient is
 
     inverse_std * (scaled - mean(scaled) - unit * mean(scaled * unit))
 
-Those two means are called the row's terms here.
+Those two means are called the row's terms here. RMSNorm takes `mean` and the first term as zero.
 """
 
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from fastattn.kernels.common.column_sums import sum_columns
 from fastattn.kernels.common.device import Gpu, cdiv, gpu, launch, next_power_of_2
 from fastattn.kernels.common.dropout import Dropout, dropout_argument, keep_for_rows, load_seed
 from fastattn.kernels.common.matrices import Matrix, load_tile, matrix_argument, vector_argument
+from fastattn.plans import shortcuts
 
 # Backward holds four float32 values for each column. Past this width they overflow the registers.
 WIDEST_BACKWARD_TILE = 8192
@@ -57,6 +58,7 @@ def forward(
     eps: float,
     *,
     into: tuple[Tensor, Tensor | None, Tensor | None],
+    rms: bool = False,
 ) -> None:
     """Fill the contiguous result, and the sum and the row statistics if they are given."""
     if x.numel() == 0:
@@ -72,9 +74,11 @@ def forward(
         vector_argument(weight),
         vector_argument(bias),
         dropout_argument(dropout_p, seed),
+        shortcuts.offer_rounded(into[0]),
         *into,
         row_count,
         eps,
+        RMS=rms,
         WIDTH=width,
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
@@ -92,6 +96,7 @@ def backward(
     dropout_p: float,
     *,
     into: tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None],
+    rms: bool = False,
 ) -> None:
     """Fill those of the gradients of x, the residual, the weight and the bias that are given."""
     grad_x, grad_residual, grad_weight, grad_bias = into
@@ -102,7 +107,7 @@ def backward(
     programs, blocks = cdiv(row_count, tiles.rows), cdiv(width, tiles.columns)
     shape = {"WIDTH": width, "ROWS": tiles.rows, "COLUMNS": tiles.columns, "num_warps": tiles.warps}
     read = (
-        matrix_argument(grad_normed),
+        *map(matrix_argument, shortcuts.terms(grad_normed)),
         matrix_argument(total),
         statistics,
         vector_argument(weight),
@@ -111,12 +116,12 @@ def backward(
     terms = None
     if blocks > 1 and grad_normed is not None and not (grad_x is None and grad_residual is None):
         terms = total.new_empty((row_count, 2), dtype=torch.float32)
-        launch(layer_norm_row_terms, (programs,), device, *read, terms, row_count, **shape)
+        launch(layer_norm_row_terms, (programs,), device, *read, terms, row_count, rms, **shape)
 
+    # Each program sums over many rows, which keeps the partial sums few.
+    programs = min(programs, cdiv(tiles.resident_programs, blocks))
     partials = None
     if parameters := (grad_weight is not None) + (grad_bias is not None):
-        # Each program sums over many rows, which keeps the partial sums few.
-        programs = min(programs, cdiv(tiles.resident_programs, blocks))
         partials = total.new_empty((programs, parameters * width), dtype=torch.float32)
     launch(
         layer_norm_backward,
@@ -129,7 +134,9 @@ def backward(
         grad_x,
         grad_residual,
         partials,
+        shortcuts.offer_column_sums(grad_x, total.dim() - 1, programs),
         row_count,
+        RMS=rms,
         SUMS_WEIGHT=grad_weight is not None,
         SUMS_BIAS=grad_bias is not None,
         maxnreg=tiles.registers,
@@ -146,11 +153,13 @@ def layer_norm_forward(
     weight: tl.tensor,
     bias: tl.tensor,
     dropout: Dropout,
+    rounded: tl.tensor,
     normed: tl.tensor,
     total: tl.tensor,
     statistics: tl.tensor,
     row_count: tl.tensor,
     eps: tl.tensor,
+    RMS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -177,27 +186,37 @@ def layer_norm_forward(
         tl.store(total + offsets, values, inside)
 
     values = values.to(tl.float32)
-    mean = tl.sum(values, 1) / WIDTH
-    centred = values - mean[:, None]
-    if WIDTH < COLUMNS:
-        centred = tl.where(columns[None, :] < WIDTH, centred, 0.0)
-    # Correct the mean's rounding error, which normalising would magnify in a constant row.
-    drift = tl.sum(centred, 1) / WIDTH
-    variance = tl.sum(centred * centred, 1) / WIDTH - drift * drift
-    inverse_std = tl.rsqrt(tl.where(variance < 0, 0.0, variance) + eps)
-    result = (centred - drift[:, None]) * inverse_std[:, None]
+    if RMS:
+        mean = tl.zeros((ROWS,), tl.float32)
+        inverse_std = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)
+        result = values * inverse_std[:, None]
+    else:
+        mean = tl.sum(values, 1) / WIDTH
+        centred = values - mean[:, None]
+        if WIDTH < COLUMNS:
+            centred = tl.where(columns[None, :] < WIDTH, centred, 0.0)
+        # Correct the mean's rounding error, which normalising would magnify in a constant row.
+        drift = tl.sum(centred, 1) / WIDTH
+        variance = tl.sum(centred * centred, 1) / WIDTH - drift * drift
+        inverse_std = tl.rsqrt(tl.where(variance < 0, 0.0, variance) + eps)
+        result = (centred - drift[:, None]) * inverse_std[:, None]
+        mean += drift
     if weight is not None:
         result *= _parameter(weight, rows, columns, WIDTH)
     if bias is not None:
         result += _parameter(bias, rows, columns, WIDTH)
-    tl.store(normed + offsets, result, inside)
+    if normed is not None:
+        tl.store(normed + offsets, result, inside)
+    if rounded is not None:
+        tl.store(rounded + offsets, result, inside)
     if statistics is not None:
-        _store_pair(statistics, rows, row_count, mean + drift, inverse_std)
+        _store_pair(statistics, rows, row_count, mean, inverse_std)
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def layer_norm_backward(
     grad_normed: Matrix,
+    grad_rounded: Matrix,
     total: Matrix,
     statistics: tl.tensor,
     weight: tl.tensor,
@@ -207,7 +226,9 @@ def layer_norm_backward(
     grad_x: tl.tensor,
     grad_residual: tl.tensor,
     partials: tl.tensor,
+    x_partials: tl.tensor,
     row_count: tl.tensor,
+    RMS: tl.constexpr,
     SUMS_WEIGHT: tl.constexpr,
     SUMS_BIAS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -221,6 +242,7 @@ def layer_norm_backward(
         seeded = load_seed(dropout)
     weight_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     bias_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    x_sums = tl.zeros((ROWS, COLUMNS), tl.float32)  # for the bias of the linear map that made x
 
     for tile in range(tl.program_id(0), tl.cdiv(row_count, ROWS), tl.num_programs(0)):
         rows = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -228,7 +250,7 @@ def layer_norm_backward(
         if TO_INPUTS and grad_sum is not None:
             direct = load_tile(grad_sum, rows, columns, inside)
         if grad_normed is not None:
-            incoming = load_tile(grad_normed, rows, columns, inside).to(tl.float32)
+            incoming = _load_both(grad_normed, grad_rounded, rows, columns, inside)
             if TO_INPUTS or SUMS_WEIGHT:
                 mean, inverse_std = _load_pair(statistics, rows, row_count)
                 unit = (load_tile(total, rows, columns, inside).to(tl.float32) - mean) * inverse_std
@@ -245,7 +267,7 @@ def layer_norm_backward(
                 if weight is not None:
                     scaled *= _parameter(weight, rows, columns, WIDTH)
                 if terms is None:
-                    shift = tl.sum(scaled, 1)[:, None] / WIDTH
+                    shift = 0.0 if RMS else tl.sum(scaled, 1)[:, None] / WIDTH
                     stretch = tl.sum(scaled * unit, 1)[:, None] / WIDTH
                 else:
                     shift, stretch = _load_pair(terms, rows, row_count)
@@ -260,6 +282,8 @@ def layer_norm_backward(
                     keep = keep_for_rows(seeded, 0, rows, first_column, COLUMNS)
                     grad = tl.where(keep, grad * dropout.scale, 0.0)
                 tl.store(grad_x + offsets, grad, inside)
+                if x_partials is not None:
+                    x_sums += grad
 
     if partials is not None:
         own = partials + tl.program_id(0) * ((SUMS_WEIGHT + SUMS_BIAS) * WIDTH) + columns
@@ -267,16 +291,21 @@ def layer_norm_backward(
             tl.store(own, tl.sum(weight_sums, 0), columns < WIDTH)
         if SUMS_BIAS:
             tl.store(own + SUMS_WEIGHT * WIDTH, tl.sum(bias_sums, 0), columns < WIDTH)
+    if x_partials is not None:
+        own = x_partials + tl.program_id(0) * WIDTH + columns
+        tl.store(own, tl.sum(x_sums, 0), columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def layer_norm_row_terms(
     grad_normed: Matrix,
+    grad_rounded: Matrix,
     total: Matrix,
     statistics: tl.tensor,
     weight: tl.tensor,
     terms: tl.tensor,
     row_count: tl.tensor,
+    RMS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -289,13 +318,25 @@ def layer_norm_row_terms(
     for first_column in range(0, WIDTH, COLUMNS):
         columns = first_column + tl.arange(0, COLUMNS)
         inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
-        scaled = load_tile(grad_normed, rows, columns, inside).to(tl.float32)
+        scaled = _load_both(grad_normed, grad_rounded, rows, columns, inside)
         unit = (load_tile(total, rows, columns, inside).to(tl.float32) - mean) * inverse_std
         if weight is not None:
             scaled *= _parameter(weight, rows, columns, WIDTH)
-        shifts += scaled
+        if not RMS:
+            shifts += scaled
         stretches += scaled * unit
     _store_pair(terms, rows, row_count, tl.sum(shifts, 1) / WIDTH, tl.sum(stretches, 1) / WIDTH)
+
+
+@triton.jit
+def _load_both(
+    first: Matrix, second: Matrix, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """The result's gradient plus, if it was used, that of its half-precision copy."""
+    tile = load_tile(first, rows, columns, inside).to(tl.float32)
+    if second is not None:
+        tile += load_tile(second, rows, columns, inside).to(tl.float32)
+    return tile
 
 
 @triton.jit

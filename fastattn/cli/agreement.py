@@ -10,7 +10,6 @@ the output.
 """
 
 import copy
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +21,12 @@ from fastattn.cli.recording import Recording
 from fastattn.cli.sentences import PADDING, Batch
 from fastattn.cli.translator import Translator
 from fastattn.testing.accuracy import Verdict, judge
-from fastattn.testing.revealed_masks import add_layer_norm_keep, attention_keep, feed_forward_keep
+from fastattn.testing.revealed_masks import (
+    add_layer_norm_keep,
+    attention_keep,
+    feed_forward_keep,
+    generator_restored,
+)
 
 # A layer's modules that drop, in the order in which they run.
 ENCODER_DROPOUTS = "self_attn", "dropout1", "dropout", "dropout2"
@@ -46,7 +50,10 @@ def measure(
         raise ValueError("the dropout masks of packed tokens can't be revealed: pass unpad=False")
     recording = Recording(batch.source.numel(), stock.layers()[0].linear1.out_features)
     ours.set_dropout(dropout_p)
-    results = _results(ours, batch, recording.watching())
+    # A recorded pass runs op by op. The judged one runs as plans, and draws the same masks.
+    with generator_restored(batch.source.device), recording.watching():
+        ours(batch)
+    results = _results(ours, batch)
 
     stock = copy.deepcopy(stock)
     stock.set_dropout(0.0)
@@ -55,9 +62,9 @@ def measure(
     if len(recording.active_units) == len(stock.layers()):  # a broken ReLU may leave none to lend
         for layer, active in zip(stock.layers(), recording.active_units, strict=True):
             layer.activation = partial(_relu_with_derivative, active)
-    unfused = _results(stock, batch, nullcontext())
+    unfused = _results(stock, batch)
     stock.zero_grad()  # or `double` would convert the gradients in `unfused` too
-    exact = _results(stock.double(), batch, nullcontext())
+    exact = _results(stock.double(), batch)
     return [
         Agreement(
             *(judge(name, own[name], unfused[name], exact[name]) for own in (results, unfused))
@@ -66,10 +73,9 @@ def measure(
     ]
 
 
-def _results(model: Translator, batch: Batch, watcher: AbstractContextManager) -> dict[str, Any]:
+def _results(model: Translator, batch: Batch) -> dict[str, Any]:
     model.zero_grad()
-    with watcher:
-        states, loss = model(batch)
+    states, loss = model(batch)
     loss.backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
     return {"output": states.detach()[batch.source != PADDING], **gradients}

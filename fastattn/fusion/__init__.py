@@ -7,6 +7,7 @@ parts      torch's norms and dropouts as parts of a block
 weights    fetching the weights that a block names
 layer      a module beside its block, which runs as one plan where it can
 runner     a block op by op
+precision  the casts of autocast, as a plan makes them
 stream     the residual stream and its norms
 attention  the attention sublayer
 native     torch's own inference operators, for the CPU

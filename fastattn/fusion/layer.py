@@ -10,11 +10,13 @@ from torch import nn
 from fastattn.fusion.batch import Batch
 from fastattn.fusion.block import Attention, Block, Weights, opaque_parts, weight_names
 from fastattn.fusion.guards import Snapshot
+from fastattn.fusion.precision import cast_ahead, with_rounded_copy
 from fastattn.fusion.runner import run_block
 from fastattn.fusion.stream import Stream
 from fastattn.fusion.weights import check_weights, fetch, homes
 from fastattn.plans.inputs import Fixed
 from fastattn.plans.plan import planned
+from fastattn.plans.tensors import TracedTensor
 
 Part = TypeVar("Part", Block, Attention)
 
@@ -61,22 +63,32 @@ def described(
 
 
 def run_layer(
-    layer: nn.Module, described: Described[Block], stream: Stream, batch: Batch, name: str = ""
-) -> Stream:
-    """As one plan where that can be, and else op by op. `name` is the layer's in its stack."""
+    layer: nn.Module, described: Described[Block], stream: Stream, batch: Batch, name: str = "",
+    followed: bool = False,
+) -> Stream:  # fmt: skip
+    """As one plan where that can be, and else op by op.
+
+    `name` is the layer's in its stack, and `followed` says that the stream goes on to another.
+    """
     weights = described.weights(layer)
     if described.key is not None and batch.cache is None:
-        return _planned_block(described.key, weights, stream, batch)
+        return _planned_block(described.key, weights, stream, batch, followed)
     check_weights(type(layer).__name__, weights, stream.residual)
     block = described.part.named(name) if described.opaque and name else described.part
     return run_block(block, weights, layer, stream, batch)
 
 
 @planned("layer")
-def _planned_block(key: Fixed, weights: Weights, stream: Stream, batch: Batch) -> Stream:
+def _planned_block(
+    key: Fixed, weights: Weights, stream: Stream, batch: Batch, followed: bool
+) -> Stream:
     block, owner = key.value
     check_weights(owner, weights, stream.residual)
-    return run_block(block, weights, None, stream, batch)
+    if not isinstance(stream.residual, TracedTensor):
+        return run_block(block, weights, None, stream, batch)
+    weights, batch = cast_ahead(block, weights, batch)
+    stream = run_block(block, weights, None, stream, batch)
+    return with_rounded_copy(stream) if followed else stream
 
 
 @lru_cache(maxsize=1024)

@@ -10,7 +10,15 @@ from fastattn.functional.feed_forward import seeded_feed_forward
 from fastattn.functional.seeds import dropout_seeds
 from fastattn.fusion.attention import attention_sublayer, linear
 from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Attention, Block, FeedForward, Opaque, Sublayer, Weights
+from fastattn.fusion.block import (
+    Attention,
+    Block,
+    FeedForward,
+    Opaque,
+    Sublayer,
+    Weights,
+    opaque_parts,
+)
 from fastattn.fusion.stream import Stream, call, fuses, normalize, total
 from fastattn.reference.feed_forward import ACTIVATIONS
 
@@ -18,7 +26,7 @@ from fastattn.reference.feed_forward import ACTIVATIONS
 def run_block(
     block: Block, weights: Weights, layer: nn.Module | None, stream: Stream, batch: Batch
 ) -> Stream:
-    """`layer` is for the opaque parts. Each sublayer has a seed for its body and one for its sum."""
+    """`layer` is for the opaque parts. A sublayer has one seed for its body and one for its sum."""
     count = 2 * len(block.sublayers)
     seeds: Any = (None,) * count  # an operation that gets None draws for itself
     if block.drops and reaches_kernels(stream.residual):
@@ -28,6 +36,8 @@ def run_block(
             normed, x = normalize(sublayer.norm, weights, layer, stream, return_sum=True)
         else:
             normed = x = total(stream)
+            if stream.rounded is not None and not opaque_parts(sublayer.body):
+                normed = stream.rounded
         branch = _body(sublayer, weights, layer, normed, batch, seeds[2 * index])
         if isinstance(sublayer.dropout, Opaque):
             stream = Stream(x, call(sublayer.dropout, layer, branch))

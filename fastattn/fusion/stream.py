@@ -17,10 +17,11 @@ class Stream(NamedTuple):
     branch: Tensor | None = None
     dropout_p: float = 0.0
     seed: Tensor | None = None  # for that dropout, if the layer has drawn one
+    rounded: Tensor | None = None  # the total as autocast would round it, if a norm has written it
 
 
 def total(stream: Stream) -> Tensor:
-    residual, branch, dropout_p, _ = stream
+    residual, branch, dropout_p = stream[:3]
     if branch is None:
         return residual
     return residual + (F.dropout(branch, dropout_p) if dropout_p else branch)
@@ -31,7 +32,7 @@ def normalize(
     return_sum: bool = False,
 ) -> Any:  # fmt: skip
     """`norm(total(stream))`. With `return_sum` also the total, which flows past a pre-norm."""
-    residual, branch, dropout_p, seed = stream
+    residual, branch, dropout_p, seed = stream[:4]
     if isinstance(norm, Norm) and norm.bias is not None and fuses("add_layer_norm", residual):
         x, skip = (residual, None) if branch is None else (branch, residual)
         affine = weights[norm.weight], weights[norm.bias]

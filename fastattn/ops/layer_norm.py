@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fastattn.ops.registration import register
+from fastattn.plans.tensors import TracedTensor
 
 
 def _allocate_outputs(
@@ -46,6 +47,8 @@ def _forward(
         x, residual, weight, bias, seed, dropout_p, eps, float32_result, return_sum, for_backward
     )
     layer_norm.forward(x, residual, weight, bias, seed, dropout_p, eps, into=outputs)
+    if return_sum and outputs[1] is None and isinstance(x, TracedTensor) and x.requires_grad:
+        return outputs[0], x.view(x.shape), outputs[2]  # so backward adds the sum's gradient too
     return outputs
 
 

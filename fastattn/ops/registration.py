@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from fastattn.ops import flops
 from fastattn.plans.plan import Final, Plan
+from fastattn.plans.shortcuts import Shortcuts
 from fastattn.plans.tensors import TracedTensor
 from fastattn.plans.trace import Trace, this_thread, wants_gradient
 
@@ -162,6 +163,17 @@ def snapshot(tensor: MaybeTensor) -> MaybeTensor:
         return tensor.clone()
     stored = tensor[tuple(slice(1 if repeats else None) for repeats in expanded)]
     return stored.clone().expand(tensor.shape)
+
+
+def _fill_deferred(sums: list[tuple], copies: list[tuple]) -> None:
+    from fastattn.kernels.common.column_sums import sum_all
+    from fastattn.kernels.common.copies import copy_all
+
+    sum_all(sums)
+    copy_all(copies)
+
+
+Shortcuts.fill = _fill_deferred
 
 
 def _needs_dispatcher(arguments: tuple) -> bool:

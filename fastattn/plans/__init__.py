@@ -11,6 +11,7 @@ symbolic, so one trace serves every shape that takes the same decisions.
     tensors   the stand-ins, with the part of torch's API that launchers use
     trace     the steps of one trace, and the writer of their source
     inputs    stand-ins for a call's arguments, and the function that recognises the next such call
+    shortcuts what a plan fuses across operations: casts, column sums and residual gradients
     tape      the backward pass of a trace, and the one autograd node that runs both
     plan      finds or makes the program for a call
 

@@ -64,7 +64,9 @@ def _matmul(function: Any) -> None:
         if out is not None:
             return out.written_by(function, *operands, out=out)
         left, right = operands[-2:]
-        return left.result_of((*left.shape[:-1], right.shape[-1]), left.dtype, function, *operands)
+        shape = *left.shape[:-1], right.shape[-1]
+        product = left.result_of(shape, left.dtype, function, *operands)
+        return left.trace.shortcuts.made_by(product, function, left, right)
 
 
 for _function in (torch.mm, torch.addmm, torch.bmm):
@@ -79,6 +81,8 @@ def _add(left: TracedTensor, right: TracedTensor) -> TracedTensor:
         total = _new(
             torch.add, left.shape, torch.promote_types(left.dtype, right.dtype), left, right
         )
+    if left.is_contiguous() and right.is_contiguous():
+        left.trace.shortcuts.made_by(total, torch.add, left, right)
     left.trace.differentiate(lambda gradients: 2 * gradients, (left, right), (total,))
     return total
 
@@ -92,17 +96,32 @@ def _bitwise_not(mask: TracedTensor) -> TracedTensor:
 def _sum(x: TracedTensor, axes: Any, keepdim: bool = False, *, dtype: Any = None) -> TracedTensor:
     _check_constant(x)
     axes, dtype = [axes] if isinstance(axes, int) else list(axes), dtype or x.dtype
+    if x.dim() == 2 and axes == [0] and not keepdim:
+        if (sums := x.trace.shortcuts.column_sums(x, dtype)) is not None:
+            return sums
     shape = [1 if a in axes else size for a, size in enumerate(x.shape) if keepdim or a not in axes]
     return _new(torch.sum, tuple(shape), dtype, x, axes, keepdim, dtype=dtype)
 
 
 @_traces(torch.cat)
 def _cat(tensors: Sequence[TracedTensor], axis: int = 0) -> TracedTensor:
-    _check_constant(*tensors)
-    shape = list(tensors[0].shape)
-    shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
-    out = tensors[0].new_empty(shape)
-    return out.written_by(torch.cat, list(tensors), axis, out=out)
+    first, axis = tensors[0], axis % tensors[0].dim()
+    sizes = tuple(tensor.shape[axis] for tensor in tensors)
+    shape = *first.shape[:axis], sum(sizes), *first.shape[axis + 1 :]
+    for tensor, size in zip(tensors, sizes, strict=True):
+        if tensor.dtype != first.dtype or tensor.shape != (*shape[:axis], size, *shape[axis + 1 :]):
+            raise Untraceable("a plan joins only tensors of one dtype and one cross-section")
+    with torch.no_grad():
+        joined = first.trace.shortcuts.joined(tensors, shape, first.dtype) if axis == 0 else None
+        if joined is None:
+            joined = first.new_empty(shape)
+            joined.written_by(torch.cat, list(tensors), axis, out=joined)
+    first.trace.differentiate(_cat_backward, tuple(tensors), (joined,), sizes, axis)
+    return joined
+
+
+def _cat_backward(gradients: list, sizes: tuple, axis: int) -> tuple:
+    return gradients[0].split_with_sizes(sizes, axis)
 
 
 @_traces(torch.empty_like)

@@ -14,9 +14,11 @@ from torch.utils._device import DeviceContext
 from fastattn import backend
 from fastattn.plans import memory, operators  # noqa: F401  (operators teaches the traced tensors)
 from fastattn.plans.inputs import Inputs, Private, device_of
+from fastattn.plans.shortcuts import Shortcuts
 from fastattn.plans.tape import Tape
 from fastattn.plans.tensors import TracedTensor
-from fastattn.plans.trace import Trace, Untraceable, Writer, mapped, this_thread, tracing
+from fastattn.plans.trace import Trace, Untraceable, Writer, this_thread, tracing
+from fastattn.plans.trees import mapped
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -57,7 +59,11 @@ class Plan(Generic[Arguments, Result]):
         settings, arguments = _settings(), (args, kwargs)
         program, parameters = self._find(settings, arguments)
         if program is None or program.run is None:
-            return self.function(*args, **kwargs)
+            try:
+                return self.function(*args, **kwargs)
+            except Exception:  # bad input isn't worth a place among the programs
+                self.programs = tuple(other for other in self.programs if other is not program)
+                raise
         if backend.listeners:
             for choice in program.choices:
                 backend.note(*choice)
@@ -84,14 +90,15 @@ class Plan(Generic[Arguments, Result]):
         return program, program.match(settings, arguments)
 
     def _trace(self, device: torch.device, settings: tuple, arguments: tuple) -> Program:
-        trace, records = Trace(device), self.differentiable and torch.is_grad_enabled()
+        trace = Trace(device, Shortcuts())
+        records = self.differentiable and torch.is_grad_enabled()
         inputs = Inputs(trace, arguments, records)
         if _C._is_any_autocast_enabled():
             trace.contexts[_C._DisableAutocast,] = None  # the trace has made the casts
         try:
             with tracing(trace), backend.in_private() as choices, torch.set_grad_enabled(records):
                 result = self.function(*inputs.arguments[0], **inputs.arguments[1])
-            run = self._write(trace, inputs, result)
+                run = self._write(trace, inputs, result)
         except Exception as error:  # a real one comes again, from the function's own call
             return Program(inputs.matcher(settings), obstacle=f"{type(error).__name__}: {error}")
         else:
@@ -108,6 +115,7 @@ class Plan(Generic[Arguments, Result]):
                 made[leaf] = None
 
         mapped(note, result)
+        trace.shortcuts.use(result)
         outputs, header = list(made), f"run({inputs.parameters()})"
         arguments = [tensor.storage.name for tensor in inputs.tensors]
         if not any(tensor.requires_grad for tensor in outputs):
@@ -116,6 +124,7 @@ class Plan(Generic[Arguments, Result]):
             raise Untraceable("autograd would not know that a result is a view of an argument")
 
         tape = Tape(trace, inputs.tensors, outputs)
+        trace.shortcuts.use(tape.kept)
         forward = _steps(trace, header, arguments, (mapped(_Returned.of, outputs), tape.kept))
         saved = {tensor.storage for tensor in tape.kept}
         passes = _Passes(
@@ -126,10 +135,8 @@ class Plan(Generic[Arguments, Result]):
             any(t.requires_grad and t.storage not in saved for t in inputs.tensors),
             tape.exposed,
         )
-        writer, names = (
-            Writer(),
-            {tensor: _Name(f"o{index}") for index, tensor in enumerate(outputs)},
-        )
+        writer = Writer()
+        names = {tensor: _Name(f"o{index}") for index, tensor in enumerate(outputs)}
         sizes, needed = ("".join(f"{n}, " for n in s) for s in (trace.facts.symbols, tape.symbols))
         call = f"({writer.constant(passes)}, ({sizes}), ({needed}), {', '.join(arguments)})"
         targets = ", ".join(name.name for name in names.values())

@@ -3,10 +3,13 @@
 import re
 from typing import Any
 
+import torch
+
 from fastattn.plans import layouts
 from fastattn.plans.sizes import Size
 from fastattn.plans.tensors import Storage, TracedTensor
-from fastattn.plans.trace import Trace, mapped
+from fastattn.plans.trace import Trace
+from fastattn.plans.trees import mapped
 
 
 class Tape:
@@ -69,15 +72,26 @@ class Tape:
 
         gradients: dict[TracedTensor, Any] = {}
 
-        def add(tensors: Any, parts: Any) -> None:
+        def add(tensors: Any, parts: Any, arrived: Any) -> None:
             for tensor, part in zip(tensors, parts, strict=True):
-                if part is not None and tensor is not None and tensor.requires_grad:
-                    part = part.to(tensor.dtype)
-                    gradients[tensor] = gradients[tensor] + part if tensor in gradients else part
+                if part is None or tensor is None or not tensor.requires_grad:
+                    continue
+                if (total := gradients.pop(tensor, None)) is None:
+                    gradients[tensor] = part.to(tensor.dtype)
+                else:
+                    gradients[tensor] = _sum(total, part, (*gradients.values(), *parts, *arrived))
 
-        add(self._outputs, incoming)
+        add(self._outputs, incoming, ())
         for node in self._nodes:
             arrived = [gradients.pop(output, None) for output in node.outputs]
             if any(gradient is not None for gradient in arrived):
-                add(node.inputs, node.rule(arrived, *mapped(restored, node.saved)))
+                add(node.inputs, node.rule(arrived, *mapped(restored, node.saved)), arrived)
         return tuple(gradients.get(tensor) for tensor in self._inputs)
+
+
+def _sum(total: Any, part: Any, alive: tuple) -> Any:
+    """`total + part`, in the dtype of `total`, which may be overwritten unless it is `alive`."""
+    if isinstance(total, TracedTensor) and total.trace.shortcuts.add_in_matmul(total, part, alive):
+        return total
+    fits = torch.promote_types(total.dtype, part.dtype) == total.dtype
+    return total + (part if fits else part.to(total.dtype))

@@ -23,6 +23,12 @@ class Storage:
     argument: torch.Tensor | None = None  # what it is in the call being traced
     misalignment: int = 0  # of its address, from 16 bytes
     may_be_view: bool = False
+    uses: int = 0  # by steps, or as a result
+    optional: int | None = None  # the uses that only fill it, if the plan can do without it
+
+    @property
+    def is_dropped(self) -> bool:
+        return self.uses == self.optional
 
 
 class TracedTensor:
@@ -93,6 +99,8 @@ class TracedTensor:
 
     def source(self, writer: Writer, tracked: bool = False) -> str:
         """A `tracked` view shares its base's version, so autograd sees a change made through it."""
+        if self.storage.is_dropped:
+            return "None"
         name = writer.uses(self.storage.name)
         if self.is_whole():
             return name
@@ -102,6 +110,8 @@ class TracedTensor:
         return f"{name}.as_strided({shape}, {strides}, {name}.storage_offset() + {offset})"
 
     def address(self, writer: Writer) -> str:
+        if self.storage.is_dropped:
+            return "None"
         start = writer.variable("p", f"{writer.uses(self.storage.name)}.data_ptr()")
         offset = self.offset * self.itemsize
         return start if repr(offset) == "0" else f"{start} + {writer.value(offset)}"
@@ -229,13 +239,20 @@ class TracedTensor:
     ) -> "TracedTensor":
         """Add a step that returns a new contiguous tensor."""
         storage = Storage(self.trace.new_name(), tuple(shape), layouts.dense_strides(shape))
-        self.trace.call(storage.name, function, *args, **kw)
+
+        def step(writer: Writer) -> None:
+            if not storage.is_dropped:
+                writer.call(storage.name, function, args, kw)
+
+        self.trace.shortcuts.use((args, *kw.values()))
+        self.trace.steps.append(step)
         return TracedTensor(self.trace, storage, dtype)
 
     def written_by(self, function: Callable[..., Any], *args: Any, **kw: Any) -> "TracedTensor":
         """Add a step that writes to this tensor."""
         if wants_gradient(self, *(each for each in args if isinstance(each, TracedTensor))):
             raise Untraceable("a plan can't differentiate a change in place")
+        self.trace.shortcuts.overwrite(self.storage)
         self.trace.call(None, function, *args, **kw)
         return self
 
@@ -247,15 +264,17 @@ class TracedTensor:
     ) -> "TracedTensor":
         """As `torch.empty_permuted`."""
         trace, dtype, strides = self.trace, dtype or self.dtype, layouts.dense_strides(shape, order)
-        name = trace.new_name()
+        name, options = trace.new_name(), {"dtype": dtype, "device": self.device}
         if trace.allocator:
-            trace.call(name, trace.allocator, shape, strides, dtype)
+            trace.steps.append(lambda w: w.allocate(name, trace.allocator, shape, strides, dtype))
         else:
-            trace.call(name, torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
+            trace.steps.append(
+                lambda w: w.allocate(name, torch.empty_strided, shape, strides, **options)
+            )
         return TracedTensor(trace, Storage(name, shape, strides), dtype)
 
     def new_zeros(self, *shape: Any, dtype: torch.dtype | None = None) -> "TracedTensor":
-        return self.new_empty(*shape, dtype=dtype).zero_()
+        return self.trace.shortcuts.zeros(self.new_empty(*shape, dtype=dtype))
 
     def zero_(self) -> "TracedTensor":
         return self.written_by(torch.Tensor.zero_, self)
@@ -275,11 +294,12 @@ class TracedTensor:
     def _copied(self, dtype: torch.dtype) -> "TracedTensor":
         """A contiguous copy. The tape casts each gradient to its tensor's dtype."""
         with torch.no_grad():
+            copy: Any
             if not self.is_contiguous():
                 copy = self.new_empty(self.shape, dtype=dtype).copy_(self)
             elif dtype == self.dtype:
                 copy = self.result_of(self.shape, dtype, torch.clone, self)
-            else:
+            elif (copy := self.trace.shortcuts.cast(self, dtype)) is None:
                 copy = self.result_of(self.shape, dtype, torch.Tensor.to, self, dtype)
         return self._derived(copy, lambda gradient: gradient)
 

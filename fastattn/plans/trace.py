@@ -4,12 +4,15 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from fastattn.plans import memory
 from fastattn.plans.sizes import Facts, Size
+
+if TYPE_CHECKING:
+    from fastattn.plans.shortcuts import Shortcuts
 
 
 class Untraceable(Exception):
@@ -26,8 +29,8 @@ class Node(NamedTuple):
 
 
 class Trace:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, shortcuts: "Shortcuts") -> None:
+        self.device, self.shortcuts = device, shortcuts
         self.facts = Facts()
         self.steps: list[Callable[[Writer], None]] = []
         self.nodes: list[Node] = []
@@ -48,6 +51,7 @@ class Trace:
 
     def call(self, target: str | None, function: Callable[..., Any], *args: Any, **kw: Any) -> None:
         """Add the step `target = function(*args, **kw)`."""
+        self.shortcuts.use((args, *kw.values()))
         self.steps.append(lambda writer: writer.call(target, function, args, kw))
 
     def differentiate(
@@ -82,7 +86,7 @@ def tracing(trace: Trace) -> Iterator[None]:
 
 
 class Writer:
-    """Builds the source of one function. It frees each tensor after its last use."""
+    """Builds the source of one function. A buffer lives from its first use to its last."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -90,6 +94,7 @@ class Writer:
         self._variables: dict[str, str] = {}
         self._last_use: dict[str, int] = {}
         self._pending: set[str] = set()
+        self._allocations: dict[str, tuple] = {}
 
     def line(self, source: str) -> None:
         self._last_use |= dict.fromkeys(self._pending, len(self.lines))
@@ -99,7 +104,12 @@ class Writer:
     def uses(self, tensor: str) -> str:
         """The next `line` needs this tensor alive."""
         self._pending.add(tensor)
+        if tensor in self._allocations:
+            self.lines.append(f"{tensor} = {self._call(*self._allocations.pop(tensor))}")
         return tensor
+
+    def allocate(self, tensor: str, function: Any, *args: Any, **keywords: Any) -> None:
+        self._allocations[tensor] = function, args, keywords
 
     def variable(self, prefix: str, source: str) -> str:
         """A name for an expression, which is evaluated once."""
@@ -124,7 +134,7 @@ class Writer:
         if kind is Size:
             source = repr(value)
             return source if source.isalnum() else self.variable("s", source)
-        if hasattr(kind, "source"):
+        if callable(getattr(kind, "source", None)):
             return value.source(self)
         if isinstance(value, torch.Tensor):
             raise Untraceable("a tensor that is no argument would be baked into the plan")
@@ -136,9 +146,12 @@ class Writer:
         return self.constant(value)
 
     def call(self, target: str | None, function: Any, args: tuple, keywords: dict) -> None:
-        arguments = [*map(self.value, args), *(f"{k}={self.value(v)}" for k, v in keywords.items())]
         assignment = "" if target is None else f"{self.uses(target)} = "
-        self.line(f"{assignment}{self.constant(function)}({', '.join(arguments)})")
+        self.line(assignment + self._call(function, args, keywords))
+
+    def _call(self, function: Any, args: tuple, keywords: dict) -> str:
+        arguments = [*map(self.value, args), *(f"{k}={self.value(v)}" for k, v in keywords.items())]
+        return f"{self.constant(function)}({', '.join(arguments)})"
 
     def function(self, header: str, contexts: Any = (), kept: Any = ()) -> Callable[..., Any]:
         """Compile the lines. The tensors in `kept` are the caller's. `.source` is for reading."""
@@ -156,11 +169,3 @@ class Writer:
         function = self._globals.pop(header.partition("(")[0])
         function.source = source
         return function
-
-
-def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """`function` of each leaf of nested tuples, named tuples and lists."""
-    if not isinstance(tree, (tuple, list)):
-        return function(tree)
-    items = [mapped(function, item) for item in tree]
-    return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)

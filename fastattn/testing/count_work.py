@@ -151,18 +151,27 @@ def count(compute: bool = True) -> Iterator[Cost]:
             cost.other_bytes += work["bytes_loaded"] + work["bytes_stored"]
 
 
-def training_cost(layer: torch.nn.Module) -> dict[str, int]:
-    """One forward and backward pass of a batch-first float16 layer of width 512 on 256 tokens."""
-    x = torch.randn(2, 128, 512, dtype=torch.float16, requires_grad=True)
-    gradient = torch.randn_like(x)
-    layer.zero_grad()
-    with count() as cost:
-        layer(x).backward(gradient)
+def training_cost(layer: torch.nn.Module, autocast: bool = False) -> dict[str, int]:
+    """Forward and backward of a batch-first layer of width 512, on sequences of 128 tokens.
+
+    Bytes are for each further token, from 128 to 256, which leaves out those of the weights.
+    """
+    costs = []
+    for sequences in (1, 2):
+        x = torch.randn(sequences, 128, 512, dtype=next(layer.parameters()).dtype)
+        gradient = torch.randn_like(x.requires_grad_())
+        layer.zero_grad()
+        with count() as cost:
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                output = layer(x)
+            output.backward(gradient)
+        costs.append(cost)
+    few, more = costs
     return {
-        "launches": cost.launches.total(),
-        "saved bytes a token": cost.saved_bytes // 256,
-        "other bytes a token": cost.other_bytes // 256,
-        "host reads": cost.host_reads,
+        "launches": more.launches.total(),
+        "saved bytes a token": (more.saved_bytes - few.saved_bytes) // 128,
+        "other bytes a token": (more.other_bytes - few.other_bytes) // 128,
+        "host reads": more.host_reads,
     }
 
 
@@ -170,12 +179,15 @@ def main() -> None:
     strict_interpreter.install()
     import fastattn
 
-    stock = torch.nn.TransformerEncoderLayer(512, 8, 2048, 0.1, batch_first=True).half()
-    stock.self_attn.dropout = 0.0  # or the CPU takes an unfused path that a GPU would not
-    print("stock   ", training_cost(stock))
-    ours = fastattn.nn.TransformerEncoderLayer(512, 8, 2048, 0.1, batch_first=True).half()
-    with fastattn.use_backend("triton"):
-        print("fastattn", training_cost(ours))
+    for name, dtype in (("autocast", torch.float32), ("float16", torch.float16)):
+        stock, ours = (
+            library.TransformerEncoderLayer(512, 8, 2048, 0.1, batch_first=True, dtype=dtype)
+            for library in (torch.nn, fastattn.nn)
+        )
+        stock.self_attn.dropout = 0.0  # or the CPU takes an unfused path that a GPU would not
+        print(f"{name:9}stock   ", training_cost(stock, autocast=name == "autocast"))
+        with fastattn.use_backend("triton"):
+            print(f"{name:9}fastattn", training_cost(ours, autocast=name == "autocast"))
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def feed_forward_keep(
 
 def next_dropout_keep(dropout: Callable[..., Tensor], x: Tensor, *args: Any, **kw: Any) -> Tensor:
     """The mask that this call of `F.dropout` is about to draw."""
-    with _generator_restored(x.device):
+    with generator_restored(x.device):
         return dropout(torch.ones_like(x), *args, **kw) != 0
 
 
@@ -69,7 +69,7 @@ def next_sdpa_keep(
     identity = torch.eye(keys, keys + -keys % dim, dtype=value.dtype, device=value.device)
     parts = []
     for columns in identity.split(dim, 1):
-        with _generator_restored(value.device):
+        with generator_restored(value.device):
             parts.append(sdpa(query, key, torch.empty_like(value).copy_(columns), *args, **kw) != 0)
     return torch.cat(parts, -1)[..., :keys]
 
@@ -81,5 +81,5 @@ def _kernel_seed(seed: int | Tensor) -> Tensor | None:
     return None
 
 
-def _generator_restored(device: torch.device) -> Any:
+def generator_restored(device: torch.device) -> Any:
     return torch.random.fork_rng([device] if device.type == "cuda" else [])

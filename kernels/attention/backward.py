@@ -18,6 +18,7 @@ from fastattn.kernels.attention.gradients import Incoming
 from fastattn.kernels.attention.grid import programs_per_head
 from fastattn.kernels.attention.weights import weights_view
 from fastattn.kernels.common.views import constant, view
+from fastattn.plans.shortcuts import offer_column_sums
 
 
 class Gradients(NamedTuple):
@@ -60,10 +61,19 @@ def backward(
     needs_delta = any(grad is not None for grad in (*grads[:2], *grads[3:]))
     key_heads = call.heads // call.group
 
+    def partials(slots: int, *gradients: Tensor | None) -> list[Tensor | None]:
+        """For the biases of the projections that made the query, the key and the value."""
+        return [
+            None if each is None or call.wide else offer_column_sums(each.transpose(1, 2), 2, slots)
+            for each in gradients
+        ]
+
     sizes = call.tiles("grad_short")
     if grad_query and any(by_key) and call.fits(sizes):
         grid: tuple[int, ...] = (call.sequences * key_heads,)
-        call.launch(attention_grad_short, grid, sizes, incoming, *by_query, *by_key)
+        of_query, *of_keys = partials(call.sequences, *grads[:3])
+        outputs = *by_query, of_query, *by_key, *of_keys
+        call.launch(attention_grad_short, grid, sizes, incoming, *outputs)
     else:
         if needs_delta:
             sizes = call.tiles("grad_query")
@@ -71,13 +81,15 @@ def backward(
             grid = call.heads * each, call.chunks if grad_query else 1
             from_weights = grad_weights is not None or call.keys <= sizes.keys
             source = None if from_weights else view(output)
-            call.launch(attention_grad_query, grid, sizes, incoming, source, *by_query, searched)
+            outputs = *by_query, *partials(each, grads.query)
+            call.launch(attention_grad_query, grid, sizes, incoming, source, *outputs, searched)
         if any(by_key):
             sizes = call.tiles("grad_key_value")
             chunks = max(call.chunks if grad_key else 1, call.value_chunks)
             each, searched = programs_per_head(call, call.key.shape[2], call.keys, sizes.keys)
             grid = key_heads * each, chunks
-            call.launch(attention_grad_key_value, grid, sizes, incoming, *by_key, searched)
+            outputs = *by_key, *partials(each, grads.key, grads.value)
+            call.launch(attention_grad_key_value, grid, sizes, incoming, *outputs, searched)
     if grads.bias is not None:
         write_bias_gradient(call, incoming, grads.bias[(None,) * (4 - grads.bias.dim())])
     if grads.padding is not None:

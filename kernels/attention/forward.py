@@ -57,7 +57,7 @@ def attention_forward(
     SHARING: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
-    number, head, tile = grid.owned_queries(problem, searched, SHARING)
+    number, head, tile, _ = grid.owned_queries(problem, searched, SHARING)
     sequence, first = open_sequence(problem, number), tile * problem.QUERIES
     if problem.query_offsets is not None:
         if first >= sequence.queries * SHARING:

@@ -22,6 +22,7 @@ from fastattn.kernels.attention.rows import (
     open_sequence,
     query_rows,
     store_block,
+    store_column_sums,
     with_validity,
 )
 from fastattn.kernels.common.dot import dot
@@ -36,12 +37,16 @@ def attention_grad_key_value(
     incoming: Incoming,
     grad_key: View | None,
     grad_value: View | None,
+    key_partials: tl.tensor | None,
+    value_partials: tl.tensor | None,
     searched: tl.tensor | None,
 ) -> None:
-    number, key_head, tile = grid.owned_keys(problem, searched)
+    number, key_head, tile, slot = grid.owned_keys(problem, searched)
     sequence, first = open_sequence(problem, number), tile * problem.KEYS
     if problem.key_offsets is not None:
         if first >= sequence.keys:
+            zeros = zero_totals(problem, ROWS=1)
+            store_partials(problem, zeros, key_partials, value_partials, slot, key_head)
             return
     keys = key_rows(problem, sequence, key_head, tile, EDGE=True)
     k = load_key_side(problem, keys)
@@ -50,7 +55,7 @@ def attention_grad_key_value(
     band = ranges.query_span(problem, sequence, first, first + problem.KEYS)
     band = ranges.for_padding(problem, band, keys)
 
-    totals = zero_totals(problem)
+    totals = zero_totals(problem, problem.KEYS)
     for member in range(problem.GROUP):
         head = key_head * problem.GROUP + member
         span = ranges.surveyed(problem, sequence, band, keys, head, OWNS_KEYS=True)
@@ -71,14 +76,15 @@ def attention_grad_key_value(
                     problem, dropout, incoming, sequence, q, delta, k, totals, grad_key, grad_value,
                     EDGE=True,
                 )  # fmt: skip
-    store_totals(problem, dropout, sequence, keys, totals, grad_key, grad_value)
+    totals = store_totals(problem, dropout, sequence, keys, totals, grad_key, grad_value)
+    store_partials(problem, totals, key_partials, value_partials, slot, key_head)
 
 
 @triton.jit
-def zero_totals(problem: Problem) -> tuple:
+def zero_totals(problem: Problem, ROWS: tl.constexpr) -> tuple:
     return (
-        tl.zeros((problem.KEYS, problem.BLOCK), tl.float32),
-        tl.zeros((problem.KEYS, problem.VALUE_BLOCK), tl.float32),
+        tl.zeros((ROWS, problem.BLOCK), tl.float32),
+        tl.zeros((ROWS, problem.VALUE_BLOCK), tl.float32),
     )
 
 
@@ -86,14 +92,27 @@ def zero_totals(problem: Problem) -> tuple:
 def store_totals(
     problem: Problem, dropout: Dropout | None, sequence: Sequence, keys: Rows, totals: tl.tuple,
     grad_key: View | None, grad_value: View | None,
-) -> None:  # fmt: skip
+) -> tuple:  # fmt: skip
+    """Returns the two gradients, still in float32."""
     # Plain tiles didn't mask the padding. It affected only its own rows, which are zeroed here.
     real, stored = keys.valid[:, None], with_validity(keys, keys.position < sequence.stored_keys)
+    of_key = tl.where(real, totals[0] * problem.scale, 0.0)
     if grad_key is not None:
-        store_block(problem, grad_key, stored, tl.where(real, totals[0] * problem.scale, 0.0))
+        store_block(problem, grad_key, stored, of_key)
+    of_value = tl.where(real, totals[1] if dropout is None else totals[1] * dropout.scale, 0.0)
     if grad_value is not None:
-        total = totals[1] if dropout is None else totals[1] * dropout.scale
-        store_block(problem, grad_value, stored, tl.where(real, total, 0.0), VALUES=True)
+        store_block(problem, grad_value, stored, of_value, VALUES=True)
+    return of_key, of_value
+
+
+@triton.jit
+def store_partials(
+    problem: Problem, totals: tl.tuple, key_partials: tl.tensor | None,
+    value_partials: tl.tensor | None, slot: tl.tensor, head: tl.tensor,
+) -> None:  # fmt: skip
+    heads = problem.heads // problem.GROUP
+    store_column_sums(key_partials, slot, heads, head, totals[0], problem.DIM)
+    store_column_sums(value_partials, slot, heads, head, totals[1], problem.VALUE_DIM)
 
 
 @triton.jit

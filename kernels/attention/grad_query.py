@@ -18,11 +18,13 @@ from fastattn.kernels.attention.gradients import (
 )
 from fastattn.kernels.attention.ranges import Span
 from fastattn.kernels.attention.rows import (
+    Rows,
     Sequence,
     key_rows,
     open_sequence,
     query_rows,
     store_block,
+    store_column_sums,
 )
 from fastattn.kernels.common.dot import dot
 from fastattn.kernels.common.dropout import Dropout, load_seed
@@ -37,14 +39,17 @@ def attention_grad_query(
     output: View | None,
     grad_query: View | None,
     sink_terms: View | None,
+    partials: tl.tensor | None,
     searched: tl.tensor | None,
 ) -> None:
     """Without `output`, delta comes from the weights."""
-    number, head, tile = grid.owned_queries(problem, searched, SHARING=1)
+    number, head, tile, slot = grid.owned_queries(problem, searched, SHARING=1)
     sequence = open_sequence(problem, number)
     first, key_head = tile * problem.QUERIES, head // problem.GROUP
     if problem.query_offsets is not None:
         if first >= sequence.queries:
+            zeros = tl.zeros((1, problem.BLOCK), tl.float32)
+            store_column_sums(partials, slot, problem.heads, head, zeros, problem.DIM)
             return
     queries = query_rows(problem, sequence, head, tile, EDGE=True)
     q = load_query_side(problem, incoming, queries)
@@ -71,7 +76,18 @@ def attention_grad_query(
                 k = load_key_side(problem, key_rows(problem, sequence, key_head, edge, EDGE=True))
                 terms = tile_terms(problem, dropout, incoming, sequence, q, k, EDGE=True)
                 total = add_keys(problem, terms, delta, k, total)
-        store_block(problem, grad_query, queries, total * problem.scale)
+        store_total(problem, queries, total, grad_query, partials, slot)
+
+
+@triton.jit
+def store_total(
+    problem: Problem, queries: Rows, total: tl.tensor, grad_query: View,
+    partials: tl.tensor | None, slot: tl.tensor,
+) -> None:  # fmt: skip
+    total *= problem.scale
+    store_block(problem, grad_query, queries, total)
+    real = tl.where(queries.valid[:, None], total, 0.0)
+    store_column_sums(partials, slot, problem.heads, queries.head, real, problem.DIM)
 
 
 @triton.jit

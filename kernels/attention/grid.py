@@ -23,6 +23,7 @@ class Owned(NamedTuple):
     number: Any  # of the sequence
     head: Any
     tile: Any
+    slot: Any  # its place among the programs of that head
 
 
 def programs_per_head(call: Call, rows: int, longest: int, tile: int) -> tuple[int, int | None]:
@@ -41,7 +42,7 @@ def owned_queries(problem: Problem, searched: tl.tensor | None, SHARING: tl.cons
     heads = problem.heads // SHARING
     if searched is None:
         tile, rest = tile_count - 1 - tl.program_id(0) % tile_count, tl.program_id(0) // tile_count
-        owned = Owned(rest // heads, rest % heads, tile)
+        owned = Owned(rest // heads, rest % heads, tile, rest // heads * tile_count + tile)
     else:
         packing = problem.query_offsets, decode_size(problem.query_rows), decode_size(searched)
         program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -57,7 +58,7 @@ def owned_keys(problem: Problem, searched: tl.tensor | None) -> Owned:
     )
     if searched is None:
         tile, rest = tl.program_id(0) % tile_count, tl.program_id(0) // tile_count
-        owned = Owned(rest // heads, rest % heads, tile)
+        owned = Owned(rest // heads, rest % heads, tile, rest // heads * tile_count + tile)
     else:
         packing = problem.key_offsets, decode_size(problem.key_rows), decode_size(searched)
         owned = _search(packing, tl.program_id(0), tile_count, problem.KEYS)
@@ -78,7 +79,7 @@ def _search(
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
     tile = slot - _first_slot(offsets, rows, low, TILE)
     # A slot before the first sequence gets a tile past its end, and so nothing to do.
-    return Owned(low, program // slots, tl.where(tile < 0, tile_count, tile))
+    return Owned(low, program // slots, tl.where(tile < 0, tile_count, tile), slot)
 
 
 @triton.jit

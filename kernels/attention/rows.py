@@ -176,6 +176,18 @@ def store_block(
 
 
 @triton.jit
+def store_column_sums(
+    partials: tl.tensor, slot: tl.tensor, heads: tl.tensor, head: tl.tensor, block: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """A block's share of its projection's bias gradient. `partials` is (slots, heads, DIM)."""
+    if partials is not None:
+        columns = tl.arange(0, block.shape[1])
+        own = partials + (slot.to(tl.int64) * heads + head) * DIM
+        tl.store(own + columns, tl.sum(block, 0), columns < DIM)
+
+
+@triton.jit
 def load_step(view: View, rows: Rows, first: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """One step of a sum over all the columns of a wide head."""
     pointers, inside = _address(view, rows, first + tl.arange(0, REDUCTION_STEP), DIM)

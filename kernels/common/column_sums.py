@@ -1,4 +1,7 @@
-"""The last step of a parameter's gradient: the sum of what each program found."""
+"""The last step of a parameter's gradient: the sum of what each program found, in a fixed order."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -6,49 +9,71 @@ from torch import Tensor
 
 from fastattn.kernels.common.device import cdiv, launch, next_power_of_2
 from fastattn.kernels.common.matrices import Matrix, load_tile
+from fastattn.kernels.common.views import constant, decode_size, encode_size
+from fastattn.plans.shortcuts import Piece
+from fastattn.plans.tensors import TracedTensor
+
+TILE = tl.constexpr(4096)
+
+
+class Sum(NamedTuple):
+    partials: Any
+    target: Any
+    row_count: Any  # encoded
+    row_stride: Any
+    width: Any
+    COLUMNS: Any
 
 
 def sum_columns(partials: Tensor, left: Tensor | None, right: Tensor | None) -> None:
-    """Finish two parameters' gradients in one launch, in a fixed order.
+    """Finish two parameters' gradients, which are contiguous. A plan finishes all its own at once.
 
     Each row of `partials` holds one program's float32 sums: those for `left`, then for `right`.
     """
-    row_count, width = partials.shape
-    columns = min(max(next_power_of_2(width) // 128, 32), 1024)
-    launch(
-        column_sums,
-        (cdiv(width, columns),),
-        partials.device,
-        partials,
-        left,
-        right,
-        row_count,
-        0 if left is None else left.numel(),
-        width,
-        ROWS=4096 // columns,
-        COLUMNS=columns,
-    )
+    pairs, start = [], 0
+    for target in (left, right):
+        if target is not None:
+            part: Any = partials[:, start : start + target.numel()]
+            start += target.numel()
+            if isinstance(target, TracedTensor) and target.is_whole():
+                target.trace.shortcuts.defer(target, [Piece(part, target.numel(), summed=True)])
+            else:
+                pairs.append((part, target))
+    sum_all(pairs)
 
 
-@triton.jit(do_not_specialize=["row_count"])
-def column_sums(
-    partials: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    row_count: tl.tensor,
-    left_width: tl.tensor,
-    width: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first_row in range(0, row_count, ROWS):
-        rows = first_row + tl.arange(0, ROWS)
-        inside = (rows < row_count)[:, None] & (columns < width)[None, :]
-        sums += load_tile(Matrix(partials, width, 1), rows, columns, inside)
-    totals = tl.sum(sums, 0)
-    if left is not None:
-        tl.store(left + columns, totals, columns < left_width)
-    if right is not None:
-        tl.store(right + columns - left_width, totals, (columns >= left_width) & (columns < width))
+def sum_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Fill each (partial sums, target) pair's target."""
+    jobs, programs = [], 0
+    for partials, target in pairs:
+        row_count, width = partials.shape
+        columns = min(max(next_power_of_2(width) // 128, 32), 1024)
+        sizes = encode_size(row_count), partials.stride(0), width, constant(columns)
+        jobs.append(Sum(partials, target, *sizes))
+        programs += cdiv(width, columns)
+    if jobs:
+        launch(column_sums, (programs,), jobs[0].target.device, tuple(jobs))
+
+
+@triton.jit
+def column_sums(jobs: tl.tuple) -> None:
+    block = tl.program_id(0)
+    for index in tl.static_range(len(jobs)):
+        block -= _sum(jobs[index], block)
+
+
+@triton.jit
+def _sum(job: Sum, block: tl.tensor) -> tl.tensor:
+    """Sum one block of columns, if the job has it. Returns how many it has."""
+    ROWS: tl.constexpr = TILE // job.COLUMNS
+    blocks = (job.width + job.COLUMNS - 1) // job.COLUMNS
+    if (0 <= block) & (block < blocks):
+        columns = block * job.COLUMNS + tl.arange(0, job.COLUMNS)
+        row_count, partials = decode_size(job.row_count), Matrix(job.partials, job.row_stride, 1)
+        sums = tl.zeros((ROWS, job.COLUMNS), tl.float32)
+        for first_row in range(0, row_count, ROWS):
+            rows = first_row + tl.arange(0, ROWS)
+            inside = (rows < row_count)[:, None] & (columns < job.width)[None, :]
+            sums += load_tile(partials, rows, columns, inside)
+        tl.store(job.target + columns, tl.sum(sums, 0), columns < job.width)
+    return blocks

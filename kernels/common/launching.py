@@ -14,7 +14,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from fastattn.kernels.common.toolchain import advice
 from fastattn.plans.sizes import Size, value_of
 from fastattn.plans.tensors import TracedTensor
-from fastattn.plans.trace import Trace, Untraceable, Writer, mapped
+from fastattn.plans.trace import Trace, Untraceable, Writer
+from fastattn.plans.trees import mapped
 
 REMEMBERED_CALLS = 8192
 _compiled: dict[tuple, Any] = {}
@@ -117,6 +118,7 @@ _KEYS = _KeysByType()
 def launch_later(trace: Trace, kernel: Any, grid: tuple, args: tuple, options: dict) -> None:
     """Add the launch to `trace`, with guards for all that Triton compiles it differently for."""
     options = {name: int(v) if type(v) is Size else v for name, v in options.items()}
+    trace.shortcuts.use(mapped(lambda leaf: leaf.base if _is_descriptor(leaf) else leaf, args))
     is_bound = isinstance(kernel, triton.JITFunction)
     if is_bound:
         _, is_profiled = trace.assume(_context)
@@ -159,6 +161,7 @@ class _Pointer:
 
     def __init__(self, tensor: TracedTensor) -> None:
         self.dtype, self._address = tensor.dtype, 0 if tensor.data_ptr() % 16 == 0 else 1
+        self.storage = tensor.storage
 
     def data_ptr(self) -> int:
         return self._address
@@ -195,6 +198,7 @@ def _write_bound(
         return "None" if isinstance(value, tl.constexpr) else writer.value(value)
 
     driver, name = driver_for(device), kernel.fn.__name__
+    examples = [None if type(e) is _Pointer and e.storage.is_dropped else e for e in examples]
     with made_current(device):
         index = driver.get_current_device()
         compiled = kernel.run(*examples, grid=(1,), warmup=True, **options, enable_fp_fusion=True)

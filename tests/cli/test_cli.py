@@ -20,6 +20,7 @@ from fastattn.kernels import attention, feed_forward, layer_norm
 from fastattn.kernels.attention import call
 from fastattn.kernels.common.device import Gpu, gpu
 from fastattn.testing.machine import Machine
+from fastattn.plans.plan import forget
 from fastattn.testing.operations import attention as attention_entry
 from tests import fake_gpu
 from tests.helpers import ARCHITECTURES, DEVICE, randn
@@ -257,6 +258,7 @@ def test_check_takes_every_tile_setting_of_attention(monkeypatch, family):
 
     def settings(shapes):
         launched.clear()
+        forget()
         for dense, dtype, dim, queries, keys in shapes:
             query, key = (randn(1, 1, length, dim, dtype=dtype) for length in (queries, keys))
             options = {"bias": randn(queries, keys), "need_weights": True} if dense else {}

@@ -19,8 +19,9 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 import fastattn
 from fastattn.kernels.attention import tiles
-from fastattn.kernels.common import device
+from fastattn.kernels.common import device, launching
 from fastattn.kernels.common.dropout import dropout_argument, keep_for_matmul, load_seed
+from fastattn.plans import plan
 from fastattn.testing import dry_launch
 from fastattn.testing.accuracy import tf32
 from tests.helpers import ARCHITECTURES
@@ -43,7 +44,7 @@ class Lowered(Exception):
 @contextmanager
 def scanned(arch, names):
     """Yields a list that gains the TTGIR of each launch of these kernels. Nothing runs."""
-    modules, run = [], device._run
+    modules, run = [], launching.launch_now
     make_ttgir, lay_out_dots = CUDABackend.make_ttgir, passes.ttgpuir.add_accelerate_matmul
 
     def up_to_the_dots(module, *rest):
@@ -64,7 +65,8 @@ def scanned(arch, names):
     with (
         mock.patch.object(triton.runtime.driver, "_active", dry_launch.DryDriver(arch)),
         mock.patch.object(CUDABackend, "make_ttgir", staticmethod(up_to_the_dots)),
-        mock.patch.object(device, "_run", lower),
+        mock.patch.object(launching, "launch_now", lower),
+        mock.patch.object(plan, "_may_replay", lambda _: False),
         triton.knobs.compilation.scope(),
         fastattn.use_backend("triton"),
         tf32(),  # strict float32 takes no tensor cores

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastattn
-from fastattn.nn.transformer import multihead
+from fastattn.fusion import attention as sublayer
 from fastattn.nn.transformer.model import DROP_INS
 from fastattn.testing import count_work
 from tests.helpers import DEVICE, randn
@@ -36,13 +36,13 @@ LENGTHS = [5, 2, 4]
 @pytest.fixture
 def attention_calls():
     """The keywords of each call to attention, as a list that grows."""
-    calls, attention = [], multihead.stacked_attention
+    calls, attention = [], sublayer.stacked_attention
 
     def spy(*arguments, **keywords):
         calls.append(keywords)
         return attention(*arguments, **keywords)
 
-    with mock.patch.object(multihead, "stacked_attention", spy):
+    with mock.patch.object(sublayer, "stacked_attention", spy):
         yield calls
 
 
@@ -247,12 +247,18 @@ def test_a_pre_norm_stack_fuses_every_sum_into_a_norm(kernels):
 
 
 @pytest.mark.interpreter
-def test_the_cost_of_training_a_base_encoder_layer(kernels):
-    layer = fastattn.nn.TransformerEncoderLayer(512, 8, 2048, 0.1, batch_first=True).half()
-    cost = count_work.training_cost(layer)
-    assert cost["launches"] <= 28
-    assert cost["saved bytes a token"] <= 12_600
-    assert cost["other bytes a token"] <= 40_000
+@pytest.mark.parametrize(
+    ("dtype", "launches", "saved", "other"),
+    [(torch.float16, 21, 8_400, 31_000), (torch.float32, 24, 10_500, 62_000)],
+    ids=["float16", "autocast"],
+)
+def test_the_cost_of_training_a_base_encoder_layer(kernels, dtype, launches, saved, other):
+    """With 64 hidden units, which interpret sooner. Each further one saves 2 more bytes."""
+    layer = fastattn.nn.TransformerEncoderLayer(512, 8, 64, 0.1, batch_first=True, dtype=dtype)
+    cost = count_work.training_cost(layer, autocast=dtype == torch.float32)
+    assert cost["launches"] <= launches
+    assert cost["saved bytes a token"] <= saved
+    assert cost["other bytes a token"] <= other
     assert cost["host reads"] == 0
 
 

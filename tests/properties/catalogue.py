@@ -2,6 +2,7 @@
 
 import torch
 
+from fastattn.plans.plan import forget
 from fastattn.testing.operations import OPERATIONS
 from tests.properties import attention, drop_ins, entries, rnn_attention, rowwise
 
@@ -24,5 +25,6 @@ PROPERTIES = {
 
 
 def run_case(check, choices):
+    forget()  # a case may patch the tiles
     torch.manual_seed(choices.number("values", 0, 2**16))
     check(choices)

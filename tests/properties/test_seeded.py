@@ -13,7 +13,7 @@ from tests.properties import drop_ins
 from tests.properties.catalogue import PROPERTIES, run_case
 from tests.properties.choices import Choices
 
-# Its two float32 sink gradients miss the rule by a hundredth, as about one such number in eight does.
+# Its two float32 sink gradients miss the rule by a hundredth, as about one such in eight does.
 UNLUCKY = {("attention", 28)}
 
 

@@ -171,7 +171,7 @@ def _describe(layer: nn.Module) -> Block:
 
 def run(
     layer: nn.Module, found: Described[Block], stream: Stream, batch: Batch, name: str = "",
-    called: bool = False,
+    followed: bool = False, called: bool = False,
 ) -> Stream:  # fmt: skip
     """Run a layer on a batch that passed the checks. Unless this is its call, FSDP needs one."""
     if not called and is_sharded(layer):
@@ -183,7 +183,7 @@ def run(
             batch = batch._replace(own=unread_dropped(own))
         if isinstance(cross, Masks) and cross.causal:
             batch = batch._replace(cross=unread_dropped(cross))
-    return run_layer(layer, found, stream, batch, name)
+    return run_layer(layer, found, stream, batch, name, followed)
 
 
 def encode_natively(

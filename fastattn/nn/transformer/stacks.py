@@ -112,7 +112,8 @@ class TransformerEncoder(nn.TransformerEncoder):
                 found = describe(layer)
                 if not checked:
                     check_encoding(layer, found.part, stream.residual, masks, SOURCE_OF_STACK)
-                stream, checked = run(layer, found, stream, Batch(masks), f"layers.{index}"), True
+                place = f"layers.{index}", layer is not layers[-1]
+                stream, checked = run(layer, found, stream, Batch(masks), *place), True
                 continue
             if not inherits(layer, "forward", TransformerEncoderLayer):
                 masks = as_floats(spelled_out(masks, x, x, is_batch_first(first)), x.dtype)
@@ -196,7 +197,8 @@ class TransformerDecoder(nn.TransformerDecoder):
                 found, batch = describe(layer), Batch(own, cross, memory)
                 if not checked:
                     check_decoding(layer, found.part, stream.residual, batch)
-                stream, checked = run(layer, found, stream, batch, f"layers.{index}"), True
+                place = f"layers.{index}", layer is not layers[-1]
+                stream, checked = run(layer, found, stream, batch, *place), True
                 continue
             if not inherits(layer, "forward", TransformerDecoderLayer):
                 own = spelled_out(own, x, x, is_batch_first(first))
@@ -268,7 +270,7 @@ def finish(stack: Any, stream: Stream) -> Tensor:
 def _run_packed(stack: Any, packed: Packed, x: Tensor, batch: Batch) -> Tensor:
     stream = Stream(pack(x, packed.queries))
     for layer, found in zip(stack.layers, packed.layers, strict=True):
-        stream = run(layer, found, stream, batch)
+        stream = run(layer, found, stream, batch, followed=found is not packed.layers[-1])
     return _finish_packed(stack, stream, packed.queries)
 
 

@@ -1,13 +1,14 @@
 """From the arguments of a Triton launch to the bytes of a kernel's parameters."""
 
 import struct
+import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from triton.backends.nvidia.driver import make_tensordesc_arg
 
-from tests.compiled.ptx_runner.library import Storage
+from tests.compiled.ptx_runner.library import Fault, Storage
 
 WINDOW = 2**44  # as in engine/global_memory.h
 FORMATS = {
@@ -55,7 +56,8 @@ class Arguments:
         yield struct.pack("<Q", address) if layout is None else first.packed(address)
         yield from self._flattened(kinds, rest)
 
-    def _address(self, tensor: torch.Tensor) -> int:
+    def _address(self, pointer: torch.Tensor | int) -> int:
+        tensor = _owner(pointer) if isinstance(pointer, int) else pointer
         if tensor.device.type != "cpu":
             raise ValueError(f"emulated kernels take tensors on the CPU, not on {tensor.device}")
         if not tensor.data_ptr():
@@ -66,4 +68,16 @@ class Arguments:
         if known is None:
             address = window_address(len(self.storages) + 1) + start % 16
             self.storages.append(known := Storage(start, address, storage.nbytes()))
-        return known.address + tensor.data_ptr() - start
+        return known.address + (tensor.data_ptr() if tensor is pointer else pointer) - start
+
+
+def _owner(address: int) -> torch.Tensor:
+    """A plan passes bare addresses. Each has to lie in a tensor that the plan still holds."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_filename == "<fastattn plan>":
+            for local in frame.f_locals.values():
+                if isinstance(local, torch.Tensor):
+                    storage = local.untyped_storage()
+                    if 0 <= address - storage.data_ptr() < storage.nbytes():
+                        return local
+    raise Fault(f"no tensor of the running plan holds address {address:#x}")

@@ -6,7 +6,9 @@ import torch
 import fastattn
 from fastattn.functional.attention import packed_attention
 from fastattn.kernels.attention import grid
-from fastattn.kernels.common import device
+from fastattn.kernels.common import launching
+from fastattn.plans import plan
+from fastattn.testing.launches import observed_launches
 from tests.functional.attention.oracle import check_packed, packed, results, tensor
 from tests.helpers import DEVICE, randn
 
@@ -86,13 +88,11 @@ def test_bad_input(change, error, message):
 
 
 @pytest.fixture
-def grids(monkeypatch):
+def grids():
     """The number of programs of each launch."""
-    sizes, run = [], device._run
-    monkeypatch.setattr(
-        device, "_run", lambda k, grid, *rest: (sizes.append(grid[0]), run(k, grid, *rest))
-    )
-    return sizes
+    sizes = []
+    with observed_launches(lambda name, grid: sizes.append(grid[0])):
+        yield sizes
 
 
 @pytest.mark.parametrize("margin", [0, 40])
@@ -108,7 +108,8 @@ def test_programs_that_search_for_their_sequence(kernels, small_tiles, grids, mo
 @pytest.mark.parametrize("sequences", [2_560, 40_000])
 def test_programs_follow_the_tokens_of_a_jagged_batch_with_no_known_longest(monkeypatch, sequences):
     programs = []
-    monkeypatch.setattr(device, "_run", lambda kernel, grid, *rest: programs.append(grid[0]))
+    monkeypatch.setattr(launching, "launch_now", lambda _, grid, *rest: programs.append(grid[0]))
+    monkeypatch.setattr(plan, "_may_replay", lambda _: False)
     values = torch.zeros(32 * sequences, 2, 8, dtype=torch.float16, device=DEVICE).requires_grad_()
     offsets = torch.arange(sequences + 1, device=DEVICE) * 32
     x = torch.nested.nested_tensor_from_jagged(values, offsets).transpose(1, 2)

@@ -1,0 +1,23 @@
+"""Autocast in a plan. Casts that are asked for together share a launch, and so do their gradients'.
+
+The residual stream and the norms' parameters keep their dtypes, as in stock.
+"""
+
+from fastattn.casting import autocast
+from fastattn.fusion.batch import Batch
+from fastattn.fusion.block import Block, Weights, weight_names
+from fastattn.fusion.stream import Stream
+
+
+def cast_ahead(block: Block, weights: Weights, batch: Batch) -> tuple[Weights, Batch]:
+    """All that the block's matmuls will take, as they will take it."""
+    names = [name for sublayer in block.sublayers for name in weight_names(sublayer.body)]
+    casts = {name: autocast(weights[name]) for name in names}
+    return weights | casts, batch._replace(memory=autocast(batch.memory))
+
+
+def with_rounded_copy(stream: Stream) -> Stream:
+    """For the next layer's first matmul. The norm that ended this one writes it."""
+    if stream.branch is not None or (rounded := autocast(stream.residual)) is stream.residual:
+        return stream
+    return stream._replace(rounded=rounded)
