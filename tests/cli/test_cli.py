@@ -19,8 +19,8 @@ from fastattn.cli.translator import ours_and_stock
 from fastattn.kernels import attention, feed_forward, layer_norm
 from fastattn.kernels.attention import call
 from fastattn.kernels.common.device import Gpu, gpu
-from fastattn.testing.machine import Machine
 from fastattn.plans.plan import forget
+from fastattn.testing.machine import Machine
 from fastattn.testing.operations import attention as attention_entry
 from tests import fake_gpu
 from tests.helpers import ARCHITECTURES, DEVICE, randn
