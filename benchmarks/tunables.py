@@ -1,7 +1,7 @@
 """The entries of the tile tables that `tune` searches: their candidates, a step and a check."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import astuple, dataclass
 from functools import partial
 from itertools import product
@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 import fastattn
+from fastattn.plans.plan import forget
 from fastattn.reference.attention import unfused_attention
 from fastattn.testing.accuracy import Verdict, measure
 from fastattn.testing.revealed_masks import attention_keep
@@ -20,10 +21,11 @@ from fastattn.testing.revealed_masks import attention_keep
 Row = tuple[Any, ...]  # the fields of a `Tiles`
 Step = Callable[[], Any]
 
-KERNELS, WIDTHS = ("forward", "grad_query", "grad_key_value"), (64, 128, 256)
+KERNELS = "forward", "grad_query", "grad_key_value", "grad_short", "scores"
+WIDTHS = 64, 128, 256
 DROPOUT = 0.1
-# Rivals to the table's rows, tried right after them even if they spill. Most are larger, so that
-# one program fills an SM, but each key is read less often.
+# The rows of 0.1.0 that the table has dropped. They are tried right after its own, even if they
+# spill. Most are larger, so that one program fills an SM, but each key is read less often.
 RIVALS: dict[tuple[str, int], list[Row]] = {
     ("forward", 64): [(128, 64, 8, 3)],
     ("forward", 128): [(128, 64, 8, 3), (128, 32, 8, 3)],
@@ -34,20 +36,33 @@ RIVALS: dict[tuple[str, int], list[Row]] = {
     ("grad_key_value", 64): [(32, 128, 8, 3), (16, 64, 4, 2)],
     ("grad_key_value", 128): [(32, 128, 8, 2), (32, 64, 8, 2)],
     ("grad_key_value", 256): [(32, 64, 8, 2)],
+    ("grad_short", 128): [(32, 32, 8, 1)],
+    ("scores", 128): [(64, 64, 8, 1)],
 }
 
 
-def _random(device: str, *shape: int) -> torch.Tensor:
-    return torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=True)
+def _random(device: str, *shape: int, grad: bool = True) -> torch.Tensor:
+    return torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=grad)
+
+
+@contextmanager
+def _retracing(patch: AbstractContextManager) -> Iterator[None]:
+    """A plan keeps the tiles that it was traced with, so none may cross the patch's edges."""
+    forget()
+    try:
+        with patch:
+            yield
+    finally:
+        forget()
 
 
 @dataclass(frozen=True)
 class Attention:
-    """One entry of attention's half-precision table. It serves two calls, so both are timed."""
+    """One entry of attention's half-precision table. It is timed on several calls together."""
 
     kernel: str
     width: int
-    SHAPE = 12, 8, 1024
+    TOKENS, HEADS = 12_288, 8
 
     def __str__(self) -> str:
         return f"attention {self.kernel} d{self.width}"
@@ -58,50 +73,69 @@ class Attention:
         return astuple(tiles.choose(self.kernel, family, self.width, 2, 1024, 1024, False))
 
     def rivals(self) -> list[Row]:
-        return RIVALS[self.kernel, self.width]
+        return RIVALS.get((self.kernel, self.width), [])
 
     def space(self, family: int) -> Iterator[Row]:
+        if self.kernel in ("grad_short", "scores"):  # one tile a program: nothing to pipeline
+            return product((16, 32, 64), (32, 64), (2, 4, 8), (1,))
         return product((16, 32, 64, 128), (32, 64, 128), (4, 8), (1, 2, 3, 4))
 
     def using(self, row: Row) -> AbstractContextManager:
         from fastattn.kernels.attention import tiles
 
-        def choose(kernel: str, *rest: Any) -> tiles.Tiles:
-            return tiles.Tiles(*row) if kernel == self.kernel else table(kernel, *rest)
-
-        table = tiles.choose
-        return mock.patch.object(tiles, "choose", choose)
+        # In the table itself, so that short and masked calls derive their tiles as they would.
+        table = tiles._HALF[self.kernel]
+        column = WIDTHS.index(self.width)
+        changed = {gpu: (*rows[:column], row, *rows[column + 1 :]) for gpu, rows in table.items()}
+        return _retracing(mock.patch.dict(table, changed))
 
     def owns(self, name: str) -> bool:
-        return name == f"attention_{self.kernel}"
+        own = ("weights", "grad_bias") if self.kernel == "scores" else (self.kernel,)
+        return name.removeprefix("attention_") in own
 
     def step(self, device: str) -> Step:
-        batch, heads, length = self.SHAPE
-        calls = self._calls(device, batch if device == "cuda" else 2, heads, length)
-
-        def forward() -> list[torch.Tensor]:
-            return [fastattn.attention(**call) for call in calls]
-
-        if self.kernel == "forward":
-            return forward
-        outputs, leaves = forward(), [calls[0][name] for name in ("query", "key", "value")]
-        passes = [(output, leaves, torch.randn_like(output)) for output in outputs]
-        return lambda: [torch.autograd.grad(*each, retain_graph=True) for each in passes]
+        passes = [self._pass(call) for call in self._calls(device, small=False)]
+        return lambda: [run() for run in passes]
 
     def check(self, device: str) -> list[Verdict]:
-        batch, heads, length = self.SHAPE if device == "cuda" else (1, 1, 136)
-        causal, padded = self._calls(device, batch, heads, length)
-        keep = attention_keep((batch, heads, length, length), DROPOUT, device)
-        verdicts = measure(fastattn.attention, unfused_attention, causal)
-        return verdicts + measure(fastattn.attention, partial(unfused_attention, keep=keep), padded)
+        verdicts = []
+        for call in self._calls(device, small=device != "cuda"):
+            formula = unfused_attention
+            if "dropout_p" in call:
+                batch, heads, length, _ = call["query"].shape
+                keep = attention_keep((batch, heads, length, length), DROPOUT, device)
+                formula = partial(unfused_attention, keep=keep)
+            verdicts += measure(fastattn.attention, formula, call)
+        return verdicts
 
-    def _calls(self, device: str, batch: int, heads: int, length: int) -> list[dict[str, Any]]:
-        shape = batch, heads, length, self.width
-        inputs = {name: _random(device, *shape) for name in ("query", "key", "value")}
-        lengths = torch.linspace(length - 3, length // 2, batch, device=device)
-        padding = torch.arange(length, device=device) >= lengths[:, None]
-        options = {"causal": True}, {"key_padding_mask": padding, "dropout_p": DROPOUT}
-        return [inputs | each for each in options]
+    def _pass(self, call: dict[str, Any]) -> Step:
+        """The call's forward pass or its backward pass, whichever launches this entry's kernel."""
+        if self.kernel == "forward" or "need_weights" in call:
+            return partial(fastattn.attention, **call)
+        output = fastattn.attention(**call)
+        leaves = [each for each in call.values() if getattr(each, "requires_grad", False)]
+        gradient = torch.randn_like(output)
+        return partial(torch.autograd.grad, output, leaves, gradient, retain_graph=True)
+
+    def _calls(self, device: str, small: bool) -> Iterator[dict[str, Any]]:
+        """For each length a causal call, and a padded one with dropout.
+
+        A length that a `grad_short` candidate doesn't hold takes two kernels, as it would in use.
+        """
+        scores = self.kernel == "scores"
+        for length in (16, 32, 64) if self.kernel == "grad_short" else (136 if small else 1024,):
+            batch = self.TOKENS // length if device == "cuda" else 2  # enough for a dry launch
+            batch, heads = (1, 1) if small else (batch, self.HEADS)
+            shape, names = (batch, heads, length, self.width), ("query", "key", "value")
+            inputs = {name: _random(device, *shape, grad=not scores) for name in names}
+            lengths = torch.linspace(length - 3, length // 2, batch, device=device)
+            padding = torch.arange(length, device=device) >= lengths[:, None]
+            causal = inputs | {"causal": True}
+            padded = inputs | {"key_padding_mask": padding, "dropout_p": DROPOUT}
+            if scores:
+                causal["need_weights"] = True
+                padded["bias"] = _random(device, 1, heads, length, length)
+            yield from (causal, padded)
 
 
 @dataclass(frozen=True)
@@ -132,7 +166,7 @@ class FeedForward:
         from fastattn.kernels import feed_forward
 
         tiles = feed_forward.Tiles(*row)
-        return mock.patch.object(feed_forward, "choose_tiles", lambda *_, **__: tiles)
+        return _retracing(mock.patch.object(feed_forward, "choose_tiles", lambda *_, **__: tiles))
 
     def owns(self, name: str) -> bool:
         return name.startswith("feed_forward_")

@@ -107,8 +107,12 @@ def table_rows(entries: list[Entry], family: int, times: dict[Candidate, float])
         if current not in own:
             return best, "present row untimed"
         if own[best] >= MARGIN * own[current]:
-            return current, f"kept, of {len(own)}"
-        return best, f"{own[current] / own[best]:.2f}x, of {len(own)}"
+            best, note = current, f"kept, of {len(own)}"
+        else:
+            note = f"{own[current] / own[best]:.2f}x, of {len(own)}"
+        if rivals := [own[row] for row in entry.rivals() if row in own]:
+            note += f", {min(rivals) / own[best]:.2f}x over RIVALS"
+        return best, note
 
     for kernel in KERNELS:
         columns = [Attention(kernel, width) for width in WIDTHS]

@@ -4,11 +4,14 @@ import re
 import time
 
 import pytest
+import torch
 
+import fastattn
 from benchmarks import tune
-from benchmarks.tunables import Attention, FeedForward
+from benchmarks.tunables import ENTRIES, Attention, FeedForward
 from fastattn.kernels import feed_forward
 from fastattn.kernels.attention import tiles
+from fastattn.testing.launches import observed_launches
 from fastattn.testing.machine import prepare
 
 FORWARD, RELU = Attention("forward", 64), FeedForward("relu")
@@ -48,14 +51,52 @@ def test_a_candidate_is_what_runs_and_a_wrong_one_is_not_timed(monkeypatch):
     assert taken[-2:] == [(64, 128, 2)] * 2
 
 
+def test_every_entry_of_the_table_is_searched_and_meets_its_old_tiles():
+    searched = {(entry.kernel, entry.width) for entry in ENTRIES if isinstance(entry, Attention)}
+    assert searched == {(kernel, width) for kernel in tiles._HALF for width in (64, 128, 256)}
+    for kernel, old in ("grad_short", (32, 32, 8, 1)), ("scores", (64, 64, 8, 1)):
+        assert tune.candidates([Attention(kernel, 128)], 80, 2)[1][1] == old
+
+
+@pytest.mark.interpreter
+def test_no_plan_keeps_its_tiles_into_a_trial_or_out_of_it(kernels):
+    grids, x = [], torch.randn(1, 1, 64, 16, dtype=torch.bfloat16)
+    with observed_launches(lambda _, grid: grids.append(grid)):
+        fastattn.attention(x, x, x)
+        with FORWARD.using((16, 64, 4, 2)):
+            fastattn.attention(x, x, x)
+        fastattn.attention(x, x, x)
+    assert [grid[0] for grid in grids] == [1, 4, 1]
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    ("kernel", "row", "own"),
+    [
+        ("grad_short", (32, 32, 2, 1), {"attention_grad_short"}),
+        ("scores", (64, 64, 8, 1), {"attention_weights", "attention_grad_bias"}),
+    ],
+)
+def test_a_trial_runs_the_kernels_of_its_entry(kernel, row, own, kernels):
+    entry = Attention(kernel, 64)
+    assert tune.trial(prepare(), entry, row) == ("agrees", None)
+    assert set(filter(entry.owns, kernels)) == own
+    passes = [entry._pass(call) for call in entry._calls("cpu", small=True)][:2]
+    kernels.clear()
+    for run in passes:
+        run()
+    assert set(filter(entry.owns, kernels)) == own
+
+
 def test_a_row_changes_only_for_a_clear_gain():
     wider = Attention("forward", 128)
     times = {(entry, entry.current(90)): 1.0 for entry in (FORWARD, wider, RELU)}
     times |= {(FORWARD, (64, 64, 4, 2)): 0.8, (wider, (64, 64, 4, 2)): 0.99}
+    times[wider, (128, 64, 8, 3)] = 1.5
     times[RELU, (256, 128, 64, 8, 3, None, 1)] = 0.5
     _, row, _, block = tune.table_rows([FORWARD, wider, RELU], 90, times)
     expected = (64, 64, 4, 2), *tiles._HALF["forward"][90][1:]
-    assert row == f"    90: {expected},  # 1.25x, of 2; kept, of 2; untimed"
+    assert row == f"    90: {expected},  # 1.25x, of 2; kept, of 3, 1.50x over RIVALS; untimed"
     assert block == "    Tiles(256, 128, 64, 8, 3, registers=None, resident=1)  # 2.00x, of 2"
 
 
