@@ -13,16 +13,14 @@ import pytest
 import torch
 
 from benchmarks.harness import GRAPHED, MACHINE, ON_INDUCTOR
+from benchmarks.run_file import RunFile
 from benchmarks.summary import KERNELS, OURS, ceiling_share
 from fastattn.testing import timing
 from fastattn.testing.machine import describe
 
-ROW = pytest.StashKey[dict]()
+ROW, RESULTS = pytest.StashKey[dict](), pytest.StashKey[RunFile]()
 RIVAL_PACKAGES = "flash-attn", "flash-attn-3", "liger-kernel"
 AFTER_CUDA_ERROR = 75  # the exit status that asks for another run
-_earlier: dict = {"rows": []}  # the run that this one resumes
-_rows: list[dict] = []
-_plan: dict[str, dict] = {}  # so that a run that is cut off still lists every target
 
 
 def pytest_addoption(parser):
@@ -48,21 +46,21 @@ def pytest_addoption(parser):
     group.addoption(
         "--resume",
         action="store_true",
-        help="keep the workloads that --results holds in full, and run the others",
+        help="keep the rows that have ended in --results, and run the others",
     )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "headline: a step that the script for a GPU times first")
-    path = config.getoption("results")
-    if config.getoption("resume"):
-        if path is None:
-            raise pytest.UsageError("--resume needs --results=FILE")
+    path, resume = config.getoption("results"), config.getoption("resume")
+    if path is not None:
         try:
-            run = json.loads(path.read_text()) if path.exists() else _earlier
-            _earlier.update(run, rows=run["rows"])
+            earlier = json.loads(path.read_text()) if resume and path.exists() else None
+            config.stash[RESULTS] = RunFile(path, earlier)
         except (ValueError, KeyError, TypeError):
             raise pytest.UsageError(f"{path} was not written by --results=FILE") from None
+    elif resume:
+        raise pytest.UsageError("--resume needs --results=FILE")
 
 
 def pytest_generate_tests(metafunc):
@@ -80,19 +78,17 @@ def pytest_collection_modifyitems(config, items):
     workloads = {entry["workload"].name: entry["workload"] for entry in entries}
     ranked = sorted(workloads.values(), key=lambda w: (not w.headline, not w.targets))
     places = {workload.name: place for place, workload in enumerate(ranked)}
-    for workload in ranked:
-        _plan[workload.name] = {"subject": workload.subject, "targets": workload.targets}
-
-    # Rows that are compared must come from one machine, so a workload is resumed whole.
-    recorded = {(row["workload"], row["contender"]) for row in _earlier["rows"]}
-    chosen = {(entry["workload"].name, entry["contender"]) for entry in entries}
-    unfinished = {name for name, _ in chosen - recorded}
+    if results := config.stash.get(RESULTS, None):
+        for workload in ranked:  # so that a run that is cut off still lists every target
+            plan = {"subject": workload.subject, "targets": workload.targets}
+            results.run.setdefault("workloads", {})[workload.name] = plan
 
     def is_wanted(item):
         if not (entry := _parameters(item)):
             return True
-        fills_a_cache = entry["contender"] in (OURS, KERNELS, *ON_INDUCTOR)
-        return entry["workload"].name in unfinished and (fills_a_cache or not compile_only)
+        if results and results.is_done(entry["workload"].name, entry["contender"]):
+            return False
+        return entry["contender"] in (OURS, KERNELS, *ON_INDUCTOR) or not compile_only
 
     def urgency(item):
         """Lowest first, so that a run that is cut off has what matters most."""
@@ -102,9 +98,11 @@ def pytest_collection_modifyitems(config, items):
         # Inductor takes longest: side by side it starts first, and one at a time it waits.
         slowness = (contender in ON_INDUCTOR) + (contender == GRAPHED)
         slowness *= -1 if compile_only else 1
+        # A row that was cut off twice may hang, so it gives way to the others.
+        retries = max(results.starts(workload.name, contender) - 1, 0) if results else 0
         if workload.headline:
-            return 0, slowness, places[workload.name]
-        return 1, places[workload.name], slowness
+            return retries, 0, slowness, places[workload.name]
+        return retries, 1, places[workload.name], slowness
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = sorted(filter(is_wanted, items), key=urgency)
@@ -116,53 +114,75 @@ def _parameters(item):
     return parameters if {"workload", "contender"} <= parameters.keys() else {}
 
 
+@pytest.hookimpl(optionalhook=True)
 def pytest_benchmark_update_machine_info(machine_info):
     machine_info.update(_machine())
+
+
+def _results_to_write(config):
+    return None if config.getoption("compile_only") else config.stash.get(RESULTS, None)
 
 
 @pytest.fixture
 def row(request, workload, contender):
     """This benchmark's entry in the results."""
-    entry = {"workload": workload.name, "contender": contender}
+    entry = {"workload": workload.name, "contender": contender, "gpu_id": _gpu_id()}
     request.node.stash[ROW] = entry
+    # pytest-benchmark writes its own file at the end, which a run that is killed never reaches.
+    if results := _results_to_write(request.config):
+        if "machine" not in results.run:
+            results.run["machine"] = _machine()
+        results.start(workload.name, contender)
     yield entry
+    if fault := _cuda_fault():
+        pytest.exit(fault, AFTER_CUDA_ERROR)
     if contender in ON_INDUCTOR:
         torch.compiler.reset()  # frees the memory of its CUDA graphs
     if MACHINE.on_gpu:
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError as error:  # after a bad access, every later row would fail with it
-            pytest.exit(f"the CUDA context is lost: {error}", AFTER_CUDA_ERROR)
         torch.cuda.empty_cache()  # other workers may share the GPU
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A row that loses the CUDA context has failed, though it may seem to pass or to skip."""
+    try:
+        return (yield)
+    finally:
+        if ROW in item.stash and (fault := _cuda_fault()):
+            pytest.fail(fault, pytrace=False)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    path = None if item.config.getoption("compile_only") else item.config.getoption("results")
-    if call.when == "call" and path is not None and ROW in item.stash:
-        entry = item.stash[ROW] | {"outcome": report.outcome}
+    if call.when == "call" and ROW in item.stash and (results := _results_to_write(item.config)):
+        entry = item.stash[ROW]
         if call.excinfo is not None:
-            entry["reason"] = str(call.excinfo.value).strip().partition("\n")[0][:300]
-        if (share := ceiling_share(entry, _machine())) is not None:
+            reason = str(call.excinfo.value).strip().partition("\n")[0][:300]
+            entry = {name: entry[name] for name in ("workload", "contender")} | {"reason": reason}
+        elif (share := ceiling_share(entry, results.run["machine"])) is not None:
             entry["ceiling_share"] = share
-        _rows.append(entry)
-        # pytest-benchmark writes its own file at the end, which a run that is killed never reaches.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(".draft")
-        redone = {row["workload"] for row in _rows}
-        rows = [row for row in _earlier["rows"] if row["workload"] not in redone] + _rows
-        workloads = _earlier.get("workloads", {}) | _plan
-        run = {"machine": _machine(), "workloads": workloads, "rows": rows}
-        draft.write_text(json.dumps(run, indent=1) + "\n")
-        draft.replace(path)
+        results.put(**entry, outcome=report.outcome)
     return report
+
+
+def _cuda_fault():
+    """After a bad access, every CUDA call of the process fails."""
+    try:
+        if MACHINE.on_gpu:
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        return f"the CUDA context is lost: {error}"
+    return None
+
+
+def _gpu_id():
+    """Tells apart the GPUs of a run that was resumed on another machine."""
+    return str(torch.cuda.get_device_properties(0).uuid)[:8] if MACHINE.on_gpu else "none"
 
 
 @cache
 def _machine():
-    if "machine" in _earlier:
-        return _earlier["machine"]
     facts = describe(MACHINE)
     for package in RIVAL_PACKAGES:
         try:

@@ -44,7 +44,8 @@ if ((gpus > 0)); then
     cores=$(env -u OMP_NUM_THREADS nproc)
     workers=$((cores < 16 ? cores : 16))
     check=() compile_headline=() compile=() compare=()
-    tests=(tests -m "not dry and not download" --ignore tests/benchmarks/test_benchmarks.py)
+    tests=(tests -m "not dry and not download" --ignore tests/benchmarks/test_benchmarks.py
+        --ignore tests/benchmarks/test_resume.py)
 else
     workers=0
     check=(--only "add_layer_norm bf16 w512")
@@ -57,9 +58,9 @@ fi
 # Results of other code, or from another kind of GPU, must not pass for this run's.
 sources=$(find fastattn kernels benchmarks -name '*.py' -print0 | LC_ALL=C sort -z | xargs -0 cat | cksum)
 identity="run of sources ${sources%% *} on $machine"
-progress=$out/progress.txt
+progress=$out/progress.txt results=$out/benchmarks.json
 if [[ $(head -n 1 "$progress" 2>/dev/null) != "$identity" ]]; then
-    for file in "$out"/{{check,compile,compare,tests,benchmarks}.log,benchmarks.json,{progress,summary}.txt}; do
+    for file in "$out"/{{check,compile,headline,compare,tests,benchmarks}.log,benchmarks.json,{progress,summary}.txt}; do
         [[ -f $file ]] && mkdir -p "$out/earlier" && mv --backup=numbered "$file" "$out/earlier"
     done
     echo "$identity" >"$progress"
@@ -70,7 +71,7 @@ scratch=${TMPDIR:-/tmp}/fastattn-$UID
 mkdir -p "$scratch" || exit 2
 export TORCHINDUCTOR_CACHE_DIR=$scratch/rivals
 pytest=("$python" -m pytest -v --tb=short -p no:cacheprovider)
-suites=("${pytest[@]}" benchmarks --results="$out/benchmarks.json" --resume)
+suites=("${pytest[@]}" benchmarks --results="$results" --resume)
 compiling=("${suites[@]}" --compile-only --gpu-lock="$scratch/gpu.lock" -n "$workers" --maxschedchunk 1)
 timing=("${suites[@]}" --benchmark-columns=median,min,max,rounds)
 
@@ -81,9 +82,9 @@ select_command() {
     compile-headline)
         command=(env TORCHINDUCTOR_COMPILE_THREADS=3 "${compiling[@]}" -m headline "${compile_headline[@]}")
         ;;
-    compile) command=(env TORCHINDUCTOR_COMPILE_THREADS=1 "${compiling[@]}" "${compile[@]}") ;;
+    compile) command=(env TORCHINDUCTOR_COMPILE_THREADS=1 "${compiling[@]}" -m "not headline" "${compile[@]}") ;;
     headline) command=("${timing[@]}" -m headline) ;;
-    benchmarks) command=("${timing[@]}") ;;
+    benchmarks) command=("${timing[@]}" -m "not headline") ;;
     compare) command=("$python" -m fastattn compare "${compare[@]}") ;;
     # A crashed worker is replaced, and a hung test ends where pytest-timeout is installed.
     tests)
@@ -94,43 +95,60 @@ select_command() {
     esac
 }
 
-log_of() {
-    case $1 in
-    compile*) echo "$out/compile.log" ;;
-    headline) echo "$out/benchmarks.log" ;;
-    *) echo "$out/$1.log" ;;
-    esac
-}
+log_of() { echo "$out/${1%-headline}.log"; }
+is_timing() { [[ $1 == headline || $1 == benchmarks ]]; }
 
 # The outcome of a stage's latest turn, in this run or an earlier one.
 outcome_of() { sed -n "s/^stage $1: //p" "$progress" | tail -n 1; }
 is_finished() { [[ $(outcome_of "${compiles_for[$1]:-$1}") =~ ^(passed|FAILED) ]]; }
 
 # `timeout` puts a stage in a process group of its own, which Ctrl-C doesn't reach.
-declare -A leader=() started=()
+declare -A leader=() started=() deadline=() checksum=()
 trap 'for pid in "${leader[@]}"; do kill -TERM -- "-$pid" 2>/dev/null; done; exit 130' INT TERM
 
-start() {
-    local limit=$((budget - SECONDS))
-    ((limit > budget / 25)) || return 1
+allot() {
+    local limit=$((budget - SECONDS)) served=${compiles_for[$1]:-$1}
+    # A stage that is going on from an earlier run leaves half of the time for the later ones.
+    # The check can't go on, and has to start again.
+    if [[ $1 != check && ${stages[-1]} != "$served" && -n $(outcome_of "$served") ]]; then
+        is_finished "$served" || limit=$((limit / 2 + 1))
+    fi
     # What comes before the timing of a suite leaves a third of the time for it.
     [[ $1 != check && $1 != compile* || ${stages[-1]} == "$1" ]] || limit=$((limit * 2 / 3 + 1))
+    deadline[$1]=$((SECONDS + limit))
+}
+
+start() {
+    local limit=$((deadline[$1] - SECONDS))
+    ((limit > 0 && budget - SECONDS > budget / 25)) || return 1
     [[ $1 != check && $1 != compare ]] || : >"$(log_of "$1")" # these start from the beginning
     echo "$1: at most $limit s"
     select_command "$1"
+    checksum[$1]=$(cat "$results" 2>/dev/null | cksum)
     timeout --signal=INT --kill-after="$grace" "$limit" "${command[@]}" >>"$(log_of "$1")" 2>&1 &
     leader[$1]=$! started[$1]=$SECONDS
 }
 
+# A crash after a row has started is that row's, and a fresh process leaves the row out. Any other
+# crash would only come again.
+gets_past_a_crash() {
+    is_timing "$1" && [[ -n ${started[$1]:-} && $(outcome_of "$1") == CRASHED* ]] &&
+        [[ $(cat "$results" 2>/dev/null | cksum) != "${checksum[$1]}" ]]
+}
+
 finish() {
-    local outcome log passed failed counts=
-    wait "${leader[$1]}"
-    case $? in
+    local code outcome log passed failed counts=
+    wait "${leader[$1]}" 2>/dev/null
+    code=$?
+    case $code in
     0 | 5) outcome=passed ;; # 5: pytest found nothing left to do
-    124 | 137) outcome="CUT OFF" ;;
-    75) outcome="STOPPED by a CUDA error" ;;
-    *) outcome=FAILED ;;
+    1 | 2 | 4) outcome=FAILED ;;
+    75) outcome="CRASHED with a CUDA error" ;;
+    124) outcome="CUT OFF" ;;
+    *) outcome="CRASHED with status $code" ;;
     esac
+    # 137 is a kill: by `timeout` after the deadline, and before it for want of memory.
+    ((code != 137 || SECONDS < deadline[$1])) || outcome="CUT OFF"
     kill -KILL -- "-${leader[$1]}" 2>/dev/null # a worker that outlived its stage would skew the timings
     unset "leader[$1]"
     # Counted from the lines of single cases, which are there even when a stage was killed.
@@ -139,8 +157,13 @@ finish() {
     failed=$(grep -cE '^FAIL  |(\] |::.* )(FAILED|ERROR)' "$log")
     ((passed + failed == 0)) || counts=", $passed passed, $failed failed"
     # A failed test runs again, but a failed benchmark stays in the results.
-    [[ $outcome != passed || $failed == 0 || $log != */benchmarks.log ]] || outcome=FAILED
+    if is_timing "$1" && [[ $outcome == passed ]] && ((failed > 0)); then outcome=FAILED; fi
     echo "stage $1: $outcome in $((SECONDS - started[$1])) s$counts" >>"$progress"
+    if gets_past_a_crash "$1"; then
+        "$python" -m benchmarks.run_file "$results" --crash "its process ${outcome/CRASHED/crashed}"
+        # pytest could not report this one, and it has to count as failed.
+        ((code == 75)) || printf '\n[%s] FAILED: a process %s\n' "$1" "${outcome/CRASHED/crashed}" >>"$log"
+    fi
 }
 
 stages=("${named[@]}")
@@ -151,8 +174,12 @@ for ((i = 0; i < ${#stages[@]}; i++)); do
     together=("${stages[i]}")
     # Inductor traces on the CPU while the check has the GPU, and the lock holds back its autotuning.
     [[ ${stages[*]:i:2} != "check compile-headline" ]] || together+=("${stages[++i]}")
-    for stage in "${together[@]}"; do start "$stage"; done
+    for stage in "${together[@]}"; do
+        allot "$stage"
+        start "$stage"
+    done
     for stage in "${together[@]}"; do [[ -z ${leader[$stage]:-} ]] || finish "$stage"; done
+    while gets_past_a_crash "${stages[i]}" && start "${stages[i]}"; do finish "${stages[i]}"; done
 done
 
 status=0 unfinished=0
@@ -160,8 +187,11 @@ status=0 unfinished=0
 {
     echo
     ((gpus > 0)) || echo "No GPU: this was a rehearsal."
-    if [[ -f $out/benchmarks.json ]]; then
-        "$python" benchmarks/summary.py "$out/benchmarks.json" | cut -c 1-150
+    if [[ -f $results ]]; then
+        [[ ! -f $out/check.log ]] || "$python" -m benchmarks.run_file "$results" --check "$out/check.log"
+        "$python" benchmarks/summary.py "$results" | cut -c 1-150
+        [[ $(outcome_of check) == passed* ]] ||
+            echo "WARNING: fastattn check has not passed, so these rows may time wrong kernels."
     fi
     for stage in "${named[@]}"; do
         outcome=$(outcome_of "$stage") log=$(log_of "$stage")

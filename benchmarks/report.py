@@ -14,9 +14,34 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from benchmarks import summary
+from benchmarks.run_file import NOT_RUN
 from benchmarks.summary import COLUMNS, COPY, KERNELS, OURS, Comparison
 
 AHEAD, BEHIND = "#0072b2", "#d55e00"
+
+
+def doubts(*rows: dict | None) -> str:
+    """Why these rows' times may mislead, if they may."""
+    timed = [row for row in rows if row is not None]
+    checks = {row.get("check", NOT_RUN) for row in timed if row["contender"] in (OURS, KERNELS)}
+    reasons = [
+        "WRONG KERNELS" if check == "failed" else f"check {check}"
+        for check in sorted(checks - {"passed"})
+    ]
+    if len({row.get("gpu_id") for row in timed}) > 1:
+        reasons.append("two machines")
+    return ", ".join(reasons)
+
+
+def _doubts_on(run: dict, each: Comparison) -> str:
+    timed = summary.timed_rows(run)[each.workload]
+    return doubts(timed.get(each.subject), timed.get(each.rival)) if each.ratios else ""
+
+
+def _title(run: dict) -> str:
+    """A plot may be shown without its report."""
+    timed = [row for row in run["rows"] if "gpu_ms" in row]
+    return ": ".join(filter(None, [run["machine"]["gpu"], doubts(*timed)]))
 
 
 def speed_ups(run: dict) -> Figure | None:
@@ -41,7 +66,7 @@ def speed_ups(run: dict) -> Figure | None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(measured)), [f"{c.workload} / {c.over}" for c in measured], size=8)
     axes.set_ylim(len(measured) - 0.4, -0.6)
-    axes.set(title=run["machine"]["gpu"], xlabel="speed-up, on the worse of the two clocks")
+    axes.set(title=_title(run), xlabel="speed-up, on the worse of the two clocks")
     keys = [Patch(color=AHEAD, label="ahead"), Patch(color=BEHIND, label="behind")]
     keys.append(Line2D([], [], color="black", marker="|", linestyle="", label="target"))
     figure.legend(handles=keys, loc="outside upper center", ncols=3, frameon=False)
@@ -68,6 +93,7 @@ def causal_lengths(run: dict) -> Figure | None:
         axes.xaxis.set_major_formatter("{x:g}k")
         axes.set(title=f"Dense causal {which}, head dim 64", xlabel="length", ylim=(0, None))
     panels[0].set_ylabel("TFLOP/s")
+    figure.suptitle(_title(run))
     keys = {line.get_label(): line for axes in panels for line in axes.lines}
     figure.legend(handles=list(keys.values()), loc="outside right upper", frameon=False)
     return figure
@@ -75,23 +101,36 @@ def causal_lengths(run: dict) -> Figure | None:
 
 def markdown(run: dict, pictures: list[str]) -> Iterator[str]:
     yield "# Benchmark results"
+    yield from _check(run)
     yield from _table("Machine", ["", ""], run["machine"].items())
     for picture in pictures:
         yield f"\n![{Path(picture).stem}]({picture})"
     comparisons = list(summary.comparisons(run))
     losses = [each for each in comparisons if _lost(each)]
-    heading = ["Workload", "Over", "GPU", "Wall", "Target", ""]
-    yield from _table("Losses and missed targets", heading, map(_cells, losses))
-    yield from _table("Speed-ups", heading, map(_cells, comparisons))
+    heading = ["Workload", "Over", "GPU", "Wall", "Target", "", "Doubts"]
+    for title, chosen in ("Losses and missed targets", losses), ("Speed-ups", comparisons):
+        yield from _table(title, heading, ([*_cells(c), _doubts_on(run, c)] for c in chosen))
     figures = [
-        [name, contender, *(summary.cell(row, column) for column in COLUMNS)]
+        [name, contender, *(summary.cell(row, column) for column in COLUMNS), doubts(row)]
         for name, timed in summary.timed_rows(run).items()
         for contender, row in timed.items()
     ]
-    yield from _table("Every contender", ["Workload", "Contender", *COLUMNS], figures)
+    yield from _table("Every contender", ["Workload", "Contender", *COLUMNS, "Doubts"], figures)
     fields = "workload", "contender", "outcome", "reason"
     absent = [[row[f] for f in fields] for row in run["rows"] if row["outcome"] != "passed"]
     yield from _table("Failed and skipped", [field.title() for field in fields], absent)
+
+
+def _check(run: dict) -> Iterator[str]:
+    yield "\n## `fastattn check`\n"
+    if (check := run.get("check")) is None:
+        yield "**Not run.** The benchmarks' own agreement has dropout off, so that is unchecked."
+        return
+    counts = f"{check['passed']} cases passed and {len(check['failed'])} failed"
+    yield f"**{check['outcome'].capitalize()}.** {counts}."
+    if check["failed"]:
+        yield "\n**Our rows were timed on wrong kernels.** These cases failed:\n"
+        yield from (f"- `{name}`" for name in check["failed"])
 
 
 def _lost(each: Comparison) -> bool:

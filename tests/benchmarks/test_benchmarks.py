@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import gpu_lock, harness
+from benchmarks import gpu_lock, harness, run_file
 from benchmarks.harness import Problem, Workload, calling
 from benchmarks.summary import BEST, COPY, KERNELS, MEMORY, OURS, STOCK, ceiling_share, summarize
 from fastattn.testing import timing
@@ -41,7 +41,7 @@ def test_rehearsal(tmp_path):
     repeats += " or (compiled and (test_attention or test_model or decoder or multihead or _long))"
     done = on_gpu(tmp_path, "a run", BUDGET="5000", PYTEST_ADDOPTS=f"-k 'not ({repeats})'")
     assert done.returncode == 0, done.stdout + done.stderr
-    stages = ("check", "tests", "compile", "compare", "benchmarks")
+    stages = ("check", "tests", "compile", "headline", "compare", "benchmarks")
     files = {
         "benchmarks.json",
         "progress.txt",
@@ -54,7 +54,10 @@ def test_rehearsal(tmp_path):
     assert re.search(r"step_4096 +pytorch +unmeasured +2.00", done.stdout)
     assert re.search(r"tests: passed in \d+ s, 1 passed, 0 failed", done.stdout)
 
-    rows = json.loads((tmp_path / "a run/benchmarks.json").read_text())["rows"]
+    run = json.loads((tmp_path / "a run/benchmarks.json").read_text())
+    rows = run["rows"]
+    assert run["check"]["outcome"] == "passed" and run["check"]["passed"] > 0
+    assert all(row["check"] == "passed" for row in rows if row["contender"] == OURS)
     assert [(row["workload"], row["contender"]) for row in rows[:2]] == [
         ("step_4096", OURS),
         ("step_4096", STOCK),
@@ -98,7 +101,7 @@ def test_a_second_run_goes_on_where_the_first_stopped(tmp_path):
     assert "H100" in (tmp_path / "out/earlier/progress.txt").read_text()
 
 
-def test_resuming_keeps_whole_workloads_and_runs_the_others_again(tmp_path):
+def test_resuming_keeps_every_row_and_runs_the_others(tmp_path):
     def row(workload, contender):
         return {"workload": workload, "contender": contender, "outcome": "passed", "earlier": True}
 
@@ -112,10 +115,9 @@ def test_resuming_keeps_whole_workloads_and_runs_the_others_again(tmp_path):
     done = without_a_gpu([*command, "--resume"], SCRIPT.parents[1])
     assert done.returncode == 0, done.stdout + done.stderr
     after = json.loads(results.read_text())["rows"]
-    assert after[:2] == rows[:2]
-    assert [(row["contender"], "earlier" in row) for row in after[2:]] == [
-        (OURS, False),
-        (STOCK, False),
+    assert after[:3] == rows
+    assert [(row["workload"], row["contender"], row["outcome"]) for row in after[3:]] == [
+        ("feed_forward_relu", STOCK, "passed")
     ]
 
 
@@ -152,6 +154,14 @@ def test_inductor_has_the_gpu_alone_except_while_it_compiles(tmp_path, monkeypat
         harness.compiled(lambda x: x + 1)(torch.ones(1))
     assert seen == {"before": "run", "compiling": "autotune", "timing": "wait", "running": "wait"}
     assert others_may() == "autotune"
+
+
+def test_the_script_names_only_tests_that_exist():
+    root, script = SCRIPT.parents[1], SCRIPT.read_text()
+    paths = re.findall(r"\btests/[\w/.]+", script)
+    assert paths and [path for path in paths if not (root / path).exists()] == []
+    ((path, name),) = re.findall(r"(tests/\S+) -k (\w+)", script)
+    assert f"def {name}(" in (root / path).read_text()
 
 
 @pytest.mark.parametrize("arguments", [(), ("--help",), ("out", "tuning")])
@@ -294,3 +304,47 @@ def test_report_puts_losses_first_and_draws_them_as_long_as_wins(tmp_path):
 
     assert report.write(run | {"rows": []}, tmp_path) == [page] == list(tmp_path.iterdir())
     assert "| wins | pytorch | unmeasured |" in page.read_text()
+
+
+OK = "ok    attention bf16 d64 648x648 plain     error 1.0e-03 of 2.0e-03\n"
+FAIL = "FAIL  attention bf16 d64 55x648 padding dropout   \n      value gradient: error 0.3\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "opening", "doubt"),
+    [
+        (None, "**Not run.**", "check not run"),
+        (OK, "**Unfinished.** 1 cases passed and 0 failed", "check unfinished"),
+        (OK + FAIL, "failed:\n\n- `attention bf16 d64 55x648 padding dropout`\n", "WRONG KERNELS"),
+        (OK + "1 of 1 cases passed.\n", "**Passed.** 1 cases passed", ""),
+    ],
+    ids=["not run", "cut off", "failed", "passed"],
+)
+def test_our_rows_show_the_outcome_of_the_check(tmp_path, log, opening, doubt):
+    pytest.importorskip("matplotlib")
+    from benchmarks import report
+
+    results = tmp_path / "run.json"
+    results.write_text(json.dumps(fake_run()))
+    if log is not None:
+        (tmp_path / "log").write_text(log)
+        run_file.main([str(results), "--check", str(tmp_path / "log")])
+    run = json.loads(results.read_text())
+    page = "\n".join(report.markdown(run, []))
+    assert opening in page.partition("## Machine")[0]
+    assert f"| wins | pytorch | 2.00 | 3.00 | 1.50 | met | {doubt} |" in page
+    assert re.search(rf"\| causal_forward_2k \| kernels \|.*% \| {doubt} \|", page)
+    assert re.search(r"\| waits \| cudnn \|.*% \|  \|", page)
+    assert report.speed_ups(run).axes[0].get_title() == "fake" + f": {doubt}" * bool(doubt)
+
+
+def test_the_report_marks_a_speed_up_from_two_machines():
+    pytest.importorskip("matplotlib")
+    from benchmarks import report
+
+    run = fake_run()
+    for row in run["rows"]:
+        row.update(check="passed", gpu_id="second" if row["contender"] == "cudnn" else "first")
+    lines = list(report.markdown(run, []))
+    assert "| waits | cudnn | 2.00 | 0.50 | 1.00 | MISSED in wall time | two machines |" in lines
+    assert "| waits | pytorch | 5.00 | 1.25 | 0.95 | met |  |" in lines

@@ -1,0 +1,95 @@
+"""A run's results file, which is rewritten before and after each benchmark.
+
+    python3 -m benchmarks.run_file RESULTS.json --check LOG
+
+records what `fastattn check` wrote to LOG. This needs nothing but the standard library.
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+from benchmarks import summary
+from benchmarks.summary import KERNELS, OURS
+
+UNFINISHED = "unfinished"  # the outcome of a row from its start to its end
+NOT_RUN = "not run"  # the outcome of `fastattn check`, until one is recorded
+
+
+class RunFile:
+    def __init__(self, path: Path, run: dict | None = None) -> None:
+        self.path, self.run = path, run or {"workloads": {}, "rows": []}
+        # The latest row to be written comes last.
+        self.rows = {(row["workload"], row["contender"]): row for row in self.run["rows"]}
+
+    def is_done(self, workload: str, contender: str) -> bool:
+        return self.rows.get((workload, contender), {}).get("outcome", UNFINISHED) != UNFINISHED
+
+    def starts(self, workload: str, contender: str) -> int:
+        """How often a row has started without ending."""
+        return self.rows.get((workload, contender), {}).get("starts", 0)
+
+    def start(self, workload: str, contender: str) -> None:
+        """Write the row ahead, since a process that dies can't say where it was."""
+        starts = self.starts(workload, contender) + 1
+        reason = f"cut off on try {starts}"
+        self.put(workload, contender, outcome=UNFINISHED, reason=reason, starts=starts)
+
+    def put(self, workload: str, contender: str, **fields: object) -> None:
+        row = {"workload": workload, "contender": contender, **fields}
+        if contender in (OURS, KERNELS):
+            row["check"] = NOT_RUN
+        self.rows.pop((workload, contender), None)
+        self.rows[workload, contender] = row
+        self.save()
+
+    def record_crash(self, reason: str) -> None:
+        """Fail the row that was running, if one was, so that the next run leaves it out."""
+        for latest in list(self.rows)[-1:]:
+            if not self.is_done(*latest):
+                self.put(*latest, outcome="failed", reason=reason)
+
+    def record_check(self, log: str) -> None:
+        """One wrong case condemns all of our rows, as the kernels share their helpers."""
+        passed = len(re.findall(r"^ok  ", log, re.MULTILINE))
+        failed = re.findall(r"^FAIL +(.*?) *$", log, re.MULTILINE)
+        ended = re.search(r"^\d+ of \d+ cases passed\.$", log, re.MULTILINE)
+        outcome = "failed" if failed else "passed" if ended else UNFINISHED
+        self.run["check"] = {"outcome": outcome, "passed": passed, "failed": failed}
+        for (_, contender), row in self.rows.items():
+            if contender in (OURS, KERNELS):
+                row["check"] = outcome
+        self.save()
+
+    def save(self) -> None:
+        self.run.pop("rows")  # they are the longest part, so they go last
+        self.run["rows"] = list(self.rows.values())
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        draft = self.path.with_suffix(".draft")
+        draft.write_text(json.dumps(self.run, indent=1) + "\n")
+        draft.replace(self.path)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description="Adds what other processes saw to a run's results."
+    )
+    parser.add_argument("results", type=Path, help="written by pytest benchmarks --results=FILE")
+    news = parser.add_mutually_exclusive_group(required=True)
+    news.add_argument("--check", type=Path, metavar="LOG", help="the output of fastattn check")
+    news.add_argument("--crash", metavar="REASON", help="fail the row that was running")
+    options = parser.parse_args(arguments)
+    results = RunFile(options.results, summary.read(parser, options.results))
+    if options.check is None:
+        results.record_crash(options.crash)
+        return
+    try:
+        log = options.check.read_text(errors="replace")
+    except OSError as error:
+        parser.error(f"can't read {options.check}: {error.strerror}")
+    results.record_check(log)
+
+
+if __name__ == "__main__":
+    main()
