@@ -1,0 +1,46 @@
+"""`fastattn bench`: one operation at the user's sizes, checked and timed beside PyTorch."""
+
+import argparse
+from contextlib import nullcontext
+
+import fastattn
+from fastattn.cli.terminal import UsageError
+from fastattn.testing.accuracy import tf32
+from fastattn.testing.machine import describe, prepare
+
+SUMMARY = "Check and time one operation at your own sizes, beside PyTorch."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    names = fastattn.functional.__all__
+    parser.add_argument("operation", choices=names, metavar="OPERATION", help=", ".join(names))
+    # An operation's flags come from its entry, which can't be imported before prepare().
+    flags = parser.add_argument(
+        "flags", nargs=argparse.REMAINDER, help="`fastattn bench OPERATION --help` lists them"
+    )
+    flags.required = False
+
+
+def run(options: argparse.Namespace) -> int:
+    machine = prepare()
+    if machine.obstacle:
+        raise UsageError(f"no kernel can run here, because {machine.obstacle}")
+    from fastattn.cli.bench import flags, plot
+    from fastattn.cli.bench.report import Report
+    from fastattn.cli.bench.trials import Trials
+    from fastattn.testing.operations import OPERATIONS
+
+    operation = OPERATIONS[options.operation]
+    request = flags.parse(operation, options.flags)
+    if request.plot:
+        plot.check_format(request.plot)
+    trials = Trials(operation, machine, request.rivals, request.seed)
+    with tf32() if request.tf32 else nullcontext():
+        for point in request.points:  # before anything slow
+            trials.validate(point)
+        report = Report(request, machine, describe(machine))
+        for point in request.points:
+            report.add(point, trials.run(point), trials.ceilings)
+    if request.plot:
+        plot.draw(request, report.rows, report.facts["gpu"]).savefig(request.plot)
+    return report.conclude()

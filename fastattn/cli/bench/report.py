@@ -1,0 +1,128 @@
+"""Prints each point's table as it comes, and keeps the JSON file up to date."""
+
+import json
+from collections import defaultdict
+from functools import partial
+
+from rich.table import Table
+from rich.text import Text
+
+from fastattn.cli.bench.flags import Point, Request, spelled
+from fastattn.cli.bench.trials import Row
+from fastattn.cli.terminal import UsageError, new_console, outcome, table
+from fastattn.testing.bench.contenders import KERNELS, OURS
+from fastattn.testing.machine import Machine
+
+FORMAT = 1
+PASS_NAMES = {"forward": "forward", "backward": "backward", "training": "forward and backward"}
+# A row's field: its heading and its format.
+TIMED = {
+    "gpu_ms": ("GPU ms", ".3f"),
+    "wall_ms": ("wall ms", ".3f"),
+    "over_ours": ("/ ours", ".2f"),
+    "tflop_s": ("TFLOP/s", ",.1f"),
+    "gb_s": ("GB/s", ",.0f"),
+    "ceiling_share": ("ceiling", ".0%"),
+    "peak_mb": ("peak MB", ",.1f"),
+}
+COUNTED = {
+    "launches": ("launches", ","),
+    "saved_mb": ("saved MB", ",.3f"),
+    "peak_mb": ("peak MB", ",.3f"),
+}
+
+
+class Report:
+    def __init__(self, request: Request, machine: Machine, facts: dict[str, str]) -> None:
+        self.request, self.machine, self.facts = request, machine, facts
+        self.rows: list[Row] = []
+        self.console = new_console()
+        self.say = partial(self.console.print, soft_wrap=True)
+        self._told: set[str] = set()
+
+        options = request.points[0].options | ({"tf32": True} if request.tf32 else {})
+        self.options = options
+        self.say(f"{request.operation}({', '.join(f'{k}={v!r}' for k, v in options.items())})")
+        if machine.on_gpu:
+            self.say(f"GPU: {facts['gpu']}; torch {facts['torch']}, triton {facts['triton']}")
+        else:
+            self.say("No GPU: the kernels run in Triton's interpreter. Nothing is timed.")
+
+    def add(self, point: Point, rows: list[Row], ceilings: dict[str, dict[str, float]]) -> None:
+        ours = rows[0]
+        for row in rows:
+            if "gpu_ms" in row and "gpu_ms" in ours:
+                row["over_ours"] = row["gpu_ms"] / ours["gpu_ms"]
+        self.rows += rows
+        if limits := ceilings.get(point.dtype):
+            self._say_once(
+                f"Ceilings in {point.dtype}: a matmul {limits['product_tflop_s']:,.0f} TFLOP/s, "
+                f"a copy {limits['copy_gb_s']:,.0f} GB/s"
+            )
+        self.say(f"\n{spelled(point.sizes)}, {point.dtype}: {PASS_NAMES[point.which]}", style="bold")
+        flops = f"{_figure(ours['flops'] / 1e9)} GFLOP of matmuls, " * bool(ours["flops"])
+        self.say(f"Work: {flops}at least {_figure(ours['bytes'] / 1e6)} MB moved")
+        if (sizes := ours.get("checked_sizes", point.sizes)) != point.sizes:
+            self.say(
+                f"The float64 formula doesn't fit on the GPU: checked at {spelled(sizes)}"
+                if self.machine.on_gpu
+                else f"Too large to interpret: checked and counted at {spelled(sizes)}"
+            )
+        if ran := [row for row in rows if row["outcome"] != "skipped"]:
+            self.console.print(self._table(ran))
+        self._remarks(rows)
+        if self.request.json:
+            run = {"format": FORMAT, "operation": self.request.operation, "options": self.options}
+            run |= {"seed": self.request.seed, "machine": self.facts, "ceilings": ceilings}
+            try:
+                self.request.json.write_text(json.dumps(run | {"rows": self.rows}, indent=1) + "\n")
+            except OSError as error:
+                raise UsageError(f"can't write {self.request.json}: {error.strerror}") from None
+
+    def conclude(self) -> int:
+        """The exit status. A rival that disagrees is marked in its table, and is not our fault."""
+        ours = [row for row in self.rows if row["contender"] in (OURS, KERNELS)]
+        if failed := sum(row["outcome"] == "failed" for row in ours):
+            self.say(
+                f"\nfastattn DISAGREES with float64 in {failed} of {len(ours)} checks. A miss by "
+                "rounding goes away with another --seed, and a fault stays.",
+                style="bold red",
+            )
+            return 1
+        for row in ours:
+            if row["outcome"] == "skipped" and row["contender"] == OURS:
+                raise UsageError(f"{row['reason']} at {spelled(row['sizes'])}: lower --shape")
+        self.say("\nfastattn agrees with float64 in every check.", style="green")
+        return 0
+
+    def _table(self, rows: list[Row]) -> Table:
+        known = TIMED if self.machine.on_gpu else COUNTED
+        columns = {name: each for name, each in known.items() if any(name in row for row in rows)}
+        result = table("", "error/limit", *(heading for heading, _ in columns.values()))
+        result.collapse_padding = True  # to fit in 80 columns
+        for row in rows:
+            share = f"{row['error'] / row['allowed']:.2f} " if row["outcome"] == "passed" else ""
+            cells = (format(row[n], form) if n in row else "" for n, (_, form) in columns.items())
+            result.add_row(row["contender"], Text(share) + outcome(bool(share)), *cells)
+        return result
+
+    def _remarks(self, rows: list[Row]) -> None:
+        skipped = defaultdict(list)
+        for row in rows:
+            if row["outcome"] == "failed":
+                self.say(f"{row['contender']} disagrees: {row['reason']}")
+            elif row["outcome"] == "skipped":
+                skipped[row["reason"]].append(row["contender"])
+            if "note" in row:
+                self.say(f"{row['contender']} {row['note']}")
+        for reason, names in skipped.items():
+            self.say(f"Skipped {', '.join(names)}: {reason}", style="dim")
+
+    def _say_once(self, line: str) -> None:
+        if line not in self._told:
+            self._told.add(line)
+            self.say(line)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

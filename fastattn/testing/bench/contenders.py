@@ -1,0 +1,123 @@
+"""The ways to compute one problem, and the step that runs one of them.
+
+A contender takes the problem's inputs and `dropout_p`, does whatever a user would do only once, and
+returns the function to time. Inputs that require a gradient make that a forward and backward pass.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+OURS, KERNELS, STOCK = "fastattn", "kernels", "pytorch"
+COMPILED, FLEX, CHUNKED_LOSS = "compiled", "flex", "chunked-loss"
+
+Contender = Callable[..., Callable[[], Any]]
+Results = dict[str, Tensor]  # outputs and gradients, by name
+
+# Each is called after the compiler is reset, which drops its callbacks.
+after_reset: list[Callable[[], None]] = []
+
+
+class Unavailable(RuntimeError):
+    """A rival is not installed, or can't express the call."""
+
+
+def refuse(**options: Any) -> None:
+    """For what a rival has no way to say. An option that is off doesn't count."""
+    given = [name for name, value in options.items() if isinstance(value, Tensor) or value]
+    if given:
+        raise Unavailable(f"it takes no {' or '.join(given)}")
+
+
+def installed(module: str, name: str) -> Any:
+    """`from module import name`, for a rival that is skipped where it is missing."""
+    try:
+        return getattr(import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise Unavailable(f"{module}.{name} is not installed") from error
+
+
+def reason(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return "the GPU is out of memory"
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def calling(function: Callable[..., Any]) -> Contender:
+    """The contender that has nothing to prepare."""
+    if "dropout_p" in inspect.signature(function).parameters:
+        return lambda **inputs: partial(function, **inputs)
+    return lambda dropout_p, **inputs: partial(function, **inputs)
+
+
+def compiled(
+    function: Callable[..., Any], dynamic: bool | None = False, mode: str | None = None
+) -> Callable[..., Any]:
+    torch.compiler.reset()  # or the shapes of earlier problems count towards the limit
+    for callback in after_reset:
+        callback()
+    return torch.compile(function, dynamic=dynamic, **_compiler(mode))
+
+
+def _compiler(mode: str | None) -> dict[str, Any]:
+    """Without a GPU, a rehearsal traces the function and generates no code."""
+    return {"mode": mode} if torch.cuda.is_available() else {"backend": "eager"}
+
+
+def compiling(contender: Contender) -> Contender:
+    """The same contender, with what it returns under `torch.compile`."""
+    return lambda **inputs: compiled(contender(**inputs))
+
+
+def eager_and_compiled(contender: Contender) -> dict[str, Contender]:
+    return {STOCK: contender, COMPILED: compiling(contender)}
+
+
+def rounded(outputs: Any, inputs: dict[str, Any]) -> Any:
+    """A loss in the inputs' dtype: the formula's error in one number can be zero by chance."""
+    if isinstance(outputs, Tensor) and outputs.dim() == 0:
+        return outputs.to(next(iter(inputs.values())).dtype)
+    return outputs
+
+
+def leaves_of(inputs: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: t for name, t in inputs.items() if getattr(t, "requires_grad", False)}
+
+
+def make_step(
+    forward: Callable[[], Any], leaves: dict[str, Tensor], backward_only: bool = False
+) -> tuple[Callable[[], Results], Results]:
+    """A function that runs `forward` and takes the leaves' gradients, and its first results."""
+    import torch._functorch.config
+
+    tensors, names = list(leaves.values()), [f"{name} gradient" for name in leaves]
+    incoming: list[Tensor] = []
+
+    def step() -> Results:
+        outputs = forward() if kept is None else kept
+        outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
+        results = {f"output {i}": output for i, output in enumerate(outputs)}
+        if leaves:
+            if not incoming:
+                incoming.extend(_incoming(outputs))
+            gradients = torch.autograd.grad(outputs, tensors, incoming, retain_graph=backward_only)
+            results.update(zip(names, gradients, strict=True))
+        return results
+
+    # A compiled backward pass that runs again can't overwrite what forward saved.
+    with torch._functorch.config.patch(donated_buffer=not backward_only):
+        kept = forward() if backward_only else None
+        return step, step()
+
+
+def _incoming(outputs: tuple[Tensor, ...]) -> list[Tensor]:
+    """The same values for every contender, each laid out as that contender's output."""
+    device = outputs[0].device
+    generator = torch.Generator(device).manual_seed(1)
+    values = (torch.randn(t.shape, generator=generator, device=device).bfloat16() for t in outputs)
+    return [torch.empty_like(t).copy_(v) for t, v in zip(outputs, values, strict=True)]

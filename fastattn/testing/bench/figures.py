@@ -1,0 +1,43 @@
+"""A time as rates, and as a share of what the GPU can do."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fastattn.testing import timing
+from fastattn.testing.bench.problem import Problem
+
+CEILING_SIDE = 8192
+
+
+def figures(measured: timing.Timing, problem: Problem) -> dict[str, float]:
+    low, high = torch.tensor(measured.gpu_samples).quantile(torch.tensor([0.1, 0.9])).tolist()
+    seconds = {"wall_ms": measured.wall, "gpu_ms": measured.gpu}
+    seconds |= {"gpu_ms_p10": low, "gpu_ms_p90": high}
+    result = {name: 1000 * value for name, value in seconds.items()}
+    result["peak_mb"] = measured.peak_bytes / 1e6
+    if problem.flops:
+        result["tflop_s"] = problem.flops / measured.gpu / 1e12
+    if problem.bytes:
+        result["gb_s"] = problem.bytes / measured.gpu / 1e9
+    return result
+
+
+def ceilings(device: str, dtype: torch.dtype = torch.bfloat16) -> dict[str, float]:
+    """What this GPU makes of a large copy, reads and writes together, and of a large matmul."""
+    side = CEILING_SIDE
+    source = torch.randn(4 * side, side, device=device, dtype=dtype)
+    target, square = torch.empty_like(source), source[:side]
+    copy = timing.measure(lambda: target.copy_(source))
+    matmul = timing.measure(lambda: square @ square.mT)
+    return {
+        "copy_gb_s": 2 * source.nbytes / copy.gpu / 1e9,
+        "product_tflop_s": 2 * side**3 / matmul.gpu / 1e12,
+    }
+
+
+def ceiling_share(row: Mapping[str, Any], limits: Mapping[str, Any]) -> float | None:
+    """A row's rate over the GPU's, in whichever of matmuls and copies it comes nearer to."""
+    pairs = ("tflop_s", "product_tflop_s"), ("gb_s", "copy_gb_s")
+    return max((row[rate] / limits[limit] for rate, limit in pairs if rate in row), default=None)
