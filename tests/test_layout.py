@@ -8,14 +8,18 @@ import pytest
 import fastattn
 
 PACKAGE = Path(fastattn.__file__).parent
-BELOW = {
-    "kernels": set(),
-    "reference": set(),
-    "ops": {"kernels"},
-    "functional": {"ops", "reference", "backend"},
-    "nn": {"functional", "reference", "backend"},
-    "models": {"nn", "functional", "backend"},
+# A part may import those before it.
+ORDER = (
+    "backend casting reference plans checks kernels ops functional fusion nn models integrations "
+    "plot testing cli"
+).split()
+KEPT_APART = {
+    "reference": {"backend", "casting"},
+    "kernels": {"backend", "casting", "reference", "checks"},
+    "ops": {"reference", "checks"},
+    **{part: {"kernels", "ops"} for part in ("fusion", "nn", "models", "integrations")},
 }
+ALLOWED = {"backend": {"kernels"}, "testing": {""}, "cli": {""}}  # backend asks for the toolchain
 
 
 def imported_parts(path):
@@ -30,11 +34,17 @@ def imported_parts(path):
         yield from (f"{name}.".split(".")[1] for name in names if name.split(".")[0] == "fastattn")
 
 
-@pytest.mark.parametrize("part", BELOW)
+@pytest.mark.parametrize("part", ORDER)
 def test_a_part_imports_only_what_is_below_it(part):
-    files = list((PACKAGE / part).rglob("*.py"))
-    strays = {(file.name, name) for file in files for name in imported_parts(file)}
-    assert files and not {stray for stray in strays if stray[1] not in BELOW[part] | {part}}
+    files = [*PACKAGE.glob(f"{part}.py"), *(PACKAGE / part).rglob("*.py")]
+    below = set(ORDER[: ORDER.index(part) + 1]) - KEPT_APART.get(part, set())
+    allowed = below | ALLOWED.get(part, set())
+    strays = {(f.name, name) for f in files for name in imported_parts(f) if name not in allowed}
+    assert files and not strays
+
+
+def test_every_part_has_its_place():
+    assert {path.stem for path in PACKAGE.glob("[a-z]*") if path.name != "py.typed"} == set(ORDER)
 
 
 def test_kernels_does_not_shadow_the_hugging_face_package():

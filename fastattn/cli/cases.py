@@ -1,17 +1,37 @@
-"""What `fastattn check` runs: the cases of every entry in `fastattn.testing.operations`."""
+"""What `fastattn check` runs: every operation's cases, and steps of whole layers."""
 
-from functools import cache
+from functools import cache, partial
 
+import torch
+
+from fastattn.cli import agreement, sentences
+from fastattn.cli.translator import ours_and_stock
+from fastattn.testing.accuracy import Verdict
 from fastattn.testing.operations import OPERATIONS
-from fastattn.testing.operations.case import Case
+from fastattn.testing.operations.case import DROPOUT, Case
 
 
 @cache
 def all_cases(device: str) -> dict[str, Case]:
     """By name, in the order to run them."""
-    return {
+    layers: dict[str, Case] = {
+        "layers bf16 autocast short": partial(_step, False),
+        "layers bf16 autocast long": partial(_step, True),
+    }
+    return layers | {
         name: case
         for operation in OPERATIONS.values()
         if operation.cases is not None
         for name, case in operation.cases(device)
     }
+
+
+def _step(spelled: bool, device: str, seed: int) -> list[Verdict]:
+    """In a layer's plan, kernels also write half-precision copies and biases' gradients."""
+    text = sentences.spelled_out(sentences.BUILT_IN) if spelled else list(sentences.BUILT_IN)
+    batch = sentences.make_batch(text, 4, 128, device)
+    torch.manual_seed(seed)
+    ours, stock = ours_and_stock(
+        batch, layers=1, width=128, heads=2, feed_forward=256, dtype=torch.bfloat16, autocast=True
+    )
+    return [each.ours for each in agreement.measure(ours, stock, batch, DROPOUT)]

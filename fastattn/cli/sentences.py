@@ -1,6 +1,7 @@
 """A padded batch of real sentences."""
 
 import re
+from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
 
@@ -49,6 +50,11 @@ def read(path: str | None) -> list[str]:
     if not sentences:
         raise UsageError(f"{path} holds no text: it needs one sentence a line")
     return sentences
+
+
+def spelled_out(sentences: Sequence[str]) -> list[str]:
+    """With a token for each letter, which makes them several tiles long."""
+    return [" ".join(sentence.replace(" ", "_")) for sentence in sentences]
 
 
 def make_batch(sentences: list[str], size: int, max_length: int, device: str) -> Batch:

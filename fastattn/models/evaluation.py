@@ -20,8 +20,8 @@ _switching = threading.RLock()
 def evaluating(model: Module) -> Iterator[Module]:
     """Yield `model` in eval mode: as a view, which leaves its own flags alone, where that works.
 
-    A hook, a method set on an instance and TorchScript are bound to the original and would never see
-    the view, and an overridden `train` may do anything. Such a model is switched itself, by one
+    A hook, a method set on an instance and TorchScript are bound to the original and would never
+    see the view, and an overridden `train` may do anything. Such a model is switched itself, by one
     thread at a time.
     """
     if all(map(_may_be_viewed, model.modules())):

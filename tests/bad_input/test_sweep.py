@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import fastattn
+from fastattn.fusion.layer import MEMO
 from fastattn.testing.launches import recorded_launches
 from tests.bad_input.calls import CALLS
 from tests.bad_input.spoilers import spoiled
@@ -112,7 +113,8 @@ def _state(thing):
     if isinstance(thing, (list, tuple)):
         return [_state(part) for part in thing]
     if isinstance(thing, torch.nn.Module):
-        return type(thing), thing.training, len(vars(thing)), _state([*thing._modules.values()])
+        attributes = vars(thing).keys() - {MEMO}
+        return type(thing), thing.training, attributes, _state([*thing._modules.values()])
     if isinstance(thing, torch.optim.Optimizer):
         return repr(thing)
     if isinstance(thing, (fastattn.nn.KeyValueCache, fastattn.nn.CachedDecoder)):

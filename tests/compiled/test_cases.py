@@ -15,6 +15,7 @@ CASES = {
 }
 # The cases that CI runs, and the kernels that each is there for.
 CORE = {
+    "layers bf16 autocast short": "copies",
     "attention bf16 d64 648x648 padding dropout": (
         "attention_forward attention_grad_query attention_grad_key_value"
     ),

@@ -18,6 +18,7 @@ import fastattn
 from fastattn.cli import agreement, sentences
 from fastattn.cli.translator import ours_and_stock
 from fastattn.testing.launches import recorded_launches
+from tests.plans.helpers import traces
 
 
 def train(batches, **shape):
@@ -38,17 +39,18 @@ def train(batches, **shape):
 
 def in_words_and_letters(text, size):
     """Short sequences take the backward pass of one launch. Spelled out, they take the other."""
-    spelled = [" ".join(sentence.replace(" ", "_")) for sentence in text]
+    spelled = sentences.spelled_out(text)
     return [sentences.make_batch(each, size, 128, "cpu") for each in (text, spelled)]
 
 
 @pytest.mark.core
 def test_every_gradient_of_each_step_is_right():
     batches = in_words_and_letters(sentences.BUILT_IN, 4)
-    with recorded_launches() as launches:
+    with recorded_launches() as launches, traces() as programs:
         for verdicts in train(batches, layers=1, width=128, heads=2, feed_forward=256):
             assert len(verdicts) > 30 and not [str(each) for each in verdicts if not each.ok]
     assert {"attention_grad_short", "attention_grad_key_value"} <= set(launches)
+    assert not [program.obstacle for program in programs if program.obstacle]
 
 
 def main(path):

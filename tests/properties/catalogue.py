@@ -4,7 +4,7 @@ import torch
 
 from fastattn.plans.plan import forget
 from fastattn.testing.operations import OPERATIONS
-from tests.properties import attention, drop_ins, entries, rnn_attention, rowwise
+from tests.properties import attention, drop_ins, entries, plans, rnn_attention, rowwise
 
 # With the number of its cases in `make test`, which is also its share of a campaign.
 PROPERTIES = {
@@ -20,6 +20,7 @@ PROPERTIES = {
     drop_ins.multihead_attention: 16,
     drop_ins.transformer_layers: 8,
     drop_ins.transformer_stacks: 4,
+    plans.plans_and_operators: 6,
     **{entries.property_of(name): 2 for name in OPERATIONS},
 }
 

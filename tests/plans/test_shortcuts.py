@@ -1,0 +1,103 @@
+"""What a plan fuses across operations, and the cases in which it must not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fastattn
+from fastattn.kernels.attention import grid
+from fastattn.kernels.common.copies import copy_all
+from fastattn.plans.plan import Plan
+from fastattn.testing import count_work
+from tests.helpers import DEVICE, randn
+from tests.nn.helpers import WIDTH, build, padding
+from tests.plans.helpers import assert_plans_agree, results
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_torch_does_only_matmuls_in_a_stack(kernels, norm_first, autocast):
+    stack = build(fastattn.nn, "TransformerEncoder", norm_first=norm_first, heads=1, dropout=0.1)
+    x, incoming = randn(2, 5, WIDTH), randn(2, 5, WIDTH)
+    with count_work.count() as cost:
+        with torch.autocast("cpu", enabled=autocast):
+            output = stack(x)
+        output.backward(incoming)
+    # A post-norm stack's input has a float32 gradient and a half-precision one.
+    assert cost.launches.pop("add", 0) == (autocast and not norm_first)
+    of_torch = {name for name in cost.launches if not name.startswith("triton")}
+    assert of_torch <= {"mm", "addmm", "addmm_", "randint"}
+    assert cost.launches["triton:column_sums"] == 3  # each layer's, and the last norm's
+    assert cost.launches["triton:copies"] == 4 * autocast
+
+
+@pytest.mark.parametrize("searched", [False, True])
+def test_bias_gradients_from_programs_with_nothing_to_do(kernels, monkeypatch, searched):
+    monkeypatch.setattr(grid, "SEARCH_GAIN", 0 if searched else 1000)
+    stack = build(fastattn.nn, "TransformerEncoder", layers=1, dropout=0.1, norm=False)
+    stack.unpad, x, mask = True, randn(3, 70, WIDTH), padding([70, 0, 3], 70)
+    assert_plans_agree(lambda: stack(x, None, mask), [x, *stack.parameters()])
+    assert "attention_grad_key_value" in kernels
+
+
+def residual(x, y, w):
+    return x + F.linear(x, w)
+
+
+def shared_with_another_input(x, y, w):
+    return F.linear(F.linear(x, w) + (x + y), w)
+
+
+def two_readers_of_one_gradient(x, y, w):
+    hidden = F.linear(y, w)
+    return F.linear(F.linear(x, w) + hidden + x + F.linear(hidden, w), w)
+
+
+def summed_then_overwritten(x, y, w):
+    normed = fastattn.add_layer_norm(x, None)
+    return F.linear(F.linear(y, w) + y + normed, w) + normed
+
+
+def stacked(x, y, w):
+    pieces = F.linear(x, torch.cat([w, w.new_zeros(w.shape), w])).split_with_sizes((8, 40), 1)
+    return F.linear(torch.cat([y, y]), w)[:5] + pieces[1][:, 24:]
+
+
+def rounded_on_the_way(x, y, w):
+    return F.linear(x.to(torch.bfloat16).to(torch.float32) + y, w)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        residual,
+        shared_with_another_input,
+        two_readers_of_one_gradient,
+        summed_then_overwritten,
+        stacked,
+        rounded_on_the_way,
+    ],
+)
+def test_a_shortcut_changes_no_value(function):
+    leaves, planned = [randn(5, 16), randn(5, 16), randn(16, 16, scale=0.25)], Plan(function)
+    with fastattn.use_backend("triton"):
+        ours = results(lambda: planned(*leaves), leaves)
+    assert planned.programs[0].obstacle is None
+    with fastattn.use_backend("reference"):
+        torch.testing.assert_close(ours, results(lambda: function(*leaves), leaves))
+
+
+@pytest.mark.portable
+def test_copies_round_as_torch_does(kernels):
+    special = torch.tensor([0.0, -0.0, torch.inf, torch.nan, 7e4, 1e-8, 1 + 2**-8], device=DEVICE)
+    sources = [randn(9000, grad=False), special, special, randn(4097, grad=False).half()[1:], None]
+    dtypes = torch.bfloat16, torch.float16, torch.bfloat16, torch.float32, torch.float16
+    expected = [
+        torch.zeros(5, dtype=dtype, device=DEVICE) if source is None else source.to(dtype)
+        for source, dtype in zip(sources, dtypes, strict=True)
+    ]
+    targets = [torch.ones_like(each) for each in expected]
+    copy_all(list(zip(sources, targets, strict=True)))
+    torch.testing.assert_close(targets, expected, rtol=0, atol=0, equal_nan=True)
+    assert kernels == ["copies"]
