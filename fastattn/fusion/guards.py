@@ -4,6 +4,7 @@ Hooks, parameters and flags change over a module's life. A `Snapshot` tells whet
 """
 
 import weakref
+from itertools import chain
 from operator import is_, itemgetter
 from typing import Any
 
@@ -19,6 +20,7 @@ from fastattn.fusion.sharded import is_sharded, original_type, other_hooks
 # `functional_call` puts bare tensors in the parameters' place, and tracing puts its own.
 _ORDINARY = (nn.Parameter, type(None), Tensor, FakeTensor, FunctionalTensor)
 _SIMPLE = (type(None), bool, int, float, str)
+_PARAMETERS = itemgetter("_parameters")
 _GLOBAL_HOOKS = [
     registry._global_forward_hooks,
     registry._global_forward_pre_hooks,
@@ -99,7 +101,10 @@ class Snapshot:
         self._types = list(map(type, modules))
         self._parameters = [module._parameters for module in modules]
         self._empty: list[dict | set] = []
+        self._weights = self._names_and_classes()
         self._states = [self._comparable(vars(module), depth=2) for module in modules]
+        for state, parameters in zip(self._states, self._parameters, strict=True):
+            state["_parameters"] = parameters  # which then equals itself at a glance
         self._states[0] |= {name: _AnyOf(kind) for name, kind in beside.items()}
         self._global_hooks = [self._comparable(hooks, depth=1) for hooks in _GLOBAL_HOOKS]
 
@@ -110,10 +115,15 @@ class Snapshot:
             self._layer() is layer  # a shallow copy of a layer has its original's snapshot
             and not any(self._empty)
             and self._types == [*map(type, modules)]
+            and all(map(is_, self._parameters, map(_PARAMETERS, states)))
             and self._states == states
-            and all(map(is_, self._parameters, map(itemgetter("_parameters"), states)))
+            and self._weights == self._names_and_classes()
             and self._global_hooks == _GLOBAL_HOOKS
         )
+
+    def _names_and_classes(self) -> list:
+        tables = self._parameters
+        return [*chain(*tables), *map(type, chain(*map(dict.values, tables)))]
 
     def _comparable(self, value: Any, depth: int) -> Any:
         """What equals `value` until that changes. No `__eq__` of the user's is called."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch.nn import Parameter
 
 from fastattn.plans import layouts
@@ -66,6 +67,8 @@ class Inputs:
         self._writer = Writer()
         self._names = 0
         self._last_guards: list[str] = []  # a call seldom fails these, and they take the longest
+        self._weights: dict[str, Tensor] = {}
+        self._aligned: list[str] = []
         self.arguments = self._stand_in("arguments", arguments)
 
     def parameters(self) -> str:
@@ -77,8 +80,17 @@ class Inputs:
         """A function that gives `parameters` if every decision of the trace holds, else None."""
         writer = self._writer
         writer.lines.insert(0, f"if settings != {writer.constant(settings)}: return None")
+        if weights := self._weights:
+            # One call checks their classes, dtypes, devices, layouts and needs for a gradient.
+            guards = TensorGuards(
+                *weights.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None
+            )
+            self._require(f"{writer.constant(guards.check)}({', '.join(weights)})")
+            weights.clear()
         for guard in self._trace.facts.guards() + self._last_guards:
             self._require(guard)
+        if self._aligned:
+            self._require(f"({' | '.join(f'{n}.data_ptr()' for n in self._aligned)}) % 16 == 0")
         for (function, *arguments), value in self._trace.assumptions.items():
             call = f"{writer.constant(function)}{writer.value(tuple(arguments))}"
             self._require(f"{call} == {writer.constant(value)}")
@@ -96,8 +108,10 @@ class Inputs:
         if kind is Fixed:
             self._require(f"{name} is {writer.constant(value)}")
             return value
+        if kind is Parameter:
+            return self._weight(name, value)
         self._require(f"type({name}) is {writer.constant(kind)}")
-        if kind in (Tensor, Parameter):
+        if kind is Tensor:
             return self._tensor(name, value)
         if kind is int:
             symbol, size = self._trace.facts.symbol(value)
@@ -122,27 +136,35 @@ class Inputs:
         items = list(map(self._stand_in, names, value))
         return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
+    def _weight(self, argument: str, weight: Tensor) -> TracedTensor:
+        self._writer.line(f"{(name := self._trace.new_name())} = {argument}")
+        self._weights[name], shape = weight, tuple(weight.shape)
+        strides = layouts.dense_strides(shape) if weight.is_contiguous() else weight.stride()
+        return self._located(name, shape, strides, weight)
+
     def _tensor(self, argument: str, tensor: Tensor) -> TracedTensor:
         writer, name, guards = self._writer, self._trace.new_name(), self._last_guards
         writer.line(f"{name} = {argument}")
-        if type(tensor) is Parameter:
-            shape = tuple(tensor.shape)
-            guards.append(f"{name}.shape == {shape}")
-        else:
-            shape = self._symbols(f"{name}.shape", tensor.shape)
+        shape = self._symbols(f"{name}.shape", tensor.shape)
         if tensor.is_contiguous():
             strides = layouts.dense_strides(shape)
             guards.append(f"{name}.is_contiguous()")
         else:
             strides = self._symbols(f"{name}.stride()", tensor.stride())
-        misalignment = tensor.data_ptr() % 16
         guards.append(f"{name}.dtype is {writer.constant(tensor.dtype)}")
         guards.append(f"{name}.device == {writer.constant(self._trace.device)}")
-        guards.append(f"{name}.data_ptr() % 16 == {misalignment}")
-        traced = self._add(Storage(name, shape, strides, tensor, misalignment), tensor)
         if self._differentiable:
-            traced.requires_grad = tensor.requires_grad
             guards.append(f"{name}.requires_grad is {tensor.requires_grad}")
+        return self._located(name, shape, strides, tensor)
+
+    def _located(self, name: str, shape: tuple, strides: tuple, tensor: Tensor) -> TracedTensor:
+        misalignment = tensor.data_ptr() % 16
+        if misalignment:
+            self._last_guards.append(f"{name}.data_ptr() % 16 == {misalignment}")
+        else:
+            self._aligned.append(name)
+        traced = self._add(Storage(name, shape, strides, tensor, misalignment), tensor)
+        traced.requires_grad = self._differentiable and tensor.requires_grad
         return traced
 
     def _add(self, storage: Storage, tensor: Tensor) -> TracedTensor:

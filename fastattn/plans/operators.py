@@ -39,8 +39,10 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> TracedTensor:
     if any(tensor is not None and tensor.dtype != x.dtype for tensor in (weight, bias)):
         raise Untraceable("the dtypes of a linear layer differ")
     x = x if x.dim() == 2 else x.contiguous()
-    result = x.result_of((*x.shape[:-1], outputs), x.dtype, F.linear, x, weight, bias)
-    result.storage.may_be_view = True
+    with torch.no_grad():
+        factors = x.reshape(-1, inputs), weight.t()
+        rows = torch.mm(*factors) if bias is None else torch.addmm(bias, *factors)
+        result: Any = rows.view(*x.shape[:-1], outputs)
     needs_x, needs_weight, needs_bias = map(wants_gradient, (x, weight, bias))
     saved = x if needs_weight else None, weight if needs_x else None, needs_bias
     x.trace.differentiate(_linear_backward, (x, weight, bias), (result,), *saved)

@@ -74,7 +74,7 @@ class Plan(Generic[Arguments, Result]):
         for program in programs:
             try:
                 parameters = program.match(settings, arguments)
-            except (RuntimeError, ValueError, ZeroDivisionError):  # another rank, or no memory
+            except (RuntimeError, TypeError, ValueError, ZeroDivisionError):  # not such a tensor
                 continue
             if parameters is not None:
                 if program is not programs[0]:
@@ -180,7 +180,7 @@ class _Returned:
         return cls(leaf) if isinstance(leaf, TracedTensor) else leaf
 
     def source(self, writer: Writer) -> str:
-        is_view = self.tensor.storage.may_be_view or not self.tensor.is_whole()
+        is_view = not self.tensor.is_whole()
         return self.tensor.source(writer, tracked=True) + ".detach()" * is_view
 
 

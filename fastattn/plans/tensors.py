@@ -22,7 +22,6 @@ class Storage:
     strides: Sizes
     argument: torch.Tensor | None = None  # what it is in the call being traced
     misalignment: int = 0  # of its address, from 16 bytes
-    may_be_view: bool = False
     uses: int = 0  # by steps, or as a result
     optional: int | None = None  # the uses that only fill it, if the plan can do without it
 

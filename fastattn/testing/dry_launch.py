@@ -138,9 +138,10 @@ class DryDriver:
 
     def launcher_cls(self, source: Any, metadata: Any) -> Any:
         self._warps = metadata.num_warps
+        most_x, most_y, most_z = GRID_LIMITS
 
         def launch(x: int, y: int, z: int, stream: int, kernel: Kernel, *_: Any) -> None:
-            if any(size > limit for size, limit in zip((x, y, z), GRID_LIMITS, strict=True)):
+            if x > most_x or y > most_y or z > most_z:
                 raise RuntimeError(f"{kernel.name}: grid {(x, y, z)} exceeds {GRID_LIMITS}")
             kernel.launches += 1
 
