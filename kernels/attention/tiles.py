@@ -1,8 +1,8 @@
 """Tile sizes, from a static table by GPU. Nothing is tuned at run time.
 
-No matmul loop spills, with dropout and padding on. At head dims up to 128, two programs fit on an
-SM of sm_80 to sm_90, so that one's softmax overlaps the other's matmuls. The table has not been
-timed.
+In half precision no matmul loop spills, with dropout and padding on, and at head dims up to 128 two
+programs fit on an SM of sm_80 to sm_90, so that one's softmax overlaps the other's matmuls. The
+float32 tiles promise neither. The table has not been timed.
 """
 
 from dataclasses import dataclass
@@ -43,11 +43,19 @@ _HALF: dict[Kernel, dict[int, tuple[Row, Row, Row]]] = {
         100: ((32, 128, 8, 3), (64, 128, 8, 2), (32, 32, 8, 1)),
     },
     # The longest sequences that take a backward pass of one launch.
-    "grad_short": dict.fromkeys(
-        (80, 86, 90, 100), ((64, 64, 4, 1), (32, 32, 4, 1), (16, 32, 8, 1))
-    ),
+    "grad_short": {
+        80: ((64, 64, 4, 1), (32, 32, 4, 1), (16, 32, 8, 1)),
+        86: ((64, 64, 4, 1), (32, 32, 4, 1), (16, 32, 8, 1)),
+        90: ((64, 64, 4, 1), (32, 32, 4, 1), (16, 32, 8, 1)),
+        100: ((64, 64, 4, 1), (32, 32, 4, 1), (16, 32, 8, 1)),
+    },
     # The kernels that write a tile of scores: weights, and the gradient of a bias.
-    "scores": dict.fromkeys((80, 86, 90, 100), ((64, 64, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1))),
+    "scores": {
+        80: ((64, 64, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)),
+        86: ((64, 64, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)),
+        90: ((64, 64, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)),
+        100: ((64, 64, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)),
+    },
 }
 # float32 tiles take twice the room, and without TF32 their matmuls are unrolled.
 _FLOAT32: tuple[Row, Row, Row] = ((32, 32, 4, 2), (32, 32, 8, 1), (16, 32, 8, 1))
@@ -63,7 +71,8 @@ def choose(
         # The mask's tiles are pipelined too, and in float32 outweigh those of keys and values.
         stages = min(stages, 2)
         if kernel == "grad_key_value":
-            rows = min(rows, 32)
+            # Before sm_90, 32 float16 queries spill once padding and dropout join the mask.
+            rows = min(rows, 16 if family < 90 and width <= 64 and itemsize == 2 else 32)
         elif family != 90 or width > 64:
             columns = min(columns, 32)
     # A short sentence would leave most of a tile empty.

@@ -22,6 +22,18 @@ def test_no_matmul_loop_spills_in_float16(dim):
         assert_two_fit(kernels)
 
 
+def test_no_matmul_loop_spills_with_a_mask_and_padding():
+    options = {
+        "attend_mask": blank(512, 512, dtype=torch.bool, grad=False),
+        "key_padding_mask": blank(2, 512, dtype=torch.bool, grad=False),
+        "dropout_p": 0.1,
+    }
+    kernels = dry_launch.compiled(PTX_ARCH, step, 512, 64, dtype=torch.float16, **options)
+    loops = [loop for kernel in kernels for loop in kernel.matrix_loops()]
+    assert len(loops) >= 6 and not any(map(dry_launch.spills, loops)), dry_launch.report(kernels)
+    assert_two_fit(kernels)
+
+
 @pytest.mark.parametrize("dropout_p", [0.0, 0.1])
 @pytest.mark.parametrize(("dim", "length"), [(64, 64), (128, 32)])
 def test_two_programs_of_the_short_backward_fit(dim, length, dropout_p):
