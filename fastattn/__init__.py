@@ -4,9 +4,11 @@ from fastattn import functional, integrations, models, nn
 from fastattn.backend import explain, use_backend
 from fastattn.functional import (
     add_layer_norm,
+    add_rms_norm,
     additive_attention,
     attention,
     feed_forward,
+    gated_feed_forward,
     linear_cross_entropy,
     scaled_dot_product_attention,
     varlen_attention,
@@ -18,12 +20,14 @@ __version__ = "0.2.0"
 
 __all__ = [
     "add_layer_norm",
+    "add_rms_norm",
     "additive_attention",
     "attention",
     "convert",
     "explain",
     "feed_forward",
     "functional",
+    "gated_feed_forward",
     "integrations",
     "linear_cross_entropy",
     "models",

@@ -4,9 +4,8 @@ Forward computes `hidden = dropout(activation(x @ w1.T + b1))`. Backward compute
 pre-activation's gradient from `grad_output @ w2`, and both biases' gradients. cuBLAS does the rest.
 """
 
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import torch
 import triton
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from fastattn.kernels.common.activations import activate
 from fastattn.kernels.common.column_sums import sum_columns
-from fastattn.kernels.common.device import Gpu, cdiv, dot_precision, gpu, launch
+from fastattn.kernels.common.device import Gpu, cdiv, gpu, launch
 from fastattn.kernels.common.dropout import (
     Dropout,
     dropout_argument,
@@ -24,31 +23,16 @@ from fastattn.kernels.common.dropout import (
     keep_scale,
     load_seed,
 )
-from fastattn.kernels.common.matmul import descriptors, linear_into, matmul, suits_tma, turns
+from fastattn.kernels.common.matmul import (
+    Epilogue,
+    Tiles,
+    arrange,
+    fuses,
+    linear_into,
+    matmul,
+    turns,
+)
 from fastattn.kernels.common.matrices import Matrix, load_tile, matrix_argument, vector_argument
-
-
-class Epilogue(NamedTuple):
-    """What happens between the two linear maps."""
-
-    activation: str
-    dropout_p: float
-    seed: Tensor | None
-    may_fuse: bool  # with its matmul
-
-
-@dataclass(frozen=True)
-class Tiles:
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    registers: int | None = None  # the limit per thread
-    resident: int = 0  # persistent programs per SM, which load by TMA; 0 is one program per tile
-
-
-EPILOGUE_ALONE = Tiles(32, 128, 1, 4, 1)
 
 
 @cache
@@ -66,16 +50,6 @@ def choose_tiles(target: Gpu, dtype: torch.dtype, relu: bool, small: bool) -> Ti
     if target.family >= 90 and dtype != torch.float32:
         return Tiles(128, columns, depth, 8, 3, registers=128, resident=2)
     return Tiles(128, columns, depth, 8, 3)
-
-
-def fuses(left: Tensor, right: Tensor) -> bool:
-    """Whether a kernel does this matmul. Otherwise cuBLAS does, and the epilogue runs alone."""
-    depth = left.shape[1]
-    if depth % 16 or left.stride(1) != 1 or min(right.stride()) != 1:
-        return False
-    # Short of this alignment, Triton loads one element at a time and can't pipeline.
-    steps = left.stride(0), max(right.stride()), left.data_ptr(), right.data_ptr()
-    return all(step % 16 == 0 for step in steps)
 
 
 def forward(
@@ -178,37 +152,12 @@ def _launch_forward(
 
 def _plan(
     left: Tensor, right: Tensor | None, width: int, activation: str
-) -> tuple[Tiles, int, tuple[Any, Any], dict[str, Any]]:
+) -> tuple[Tiles, int, tuple, dict[str, Any]]:
     """For `left @ right`, or `left` alone: tiles, programs, the two operands and launch options."""
-    target, relu = gpu(left.device), activation == "relu"
-
-    def count(tiles: Tiles) -> int:  # b2 has a gradient even at width 0
-        return cdiv(left.shape[0], tiles.rows) * max(cdiv(width, tiles.columns), 1)
-
-    tiles = EPILOGUE_ALONE
-    if right is not None:
-        tiles = choose_tiles(target, left.dtype, relu, small=False)
-        if 2 * count(tiles) < target.sms:
-            tiles = choose_tiles(target, left.dtype, relu, small=True)
-    programs, loads = count(tiles), "pointers"
-    operands = matrix_argument(left), matrix_argument(right)
-    if tiles.resident and right is not None and suits_tma(left) and suits_tma(right):
-        programs = min(programs, tiles.resident * target.sms)
-        loads, operands = descriptors(left, right, tiles.rows, tiles.columns, tiles.depth)
-    constants = {
-        "WIDTH": width,
-        "ACTIVATION": activation,
-        "ROWS": tiles.rows,
-        "COLUMNS": tiles.columns,
-        "DEPTH": tiles.depth,
-        "RAGGED": left.shape[1] % tiles.depth != 0,
-        "LOADS": loads,
-        "PRECISION": dot_precision(left.dtype),
-        "num_warps": tiles.warps,
-        "num_stages": tiles.stages,
-        "maxnreg": tiles.registers,
-    }
-    return tiles, programs, operands, constants
+    target, rights = gpu(left.device), () if right is None else (right,)
+    choose = partial(choose_tiles, target, left.dtype, activation == "relu")
+    tiles, programs, operands, constants = arrange(target, choose, left, rights, width)
+    return tiles, programs, (*operands, None)[:2], constants | {"ACTIVATION": activation}
 
 
 @triton.jit(do_not_specialize=["row_count"])

@@ -54,7 +54,12 @@ def seeded_feed_forward(
     seed: Tensor | None,
 ) -> Tensor:
     """`feed_forward`, with one of `dropout_seeds` or None. Internal."""
-    _check(x, w1, b1, w2, b2, activation, dropout_p)
+    check_tensors({"x": x, "w1": w1, "w2": w2}, {"b1": b1, "b2": b2})
+    check_linear_maps(x, w1=w1, w2=w2)
+    check_shape("b1", b1, w1.shape[:1], "(hidden,)")
+    check_shape("b2", b2, w2.shape[:1], "(out,)")
+    check_activation(activation)
+    check_probability("dropout_p", dropout_p)
     x, w1, b1, w2, b2 = autocast(x), autocast(w1), autocast(b1), autocast(w2), autocast(b2)
     check_same_float_dtype(x=x, w1=w1, b1=b1, w2=w2, b2=b2)
     if not takes_kernels("feed_forward", x):
@@ -63,34 +68,31 @@ def seeded_feed_forward(
         tensor is not None and tensor.requires_grad for tensor in (x, w1, b1, w2, b2)
     )
     seed = dropout_seed(dropout_p, x, seed)
-    reason = handovers.feed_forward_matmuls(x, w2.shape[0]) if may_hand_over(x) else None
-    if reason is not None:
-        note("feed_forward products", "reference", reason)
-    options = float(dropout_p), activation, reason is None, for_backward
+    options = float(dropout_p), activation, may_fuse("feed_forward", x, w2), for_backward
     return ops.feed_forward(x, w1, b1, w2, b2, seed, *options)[0]
 
 
-def _check(
-    x: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
-    activation: str,
-    dropout_p: float,
-) -> None:
-    check_tensors({"x": x, "w1": w1, "w2": w2}, {"b1": b1, "b2": b2})
+def may_fuse(op: str, x: Tensor, last_weight: Tensor) -> bool:
+    """Whether our kernels may do `op`'s matmuls. If cuBLAS is the faster, `explain()` hears so."""
+    reason = handovers.feed_forward_matmuls(x, last_weight.shape[0]) if may_hand_over(x) else None
+    if reason is not None:
+        note(f"{op} products", "reference", reason)
+    return reason is None
+
+
+def check_linear_maps(x: Tensor, **weights: Tensor) -> None:
+    """The first of two weights takes `x` to the hidden units, and the second takes those."""
     if x.dim() == 0:
         raise ValueError("x must have shape (..., width), got a scalar")
-    for name, weight, meaning in (("w1", w1, "(hidden, width)"), ("w2", w2, "(out, hidden)")):
+    inputs, meanings = x.shape[-1], ("(hidden, width)", "(out, hidden)")
+    for (name, weight), meaning in zip(weights.items(), meanings, strict=True):
         if weight.dim() != 2:
             raise ValueError(f"{name} must have shape {meaning}, got {tuple(weight.shape)}")
-    hidden, out = w1.shape[0], w2.shape[0]
-    check_shape("w1", w1, (hidden, x.shape[-1]), "(hidden, width)")
-    check_shape("b1", b1, (hidden,), "(hidden,)")
-    check_shape("w2", w2, (out, hidden), "(out, hidden)")
-    check_shape("b2", b2, (out,), "(out,)")
+        check_shape(name, weight, (weight.shape[0], inputs), meaning)
+        inputs = weight.shape[0]
+
+
+def check_activation(activation: str) -> None:
     if not isinstance(activation, str) or activation not in reference.ACTIVATIONS:
         error = ValueError if isinstance(activation, str) else TypeError
         raise error(f"activation must be 'relu', 'gelu', 'gelu_tanh' or 'silu', got {activation!r}")
-    check_probability("dropout_p", dropout_p)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fastattn.backend import note, reaches_kernels
 from fastattn.functional.feed_forward import seeded_feed_forward
+from fastattn.functional.gated_feed_forward import seeded_gated_feed_forward
 from fastattn.functional.seeds import dropout_seeds
 from fastattn.fusion.attention import attention_sublayer, linear
 from fastattn.fusion.batch import Batch
@@ -61,12 +62,17 @@ def _body(
 
 
 def _feed_forward(part: FeedForward, weights: Weights, x: Tensor, seed: Tensor | None) -> Tensor:
-    if fuses("feed_forward", x):
-        if part.gate is None:
-            tensors: Any = [weights[name] for name in (*part.up, *part.down)]
-            w1, b1, w2, b2 = tensors
-            return seeded_feed_forward(x, w1, b1, w2, b2, part.activation, part.dropout_p, seed)
-        note("feed_forward", "reference", f"{part.gate.weight} is a gate's, which has no kernel")
+    tensors: Any = [weights[name] for name in (*(part.gate or ()), *part.up, *part.down)]
+    options = part.activation, part.dropout_p, seed
+    if part.gate is None and fuses("feed_forward", x):
+        w1, b1, w2, b2 = tensors
+        return seeded_feed_forward(x, w1, b1, w2, b2, *options)
+    if part.gate is not None and fuses("gated_feed_forward", x):
+        linears = part.gate, part.up, part.down
+        if not (biases := [each.bias for each in linears if weights[each.bias] is not None]):
+            w_gate, w_up, w_down = tensors[::2]
+            return seeded_gated_feed_forward(x, w_gate, w_up, w_down, *options)
+        note("gated_feed_forward", "reference", f"its kernels take no bias: {biases[0]} is one")
     hidden = ACTIVATIONS[part.activation](linear(part.gate or part.up, weights, x))
     if part.gate is not None:
         hidden = hidden * linear(part.up, weights, x)

@@ -1,4 +1,4 @@
-"""The residual stream. Each sum waits for the LayerNorm that follows, and runs in its kernel."""
+"""The residual stream. Each sum waits for the norm that follows, and runs in its kernel."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import note, reaches_kernels, takes_kernels
-from fastattn.functional.layer_norm import seeded_add_layer_norm
+from fastattn.functional.layer_norm import seeded_add_layer_norm, seeded_add_rms_norm
 from fastattn.fusion.block import Norm, Opaque, Weights
 
 
@@ -33,15 +33,17 @@ def normalize(
 ) -> Any:  # fmt: skip
     """`norm(total(stream))`. With `return_sum` also the total, which flows past a pre-norm."""
     residual, branch, dropout_p, seed = stream[:4]
-    if isinstance(norm, Norm) and norm.bias is not None and fuses("add_layer_norm", residual):
+    if isinstance(norm, Norm):
         x, skip = (residual, None) if branch is None else (branch, residual)
-        affine = weights[norm.weight], weights[norm.bias]
-        return seeded_add_layer_norm(x, skip, *affine, norm.eps, dropout_p, return_sum, seed)
+        weight, options = weights[norm.weight], (dropout_p, return_sum, seed)
+        if norm.bias is None and fuses("add_rms_norm", residual):
+            return seeded_add_rms_norm(x, skip, weight, norm.eps, *options)
+        if norm.bias is not None and fuses("add_layer_norm", residual):
+            return seeded_add_layer_norm(x, skip, weight, weights[norm.bias], norm.eps, *options)
     summed = total(stream)
     if isinstance(norm, Opaque):
         normed = call(norm, layer, summed)
     elif norm.bias is None:
-        note("add_layer_norm", "reference", f"{norm.weight} is an RMSNorm's, which has no kernel")
         normed = F.rms_norm(summed, (norm.width,), weights[norm.weight], norm.eps)
     else:
         affine = weights[norm.weight], weights[norm.bias]

@@ -27,10 +27,10 @@ def _forward(
     for_backward: bool,
 ) -> tuple[Tensor, Tensor | None]:
     from fastattn.kernels import feed_forward
-    from fastattn.kernels.common.matmul import linear_into
+    from fastattn.kernels.common.matmul import Epilogue, linear_into
     from fastattn.kernels.common.matrices import as_matrix
 
-    epilogue = feed_forward.Epilogue(activation, dropout_p, seed, may_fuse)
+    epilogue = Epilogue(activation, dropout_p, seed, may_fuse)
     hidden, kept = feed_forward.forward(as_matrix(x), w1, b1, epilogue, for_backward)
     # Written in place of a reshaped result: autograd forbids in-place edits of a view made here.
     output = x.new_empty((*x.shape[:-1], w2.shape[0]))
@@ -92,12 +92,13 @@ def _backward(
     needs: list[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     from fastattn.kernels import feed_forward
+    from fastattn.kernels.common.matmul import Epilogue
     from fastattn.kernels.common.matrices import as_matrix
 
     if kept is None:
         raise RuntimeError("feed_forward was traced without gradients: trace it with them on")
     needs_x, needs_w1, needs_b1, needs_w2, needs_b2 = needs
-    epilogue = feed_forward.Epilogue(activation, dropout_p, seed, may_fuse)
+    epilogue = Epilogue(activation, dropout_p, seed, may_fuse)
     # One copy of an expanded or scattered gradient here spares one inside each matmul.
     grad = as_matrix(grad_output.contiguous())
     grad_x = grad_w1 = grad_b1 = None

@@ -1,4 +1,10 @@
-"""The operators `fastattn::add_layer_norm` and `fastattn::add_layer_norm_backward`."""
+"""The operators `fastattn::add_layer_norm` and `fastattn::add_rms_norm`, and their backwards.
+
+The two share their kernels and their schemas.
+"""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,29 +35,6 @@ def _allocate_outputs(
     )
 
 
-def _forward(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    eps: float,
-    float32_result: bool,
-    return_sum: bool,
-    for_backward: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    from fastattn.kernels import layer_norm
-
-    outputs = _allocate_outputs(
-        x, residual, weight, bias, seed, dropout_p, eps, float32_result, return_sum, for_backward
-    )
-    layer_norm.forward(x, residual, weight, bias, seed, dropout_p, eps, into=outputs)
-    if return_sum and outputs[1] is None and isinstance(x, TracedTensor) and x.requires_grad:
-        return outputs[0], x.view(x.shape), outputs[2]  # so backward adds the sum's gradient too
-    return outputs
-
-
 def _save(
     outputs: tuple[Tensor, Tensor | None, Tensor | None],
     x: Tensor,
@@ -69,6 +52,7 @@ def _save(
 
 
 def _allocate_gradients(
+    name: str,
     grad_normed: Tensor | None,
     grad_sum: Tensor | None,
     total: Tensor,
@@ -82,7 +66,7 @@ def _allocate_gradients(
     needs: list[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     if statistics is None:
-        raise RuntimeError("add_layer_norm was traced without gradients: trace it with them on")
+        raise RuntimeError(f"{name} was traced without gradients: trace it with them on")
     # The parameters have no part in the sum, so they get nothing when it alone was used.
     normed = grad_normed is not None
     return (
@@ -93,35 +77,74 @@ def _allocate_gradients(
     )
 
 
-def _backward(
-    grad_normed: Tensor | None,
-    grad_sum: Tensor | None,
-    total: Tensor,
-    statistics: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    x_dtype: str,
-    residual_dtype: str,
-    needs: list[bool],
-) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-    from fastattn.kernels import layer_norm
+def _register(name: str, rms: bool) -> Callable[..., tuple]:
+    allocate_gradients = partial(_allocate_gradients, name)
 
-    known = (grad_normed, grad_sum, total, statistics, weight)
-    gradients = _allocate_gradients(*known, bias, seed, dropout_p, x_dtype, residual_dtype, needs)
-    layer_norm.backward(*known, seed, dropout_p, into=gradients)
-    return gradients
+    def forward(
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        dropout_p: float,
+        eps: float,
+        float32_result: bool,
+        return_sum: bool,
+        for_backward: bool,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        from fastattn.kernels import layer_norm
+
+        outputs = _allocate_outputs(
+            x,
+            residual,
+            weight,
+            bias,
+            seed,
+            dropout_p,
+            eps,
+            float32_result,
+            return_sum,
+            for_backward,
+        )
+        layer_norm.forward(x, residual, weight, bias, seed, dropout_p, eps, into=outputs, rms=rms)
+        if return_sum and outputs[1] is None and isinstance(x, TracedTensor) and x.requires_grad:
+            return outputs[0], x.view(x.shape), outputs[2]  # so backward adds its gradient too
+        return outputs
+
+    def backward(
+        grad_normed: Tensor | None,
+        grad_sum: Tensor | None,
+        total: Tensor,
+        statistics: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        dropout_p: float,
+        x_dtype: str,
+        residual_dtype: str,
+        needs: list[bool],
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+        from fastattn.kernels import layer_norm
+
+        known = (grad_normed, grad_sum, total, statistics, weight)
+        gradients = allocate_gradients(
+            *known, bias, seed, dropout_p, x_dtype, residual_dtype, needs
+        )
+        layer_norm.backward(*known, seed, dropout_p, into=gradients, rms=rms)
+        return gradients
+
+    return register(
+        name,
+        forward=forward,
+        forward_fake=_allocate_outputs,
+        backward=backward,
+        backward_fake=allocate_gradients,
+        save=_save,
+        forward_flops=lambda *_: 0,
+        backward_flops=lambda *_: 0,
+        differentiable_outputs=2,
+    )
 
 
-add_layer_norm = register(
-    "add_layer_norm",
-    forward=_forward,
-    forward_fake=_allocate_outputs,
-    backward=_backward,
-    backward_fake=_allocate_gradients,
-    save=_save,
-    forward_flops=lambda *_: 0,
-    backward_flops=lambda *_: 0,
-    differentiable_outputs=2,
-)
+add_layer_norm = _register("add_layer_norm", rms=False)
+add_rms_norm = _register("add_rms_norm", rms=True)

@@ -1,8 +1,15 @@
-"""Dropout, residual and LayerNorm in plain PyTorch."""
+"""Dropout, residual and LayerNorm or RMSNorm in plain PyTorch."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+# Autocast runs torch's RMSNorm in float32 on these. In torch 2.11 it does so nowhere.
+_RMS_AUTOCAST_DEVICES = tuple(
+    device.lower()
+    for device in ("CPU", "CUDA", "XPU", "MPS")
+    if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", f"Autocast{device}")
+)
 
 
 def add_layer_norm(
@@ -33,10 +40,39 @@ def formula(
     return_sum: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The same with a given mask: `keep` is bool, shaped as `x`, and True where `x` survives."""
-    if keep is not None:
-        x = x * keep * (1 / (1 - dropout_p) if dropout_p < 1 else 0.0)
-    total = x if residual is None else residual + x
+    total = _total(x, residual, dropout_p, keep)
     normed = _layer_norm(total, weight, bias, eps)
+    return (normed, total) if return_sum else normed
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None = None,
+    *,
+    eps: float | None = 1e-6,
+    dropout_p: float = 0.0,
+    return_sum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """RMSNorm(residual + dropout(x)), with torch's own dropout."""
+    if dropout_p > 0:
+        x = F.dropout(x, dropout_p)
+    return rms_formula(x, residual, weight, eps=eps, return_sum=return_sum)
+
+
+def rms_formula(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None = None,
+    *,
+    eps: float | None = 1e-6,
+    dropout_p: float = 0.0,
+    keep: Tensor | None = None,
+    return_sum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The same with a given mask, as in `formula`."""
+    total = _total(x, residual, dropout_p, keep)
+    normed = _rms_norm(total, weight, eps)
     return (normed, total) if return_sum else normed
 
 
@@ -44,6 +80,17 @@ def autocast_widens(x: Tensor) -> bool:
     """Whether autocast makes LayerNorm's result float32, as it does everywhere but on the CPU."""
     device = x.device.type
     return device not in ("cpu", "meta") and torch.is_autocast_enabled(device)
+
+
+def autocast_widens_rms(x: Tensor) -> bool:
+    """Whether autocast makes RMSNorm's result float32."""
+    return x.device.type in _RMS_AUTOCAST_DEVICES and torch.is_autocast_enabled(x.device.type)
+
+
+def _total(x: Tensor, residual: Tensor | None, dropout_p: float, keep: Tensor | None) -> Tensor:
+    if keep is not None:
+        x = x * keep * (1 / (1 - dropout_p) if dropout_p < 1 else 0.0)
+    return x if residual is None else residual + x
 
 
 def _layer_norm(total: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
@@ -59,3 +106,12 @@ def _layer_norm(total: Tensor, weight: Tensor | None, bias: Tensor | None, eps: 
     wide = torch.promote_types(total.dtype, torch.float32)
     weight, bias = (None if tensor is None else tensor.to(wide) for tensor in (weight, bias))
     return torch.layer_norm(total.to(wide), total.shape[-1:], weight, bias, eps).to(total.dtype)
+
+
+def _rms_norm(total: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
+    if weight is None or weight.dtype == total.dtype:
+        return torch.rms_norm(total, total.shape[-1:], weight, eps)
+    # Torch takes any mixture of dtypes, but warns that it can't fuse one.
+    wide = torch.promote_types(total.dtype, torch.float32)
+    normed = torch.rms_norm(total.to(wide), total.shape[-1:], weight.to(wide), eps)
+    return normed if autocast_widens_rms(total) else normed.to(total.dtype)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastattn.functional.attention import stacked_attention
 from fastattn.functional.feed_forward import seeded_feed_forward
+from fastattn.functional.gated_feed_forward import seeded_gated_feed_forward
 from fastattn.functional.layer_norm import seeded_add_layer_norm
 
 
@@ -31,7 +32,7 @@ def attention_keep(
 
 
 def add_layer_norm_keep(x: Tensor, dropout_p: float, seed: int | Tensor = 0) -> Tensor:
-    """Which elements of `x` survive."""
+    """Which elements of `x` survive, here and in `add_rms_norm`."""
     _, total = seeded_add_layer_norm(
         torch.ones_like(x), None, None, None, 1e-5, dropout_p, True, _kernel_seed(seed)
     )
@@ -46,6 +47,18 @@ def feed_forward_keep(
     identity = torch.eye(hidden, dtype=x.dtype, device=x.device)
     units = seeded_feed_forward(
         ones, w1, None, identity, None, activation, dropout_p, _kernel_seed(seed)
+    )
+    return units != 0
+
+
+def gated_feed_forward_keep(
+    x: Tensor, hidden: int, dropout_p: float, seed: int | Tensor = 0
+) -> Tensor:
+    """Which hidden units survive, shaped (..., hidden). Every activation has the same mask."""
+    ones, weight = x.new_ones((*x.shape[:-1], 1)), x.new_ones((hidden, 1))
+    identity = torch.eye(hidden, dtype=x.dtype, device=x.device)
+    units = seeded_gated_feed_forward(
+        ones, weight, weight, identity, "relu", dropout_p, _kernel_seed(seed)
     )
     return units != 0
 

@@ -4,13 +4,51 @@ From sm_90 on, the copy engine (TMA) loads the factors and programs are persiste
 GPUs would turn that source into scalar loads, so they load through pointers, a tile a program.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastattn.kernels.common.device import Gpu, cdiv, dot_precision
 from fastattn.kernels.common.launching import descriptor
-from fastattn.kernels.common.matrices import addresses, load_tile
+from fastattn.kernels.common.matrices import addresses, load_tile, matrix_argument
+
+
+class Epilogue(NamedTuple):
+    """What happens between the two linear maps."""
+
+    activation: str
+    dropout_p: float
+    seed: Tensor | None
+    may_fuse: bool  # with its matmul
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    registers: int | None = None  # the limit per thread
+    resident: int = 0  # persistent programs per SM, which load by TMA; 0 is one program per tile
+
+
+EPILOGUE_ALONE = Tiles(32, 128, 1, 4, 1)
+
+
+def fuses(left: Tensor, right: Tensor) -> bool:
+    """Whether a kernel does this matmul. Otherwise cuBLAS does, and the epilogue runs alone."""
+    depth = left.shape[1]
+    if depth % 16 or left.stride(1) != 1 or min(right.stride()) != 1:
+        return False
+    # Short of this alignment, Triton loads one element at a time and can't pipeline.
+    steps = left.stride(0), max(right.stride()), left.data_ptr(), right.data_ptr()
+    return all(step % 16 == 0 for step in steps)
 
 
 def linear_into(buffer: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -21,20 +59,58 @@ def linear_into(buffer: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) 
         torch.addmm(bias, x, weight.t(), out=buffer)
 
 
-def suits_tma(matrix: Tensor) -> bool:
-    """Of an aligned matrix: its rows, or its columns, don't overlap, and 32 bits index them."""
-    inner = matrix.shape[1] if matrix.stride(1) == 1 else matrix.shape[0]
-    return 0 < inner <= max(matrix.stride()) and 0 < min(matrix.shape) and max(matrix.shape) < 2**31
+def arrange(
+    target: Gpu, choose_tiles: Callable[..., Tiles], left: Tensor, rights: tuple[Tensor, ...],
+    width: int,
+) -> tuple[Tiles, int, tuple, dict[str, Any]]:  # fmt: skip
+    """The tiles, programs, operands and launch options for `left` times each of `rights`.
+
+    With no `rights`, `left` is a finished matmul. `choose_tiles(small=True)` is for a result whose
+    large tiles would leave most of the SMs idle.
+    """
+
+    def count(tiles: Tiles) -> int:  # a second bias has a gradient even at width 0
+        return cdiv(left.shape[0], tiles.rows) * max(cdiv(width, tiles.columns), 1)
+
+    tiles = choose_tiles(small=False) if rights else EPILOGUE_ALONE
+    if rights and 2 * count(tiles) < target.sms:
+        tiles = choose_tiles(small=True)
+    programs, loads = count(tiles), "pointers"
+    operands: tuple = tuple(map(matrix_argument, (left, *rights)))
+    if tiles.resident and _suit_tma(left, rights):
+        programs = min(programs, tiles.resident * target.sms)
+        loads, operands = _descriptors(left, rights, tiles)
+    constants = {
+        "WIDTH": width,
+        "ROWS": tiles.rows,
+        "COLUMNS": tiles.columns,
+        "DEPTH": tiles.depth,
+        "RAGGED": left.shape[1] % tiles.depth != 0,
+        "LOADS": loads,
+        "PRECISION": dot_precision(left.dtype),
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+        "maxnreg": tiles.registers,
+    }
+    return tiles, programs, operands, constants
 
 
-def descriptors(
-    left: Tensor, right: Tensor, rows: int, columns: int, depth: int
-) -> tuple[str, tuple]:
+def _suit_tma(left: Tensor, rights: tuple[Tensor, ...]) -> bool:
+    """Of aligned matrices: none overlaps itself, 32 bits index them, and `rights` lie alike."""
+    for matrix in (left, *rights):
+        inner = matrix.shape[1] if matrix.stride(1) == 1 else matrix.shape[0]
+        if inner > max(matrix.stride()) or not all(0 < size < 2**31 for size in matrix.shape):
+            return False
+    return len({bool(right.stride(1) == 1) for right in rights}) == 1
+
+
+def _descriptors(left: Tensor, rights: tuple[Tensor, ...], tiles: Tiles) -> tuple[str, tuple]:
     """`matmul`'s LOADS and its operands. A descriptor's last axis has to be the contiguous one."""
-    first = descriptor(left, [rows, depth])
-    if right.stride(1) == 1:
-        return "tma", (first, descriptor(right, [depth, columns]))
-    return "tma_transposed", (first, descriptor(right.t(), [columns, depth]))
+    first = descriptor(left, [tiles.rows, tiles.depth])
+    if rights[0].stride(1) == 1:
+        return "tma", (first, *(descriptor(each, [tiles.depth, tiles.columns]) for each in rights))
+    others = (descriptor(each.t(), [tiles.columns, tiles.depth]) for each in rights)
+    return "tma_transposed", (first, *others)
 
 
 @triton.jit
@@ -68,10 +144,7 @@ def matmul(
     elif LOADS != "pointers":  # TMA fills what overhangs with zeros
         total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
         for done in range(0, depth, DEPTH):
-            if LOADS == "tma":
-                factor = right.load([done, corner[1]])
-            else:
-                factor = tl.trans(right.load([corner[1], done]))
+            factor = _load_right(right, done, corner[1], LOADS)
             total = tl.dot(left.load([corner[0], done]), factor, total, input_precision=PRECISION)
     else:
         steps = tl.arange(0, DEPTH)
@@ -91,3 +164,61 @@ def matmul(
             left_tile += tl.cast(left.column_stride, tl.int64) * DEPTH
             right_tile += tl.cast(right.row_stride, tl.int64) * DEPTH
     return total
+
+
+@triton.jit
+def matmul_pair(
+    left: tl.tuple | tl.tensor_descriptor,
+    first: tl.tuple | tl.tensor_descriptor,
+    second: tl.tuple | tl.tensor_descriptor,
+    corner: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_count: tl.tensor,
+    depth: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    RAGGED: tl.constexpr,
+    LOADS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `matmul`, the same tile of `left @ first` and of `left @ second`. `left` is read once."""
+    one = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    other = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    if LOADS != "pointers":
+        for done in range(0, depth, DEPTH):
+            shared = left.load([corner[0], done])
+            first_factor = _load_right(first, done, corner[1], LOADS)
+            second_factor = _load_right(second, done, corner[1], LOADS)
+            one = tl.dot(shared, first_factor, one, input_precision=PRECISION)
+            other = tl.dot(shared, second_factor, other, input_precision=PRECISION)
+    else:
+        steps = tl.arange(0, DEPTH)
+        left_tile = addresses(left, rows, steps)
+        first_tile = addresses(first, steps, columns)
+        second_tile = addresses(second, steps, columns)
+        for done in range(0, depth, DEPTH):
+            left_mask, right_mask = (rows < row_count)[:, None], (columns < WIDTH)[None, :]
+            if RAGGED:
+                left_mask &= (steps < depth - done)[None, :]
+                right_mask &= (steps < depth - done)[:, None]
+            shared = tl.load(left_tile, left_mask, other=0.0)
+            first_factor = tl.load(first_tile, right_mask, other=0.0)
+            second_factor = tl.load(second_tile, right_mask, other=0.0)
+            one = tl.dot(shared, first_factor, one, input_precision=PRECISION)
+            other = tl.dot(shared, second_factor, other, input_precision=PRECISION)
+            left_tile += tl.cast(left.column_stride, tl.int64) * DEPTH
+            first_tile += tl.cast(first.row_stride, tl.int64) * DEPTH
+            second_tile += tl.cast(second.row_stride, tl.int64) * DEPTH
+    return one, other
+
+
+@triton.jit
+def _load_right(
+    right: tl.tensor_descriptor, done: tl.tensor, first_column: tl.tensor, LOADS: tl.constexpr
+) -> tl.tensor:
+    if LOADS == "tma":
+        factor = right.load([done, first_column])
+    else:
+        factor = tl.trans(right.load([first_column, done]))
+    return factor

@@ -9,6 +9,7 @@ from fastattn.testing.operations import (
     attention,
     cross_entropy,
     feed_forward,
+    gated_feed_forward,
     layer_norm,
     sdpa,
 )
@@ -22,7 +23,9 @@ OPERATIONS = {
         sdpa.OPERATION,
         additive_attention.OPERATION,
         feed_forward.OPERATION,
+        gated_feed_forward.OPERATION,
         layer_norm.OPERATION,
+        layer_norm.RMS,
         cross_entropy.OPERATION,
     )
 }

@@ -1,4 +1,4 @@
-"""`add_layer_norm`."""
+"""`add_layer_norm` and `add_rms_norm`."""
 
 from functools import partial
 from itertools import product
@@ -37,6 +37,17 @@ def _example(sample: Sample) -> dict[str, Any]:
     }
 
 
+def _rms_example(sample: Sample) -> dict[str, Any]:
+    return {
+        "x": sample.source,
+        "residual": sample.source.flip(1),
+        "weight": sample.parameter(sample.source.shape[2]),
+        "eps": 1e-6,
+        "dropout_p": sample.dropout_p,
+        "return_sum": True,
+    }
+
+
 def _keep(inputs: dict[str, Any], seed: int) -> Tensor:
     return add_layer_norm_keep(inputs["x"], inputs["dropout_p"], seed)
 
@@ -45,25 +56,34 @@ def _cases(device: str) -> Cases:
     widths = (7, 16, 24, 64, 100, 256, 512, 768, 2048, 4096, 5000, 16384, 32768)  # one a tile
     for width, dtype in product(widths, (BF16, FP32)):
         name = f"add_layer_norm {DTYPE_NAMES[dtype]} w{width}"
-        yield name, partial(_run, width, dtype, dtype, False)
-    yield "add_layer_norm fp16 w512 pre-norm", partial(_run, 512, FP16, FP16, True)
-    yield "add_layer_norm bf16 w512 mixed", partial(_run, 512, BF16, FP32, True)
+        yield name, partial(_run, OPERATION, width, dtype, dtype, False)
+    yield "add_layer_norm fp16 w512 pre-norm", partial(_run, OPERATION, 512, FP16, FP16, True)
+    yield "add_layer_norm bf16 w512 mixed", partial(_run, OPERATION, 512, BF16, FP32, True)
+
+
+def _rms_cases(device: str) -> Cases:
+    """The tiles are LayerNorm's: several rows, one row, and a row in several blocks."""
+    yield "add_rms_norm bf16 w768 mixed", partial(_run, RMS, 768, BF16, FP32, True)
+    yield "add_rms_norm fp32 w4096", partial(_run, RMS, 4096, FP32, FP32, False)
+    yield "add_rms_norm fp16 w9000", partial(_run, RMS, 9000, FP16, FP16, False)
 
 
 def _run(
-    width: int, dtype: torch.dtype, stream: torch.dtype, pre_norm: bool, device: str, seed: int
-) -> list[Verdict]:
+    operation: Operation, width: int, dtype: torch.dtype, stream: torch.dtype, pre_norm: bool,
+    device: str, seed: int,
+) -> list[Verdict]:  # fmt: skip
     # On a GPU each program of backward then takes several tiles.
     rows = (2**22 if full_size() else 2**12) // width + 2
     inputs: dict[str, Any] = {
         "x": random_leaf(device, dtype, rows, width),
         "residual": random_leaf(device, stream, rows, width),
         "weight": random_leaf(device, stream, width),
-        "bias": random_leaf(device, stream, width),
         "dropout_p": DROPOUT,
         "return_sum": pre_norm,
     }
-    return OPERATION.measure(inputs, seed)
+    if operation is OPERATION:
+        inputs["bias"] = random_leaf(device, stream, width)
+    return operation.measure(inputs, seed)
 
 
 OPERATION = Operation(
@@ -73,4 +93,12 @@ OPERATION = Operation(
     keep=_keep,
     cases=_cases,
     also_valid={"x": "double", "residual": "double"},
+)
+RMS = Operation(
+    function=fastattn.add_rms_norm,
+    formula=reference.rms_formula,
+    example=_rms_example,
+    keep=_keep,
+    cases=_rms_cases,
+    also_valid={"x": "double", "residual": "double", "weight": "double"},
 )

@@ -1,0 +1,225 @@
+"""The values and gradients of `gated_feed_forward`, and the work that it does for them."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import fastattn
+from fastattn import gated_feed_forward
+from fastattn.functional.gated_feed_forward import seeded_gated_feed_forward
+from fastattn.fusion.batch import Batch
+from fastattn.fusion.block import Block, FeedForward, Linear, Norm, Sublayer
+from fastattn.fusion.layer import described, run_layer
+from fastattn.fusion.stream import Stream, total
+from fastattn.kernels import gated_feed_forward as launchers
+from fastattn.kernels.common.device import Gpu
+from fastattn.reference.feed_forward import ACTIVATIONS
+from fastattn.reference.gated_feed_forward import formula
+from fastattn.testing import count_work
+from fastattn.testing.accuracy import assert_accurate
+from fastattn.testing.launches import recorded_launches
+from fastattn.testing.revealed_masks import gated_feed_forward_keep
+from tests.functional.test_feed_forward import Matmuls
+from tests.helpers import DEVICE, DTYPES, LAYOUTS, far_apart, laid_out, randn
+
+NAMES = ["x", "w_gate", "w_up", "w_down"]
+fused_or_not = pytest.mark.parametrize("width", [16, 18], ids=["fused", "cublas"])
+
+
+def operands(rows=(5,), width=32, hidden=48, out=16, dtype=torch.float32):
+    return {
+        "x": randn(*rows, width, dtype=dtype),
+        "w_gate": randn(hidden, width, dtype=dtype, scale=max(width, 1) ** -0.5),
+        "w_up": randn(hidden, width, dtype=dtype, scale=max(width, 1) ** -0.5),
+        "w_down": randn(out, hidden, dtype=dtype, scale=max(hidden, 1) ** -0.5),
+    }
+
+
+def check(inputs, function=gated_feed_forward, **options):
+    p = options.get("dropout_p")
+    keep = gated_feed_forward_keep(inputs["x"], len(inputs["w_gate"]), p) if p else None
+    assert_accurate(function, partial(formula, keep=keep), inputs | options)
+
+
+@pytest.fixture
+def large_tiles(monkeypatch):
+    """With one SM to fill, any shape takes the tiles of a large batch."""
+    real = launchers.gpu
+    monkeypatch.setattr(launchers, "gpu", lambda device: Gpu(real(device).family, 1))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_and_dtypes(kernels, dtype, activation):
+    check(operands((2, 9), 48, 48, 48, dtype), activation=activation, dropout_p=0.3)
+    assert seeded_gated_feed_forward.programs[0].obstacle is None
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("transposed", ["", "w_gate w_up w_down", "w_up"])
+def test_programs_take_several_large_tiles(kernels, large_tiles, transposed):
+    inputs = operands((129,), 80, 80, 48, torch.float16)
+    inputs |= {name: laid_out(inputs[name], "transposed") for name in transposed.split()}
+    check(inputs, dropout_p=0.1)
+
+
+@pytest.mark.parametrize("sizes", [((), 16, 16, 16), ((1,), 1, 1, 1), ((3, 1, 11), 80, 65, 131)])
+def test_sizes(kernels, sizes):
+    check(operands(*sizes, torch.float16), dropout_p=0.2)
+
+
+@pytest.mark.parametrize(
+    "empty", [{"rows": (0,)}, {"rows": (2, 0)}, {"width": 0}, {"hidden": 0}, {"out": 0}]
+)
+def test_empty_inputs(backend, empty):
+    check(operands(**empty))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_strides(kernels, layout):
+    check({name: laid_out(tensor, layout) for name, tensor in operands((2, 3)).items()})
+
+
+def test_weights_that_are_halves_of_one(kernels):
+    def split(function, x, w_gate, w_up, w_down):
+        return function(x, *torch.cat([w_gate, w_up], 1).chunk(2, 1), w_down)
+
+    assert_accurate(partial(split, gated_feed_forward), partial(split, formula), operands())
+
+
+@pytest.mark.parametrize(("name", "axis"), [("x", 0), ("w_gate", 0), ("w_up", 0), ("w_down", 1)])
+def test_offsets_past_32_bits(kernels, name, axis):
+    inputs = operands((3,), 16, 3, 16, torch.float16)
+    check(inputs | {name: far_apart(inputs[name], axis)})
+
+
+@fused_or_not
+@pytest.mark.parametrize("wanted", [*NAMES, "w_up w_down", ""])
+def test_only_some_gradients(kernels, wanted, width):
+    inputs = operands(width=width, out=width)
+    inputs = {name: t.requires_grad_(name in wanted.split()) for name, t in inputs.items()}
+    check(inputs, dropout_p=0.2)
+
+
+@pytest.mark.parametrize("wanted", NAMES)
+def test_flops_are_those_of_the_formula(kernels, wanted):
+    inputs = {name: t.requires_grad_(name == wanted) for name, t in operands().items()}
+    counts = []
+    for function in (gated_feed_forward, formula):
+        with FlopCounterMode(display=False) as counter:
+            function(**inputs).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.interpreter
+def test_the_work_of_a_training_pass(kernels):
+    x, *weights = operands((2, 8), 64, 128, 64, torch.float16).values()
+    weights, incoming = list(map(torch.nn.Parameter, weights)), torch.randn_like(x)
+    with count_work.count() as cost:
+        gated_feed_forward(x, *weights, dropout_p=0.1).backward(incoming)
+    assert cost.launches.total() == 9
+    assert cost.saved_bytes == x.nbytes + 2 * 16 * 128 * 2 + 8  # x, gate, up and the seed
+    assert cost.host_reads == 0
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+def test_nan_is_not_hidden(kernels, activation):
+    inputs = operands(dtype=torch.float16)
+    inputs["x"].data[2, 3] = torch.nan
+    spoiled = gated_feed_forward(**inputs, activation=activation).isnan().any(1)
+    assert spoiled.tolist() == [False, False, True, False, False]
+
+
+def test_autocast(backend):
+    def autocast(function, **inputs):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            return function(**inputs)
+
+    assert_accurate(partial(autocast, gated_feed_forward), partial(autocast, formula), operands())
+
+
+def test_nothing_overwrites_a_result_of_torchs(kernels):
+    with Matmuls() as mode:
+        gated_feed_forward(**operands(width=18, out=18)).sum().backward()
+    assert mode.results and all(map(torch.equal, mode.results, mode.copies))
+
+
+@fused_or_not
+def test_backward_twice_gives_the_same_bits(kernels, width):
+    inputs = operands(width=width, out=width)
+    output = gated_feed_forward(**inputs, dropout_p=0.2).mul_(2)  # it may be edited in place
+    gradients = partial(torch.autograd.grad, output, list(inputs.values()), retain_graph=True)
+    incoming = torch.randn_like(output)
+    torch.testing.assert_close(gradients(incoming), gradients(incoming), rtol=0, atol=0)
+
+
+def test_dropping_everything_leaves_zeros(backend):
+    inputs = operands()
+    output = gated_feed_forward(**inputs, dropout_p=1)
+    output.sum().backward()
+    assert not output.any() and not any(tensor.grad.any() for tensor in inputs.values())
+
+
+def test_opcheck(kernels):
+    seed = torch.tensor([7], device=DEVICE)
+    arguments = (*operands((2, 3)).values(), seed, 0.2, "silu", True, True)
+    torch.library.opcheck(torch.ops.fastattn.gated_feed_forward, arguments)
+
+
+class GatedLayer(torch.nn.Module):
+    """Half of a T5 layer."""
+
+    def __init__(self, bias):
+        super().__init__()
+        self.norm = torch.nn.RMSNorm(16, 1e-6)
+        self.gate, self.up = torch.nn.Linear(16, 32, False), torch.nn.Linear(16, 32, bias)
+        self.down = torch.nn.Linear(32, 16, False)
+
+    def describe(self):
+        up, down, gate = (Linear(f"{n}.weight", f"{n}.bias") for n in ("up", "down", "gate"))
+        body, norm = FeedForward(up, down, "silu", gate=gate), Norm("norm.weight", None, 16, 1e-6)
+        return Block((Sublayer(norm, body, norm_first=True),))
+
+    def forward(self, x, fused):
+        if fused:
+            return total(run_layer(self, described(self, GatedLayer.describe), Stream(x), Batch()))
+        normed = self.norm(x)
+        return x + self.down(ACTIVATIONS["silu"](self.gate(normed)) * self.up(normed))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_gated_block_is_fused_unless_it_has_a_bias(kernels, bias, autocast):
+    layer = GatedLayer(bias).to(DEVICE)
+
+    def run(fused, x, **weights):
+        with torch.autocast(DEVICE.type, torch.bfloat16, autocast):
+            output = torch.func.functional_call(layer, weights, (x, fused))
+        assert bias or not fused or output.grad_fn.next_functions[1][0].name() == "_NodeBackward"
+        return output
+
+    with fastattn.explain() as log:
+        inputs = {"x": randn(2, 5, 16), **dict(layer.named_parameters())}
+        assert_accurate(partial(run, True), partial(run, False), inputs)
+    assert [choice.op for choice in log] == ["add_rms_norm", "gated_feed_forward"]
+    assert ("up.bias" in log[1].reason) == bias == ("gated_feed_forward_backward" not in kernels)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "error", "message"),
+    [
+        ({"w_gate": torch.ones(32, 48)}, ValueError, r"w_gate must have shape \(hidden, width\)"),
+        ({"w_up": torch.ones(47, 32)}, ValueError, r"w_up must have shape w_gate.shape = \(48, 32"),
+        ({"w_down": torch.ones(16, 41)}, ValueError, r"w_down must have shape .* = \(16, 48\)"),
+        ({"w_down": torch.ones(16, 48).half()}, TypeError, "w_down is torch.float16 but x is"),
+        ({"activation": "swiglu"}, ValueError, "activation must be 'relu', .*got 'swiglu'"),
+    ],
+)
+def test_bad_input(backend, wrong, error, message):
+    inputs = {name: tensor.cpu() for name, tensor in operands().items()}
+    with recorded_launches() as launched, pytest.raises(error, match=message):
+        gated_feed_forward(**inputs | wrong)
+    assert not launched
