@@ -78,7 +78,7 @@ def _allocate_gradients(
 
 
 def _register(name: str, rms: bool) -> Callable[..., tuple]:
-    allocate_gradients = partial(_allocate_gradients, name)
+    allocate = partial(_allocate_gradients, name)
 
     def forward(
         x: Tensor,
@@ -94,19 +94,9 @@ def _register(name: str, rms: bool) -> Callable[..., tuple]:
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         from fastattn.kernels import layer_norm
 
-        outputs = _allocate_outputs(
-            x,
-            residual,
-            weight,
-            bias,
-            seed,
-            dropout_p,
-            eps,
-            float32_result,
-            return_sum,
-            for_backward,
-        )
-        layer_norm.forward(x, residual, weight, bias, seed, dropout_p, eps, into=outputs, rms=rms)
+        inputs = x, residual, weight, bias, seed, dropout_p, eps
+        outputs = _allocate_outputs(*inputs, float32_result, return_sum, for_backward)
+        layer_norm.forward(*inputs, into=outputs, rms=rms)
         if return_sum and outputs[1] is None and isinstance(x, TracedTensor) and x.requires_grad:
             return outputs[0], x.view(x.shape), outputs[2]  # so backward adds its gradient too
         return outputs
@@ -127,9 +117,7 @@ def _register(name: str, rms: bool) -> Callable[..., tuple]:
         from fastattn.kernels import layer_norm
 
         known = (grad_normed, grad_sum, total, statistics, weight)
-        gradients = allocate_gradients(
-            *known, bias, seed, dropout_p, x_dtype, residual_dtype, needs
-        )
+        gradients = allocate(*known, bias, seed, dropout_p, x_dtype, residual_dtype, needs)
         layer_norm.backward(*known, seed, dropout_p, into=gradients, rms=rms)
         return gradients
 
@@ -138,7 +126,7 @@ def _register(name: str, rms: bool) -> Callable[..., tuple]:
         forward=forward,
         forward_fake=_allocate_outputs,
         backward=backward,
-        backward_fake=allocate_gradients,
+        backward_fake=allocate,
         save=_save,
         forward_flops=lambda *_: 0,
         backward_flops=lambda *_: 0,

@@ -185,7 +185,8 @@ class GatedLayer(torch.nn.Module):
 
     def forward(self, x, fused):
         if fused:
-            return total(run_layer(self, described(self, GatedLayer.describe), Stream(x), Batch()))
+            block = described(self, GatedLayer.describe)
+            return total(run_layer(self, block, Stream(x), Batch(own=None)))
         normed = self.norm(x)
         return x + self.down(ACTIVATIONS["silu"](self.gate(normed)) * self.up(normed))
 

@@ -31,7 +31,7 @@ def every_length():
 
 
 def check_products(kernels, arch, large=True):
-    products = [kernel for kernel in kernels if kernel.name.startswith("feed_forward")]
+    products = [kernel for kernel in kernels if "feed_forward" in kernel.name]
     assert len(products) == 2
     for kernel in products:
         (loop,) = kernel.matrix_loops()

@@ -307,6 +307,7 @@ FLOPS = {
     "additive_attention": (2 * 2 * 50 * WIDTH, 4 * 2 * 50 * WIDTH),
     "LuongAttention": (2 * 2 * 30 * WIDTH, 4 * 2 * 30 * WIDTH),
     "feed_forward": (2 * 10 * (2 + 6) * WIDTH**2, 2 * 2 * 10 * (2 + 6) * WIDTH**2),
+    "gated_feed_forward": (2 * 10 * (4 + 6) * WIDTH**2, 2 * 2 * 10 * (4 + 6) * WIDTH**2),
     "linear_cross_entropy": (3 * 2 * 10 * WIDTH * 11, 0),
 }
 

@@ -1,0 +1,42 @@
+"""What the compiler makes of the gated feed-forward's kernels, on GPUs that need not be there."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from fastattn import gated_feed_forward
+from fastattn.testing import dry_launch
+from tests.helpers import ARCHITECTURES
+from tests.kernels.test_feed_forward_dry import check_products, unmultiplied
+
+pytestmark = pytest.mark.dry
+
+
+def training_pass(rows, activation="gelu_tanh", dropout_p=0.1, dtype=torch.bfloat16):
+    shapes = [(rows, 512), (1024, 512), (1024, 512), (512, 1024)]
+    inputs = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    # cuBLAS's share would really run, on the CPU, and take minutes in half precision.
+    with mock.patch.multiple(torch, mm=unmultiplied, addmm=lambda *_, out: out):
+        output = gated_feed_forward(*inputs, activation=activation, dropout_p=dropout_p)
+        torch.autograd.grad(output, inputs, torch.empty_like(output))
+
+
+def every_length():
+    for rows in range(1, 131):
+        training_pass(rows, "silu", 0.0, torch.float16)
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_it_fits_and_its_loops_do_not_spill(arch):
+    kernels = dry_launch.compiled(arch, training_pass, 4096)
+    check_products(kernels, arch)
+    if arch == 90:
+        assert all(each.programs_per_sm(arch) == 2 for each in kernels), dry_launch.report(kernels)
+
+
+@pytest.mark.portable
+def test_every_length_shares_its_kernels():
+    kernels = dry_launch.compiled(90, every_length)
+    assert [kernel.launches for kernel in kernels] == [130] * 2
+    check_products(kernels, 90, large=False)
