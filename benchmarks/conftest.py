@@ -14,8 +14,8 @@ import torch
 
 from benchmarks.harness import GRAPHED, MACHINE, ON_INDUCTOR
 from benchmarks.run_file import RunFile
-from benchmarks.summary import KERNELS, OURS, ceiling_share
-from fastattn.testing import timing
+from benchmarks.summary import KERNELS, OURS
+from fastattn.testing.bench.figures import ceiling_share, ceilings
 from fastattn.testing.machine import describe
 
 ROW, RESULTS = pytest.StashKey[dict](), pytest.StashKey[RunFile]()
@@ -195,16 +195,4 @@ def _machine():
         facts["commit"] = subprocess.check_output(command, stderr=subprocess.PIPE).decode().strip()
     except (OSError, subprocess.CalledProcessError):
         facts["commit"] = "unknown"
-    return facts | (_ceilings() if MACHINE.on_gpu else {})
-
-
-def _ceilings(side=8192):
-    """What this GPU makes of a large copy, reads and writes together, and of a large matmul."""
-    source = torch.randn(4 * side, side, device=MACHINE.device, dtype=torch.bfloat16)
-    target, square = torch.empty_like(source), source[:side]
-    copy = timing.measure(lambda: target.copy_(source))
-    matmul = timing.measure(lambda: square @ square.mT)
-    return {
-        "copy_gb_s": 2 * source.nbytes / copy.gpu / 1e9,
-        "product_tflop_s": 2 * side**3 / matmul.gpu / 1e12,
-    }
+    return facts | (ceilings(MACHINE.device) if MACHINE.on_gpu else {})

@@ -6,46 +6,45 @@
     contenders = {OURS: calling(our_function), STOCK: calling(stock_function)}
     test_operation = suite(Workload("operation", build, contenders, targets={STOCK: 1.5}))
 
-A contender takes the problem's inputs and `dropout_p`, does whatever a user would do only once, and
-returns the function to time. Inputs that require a gradient make that a forward and backward pass.
+Problems, contenders and figures are those of `fastattn.testing.bench`, as in `fastattn bench`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from importlib import import_module
 from itertools import accumulate, chain
 from typing import Any
 
 import pytest
 import torch
-import torch._functorch.config
 from torch import Tensor
 
 import fastattn
 from benchmarks import gpu_lock
-from benchmarks.summary import KERNELS, OURS, STOCK
 from fastattn.testing import timing
 from fastattn.testing.accuracy import judge
+from fastattn.testing.bench import contenders
+from fastattn.testing.bench.contenders import (
+    COMPILED,
+    FLEX,
+    KERNELS,
+    OURS,
+    STOCK,
+    Contender,
+    Results,
+    leaves_of,
+    make_step,
+    reason,
+)
+from fastattn.testing.bench.figures import figures
+from fastattn.testing.bench.problem import Draw, Pass, Problem, padding_mask, spread
 from fastattn.testing.machine import prepare
 
 MACHINE = prepare()
 DEVICE = MACHINE.device
-COMPILED, GRAPHED, FLEX = "compiled", "reduce-overhead", "flex"
+GRAPHED = "reduce-overhead"
 ON_INDUCTOR = COMPILED, GRAPHED, FLEX
-CHUNKED_LOSS = "chunked-loss"
 
-Contender = Callable[..., Callable[[], Any]]
-Results = dict[str, Tensor]  # outputs and gradients, by name
-
-
-@dataclass(frozen=True)
-class Problem:
-    inputs: dict[str, Any]
-    flops: int = 0  # of the forward and backward matmuls, on what the masks leave
-    bytes: int = 0  # the fewest that any implementation must move
-    dropout_p: float = 0.0
-    period: int = 1  # the batches that the calls cycle over; `flops` is their mean
+contenders.after_reset.append(gpu_lock.follow_the_compiler)
 
 
 @dataclass(frozen=True)
@@ -66,41 +65,17 @@ def size(on_gpu: Any, in_rehearsal: Any) -> Any:
     return on_gpu if MACHINE.on_gpu else in_rehearsal
 
 
+def draw(which: Pass = "training") -> Draw:
+    return Draw(DEVICE, torch.bfloat16, which)
+
+
 def random(*shape: int, scale: float = 1.0, grad: bool = True) -> Tensor:
-    return (torch.randn(shape, device=DEVICE) * scale).bfloat16().requires_grad_(grad)
+    return draw("training" if grad else "forward").random(*shape, scale=scale)
 
 
 def right_padding(batch: int, length: int, shortest: int) -> Tensor:
     """A key padding mask, with lengths spread evenly from `length` down to `shortest`."""
-    lengths = torch.linspace(length, shortest, batch, device=DEVICE).round()
-    return torch.arange(length, device=DEVICE) >= lengths[:, None]
-
-
-def calling(function: Callable[..., Any]) -> Contender:
-    """The contender that has nothing to prepare."""
-    return lambda **inputs: partial(function, **inputs)
-
-
-def compiled(
-    function: Callable[..., Any], dynamic: bool | None = False, mode: str | None = None
-) -> Callable[..., Any]:
-    """A rehearsal traces the function and generates no code."""
-    torch.compiler.reset()  # or the shapes of earlier workloads count towards the limit
-    gpu_lock.follow_the_compiler()
-    return torch.compile(function, dynamic=dynamic, **size({"mode": mode}, {"backend": "eager"}))
-
-
-def compiling(contender: Contender) -> Contender:
-    """The same contender, with what it returns under `torch.compile`."""
-    return lambda **inputs: compiled(contender(**inputs))
-
-
-def installed(module: str, name: str) -> Any:
-    """`from module import name`, for a rival that is skipped where it is missing."""
-    try:
-        return getattr(import_module(module), name)
-    except (ImportError, AttributeError) as error:
-        pytest.skip(f"{module}.{name} is not installed: {error}")
+    return padding_mask(spread(batch, length, shortest), length, DEVICE)
 
 
 def suite(*workloads: Workload) -> Callable[..., None]:
@@ -161,15 +136,9 @@ def _run(workload: Workload, contender: str, row: dict) -> timing.Timing | None:
     if not MACHINE.on_gpu:
         return None
     measured = timing.measure(step, period=problem.period)
-    quantiles = torch.tensor(measured.gpu_samples).quantile(torch.tensor([0.1, 0.9])) * 1000
-    row["wall_ms"], row["gpu_ms"] = measured.wall * 1000, measured.gpu * 1000
-    row["gpu_ms_p10"], row["gpu_ms_p90"] = quantiles.tolist()
-    if contender != GRAPHED:  # a replay allocates nothing: its memory is the graphs' own pool
-        row["peak_mb"] = measured.peak_bytes / 1e6
-    if problem.flops:
-        row["tflop_s"] = problem.flops / measured.gpu / 1e12
-    if problem.bytes:
-        row["gb_s"] = problem.bytes / measured.gpu / 1e9
+    row.update(figures(measured, problem))
+    if contender == GRAPHED:  # a replay allocates nothing: its memory is the graphs' own pool
+        del row["peak_mb"]
     return measured
 
 
@@ -193,43 +162,21 @@ def _prepare(
     workload: Workload, contender: str, inputs: dict[str, Any], dropout_p: float
 ) -> tuple[Callable[[], Results], Results]:
     """A function that runs the contender once, and what its first call returns."""
-    leaves, again = _leaves(inputs), workload.backward_only
-    tensors, names = list(leaves.values()), [f"{name} gradient" for name in leaves]
-    incoming: list[Tensor] = []
-
-    def step() -> Results:
-        outputs = forward()
-        outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
-        results = {f"output {i}": output for i, output in enumerate(outputs)}
-        # The CPU's FlexAttention has no backward to rehearse.
-        if leaves and (MACHINE.on_gpu or contender != FLEX):
-            if not incoming:
-                incoming.extend(_incoming(outputs))
-            gradients = torch.autograd.grad(outputs, tensors, incoming, retain_graph=again)
-            results.update(zip(names, gradients, strict=True))
-        return results
-
+    # The CPU's FlexAttention has no backward to rehearse.
+    leaves = leaves_of(inputs) if MACHINE.on_gpu or contender != FLEX else {}
     try:
         forward = workload.contenders[contender](**inputs, dropout_p=dropout_p)
-        # A compiled backward pass that runs again can't overwrite what forward saved.
-        with torch._functorch.config.patch(donated_buffer=not again):
-            if again:
-                forward = partial(lambda outputs: outputs, forward())
-            return step, step()
-    except RuntimeError as error:  # no kernel for this call, or no memory
+        return make_step(forward, leaves, workload.backward_only)
+    except RuntimeError as error:  # not installed, no kernel for this call, or no memory
         if contender in (OURS, KERNELS, STOCK):
             raise
-        pytest.skip(str(error).strip().partition("\n")[0][:200])
-
-
-def _leaves(inputs: dict[str, Any]) -> dict[str, Tensor]:
-    return {name: t for name, t in inputs.items() if getattr(t, "requires_grad", False)}
+        pytest.skip(reason(error))
 
 
 def _updating(
     step: Callable[[], Results], make: Callable[..., torch.optim.Optimizer], inputs: dict[str, Any]
 ) -> Callable[[], Results]:
-    leaves = _leaves(inputs)
+    leaves = leaves_of(inputs)
     optimizer = make(list(leaves.values()))
 
     def update() -> Results:
@@ -241,13 +188,6 @@ def _updating(
         return results
 
     return update
-
-
-def _incoming(outputs: tuple[Tensor, ...]) -> list[Tensor]:
-    """The same values for every contender, each laid out as that contender's output."""
-    generator = torch.Generator(DEVICE).manual_seed(1)
-    values = (torch.randn(t.shape, generator=generator, device=DEVICE).bfloat16() for t in outputs)
-    return [torch.empty_like(t).copy_(v) for t, v in zip(outputs, values, strict=True)]
 
 
 def _in_float32(value: Any) -> Any:

@@ -4,25 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.harness import compiled, installed
 from fastattn.models.search import BeamSearch, parent_rows
 from fastattn.models.seq2seq import STEPS_BETWEEN_SYNCS
 from fastattn.models.transformer import sinusoids
-
-
-def chunked_loss(x, weight, target, label_smoothing, ignore_index=-100):
-    """Torch's own `linear_cross_entropy`, on the path that never stores all the logits.
-
-    That path takes no label smoothing. Smoothing adds a share of the target's logit minus the mean
-    logit, and neither needs the matmul.
-    """
-    options = installed("torch.nn", "LinearCrossEntropyOptions")()
-    loss = F.linear_cross_entropy(x, weight, target, ignore_index=ignore_index, options=options)
-    real = target != ignore_index
-    margins = (x * (F.embedding(target * real, weight) - weight.mean(0))).sum(
-        1, dtype=torch.float32
-    )
-    return loss + label_smoothing * (margins * real).sum() / real.sum()
+from fastattn.testing.bench.contenders import compiled
+from fastattn.testing.bench.cross_entropy import chunked_loss
 
 
 def stock_encoder(config, **options):

@@ -11,6 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+# As in fastattn.testing.bench.contenders: this script runs where torch is not installed.
 OURS, KERNELS, STOCK = "fastattn", "kernels", "pytorch"
 # What else a target can be set over: the fastest rival, a copy's rate, and STOCK's peak memory.
 BEST, COPY, MEMORY = "best", "copy", "memory"
@@ -46,14 +47,6 @@ class Comparison(NamedTuple):
         if all(reached) or not any(reached):
             return "met" if reached[0] else "MISSED"
         return "MISSED in wall time" if reached[0] else "MISSED in GPU time"
-
-
-def ceiling_share(row: dict, machine: dict) -> float | None:
-    """A row's rate over the GPU's, in whichever of matmuls and copies it comes nearer to."""
-    ceilings = {"tflop_s": "product_tflop_s", "gb_s": "copy_gb_s"}
-    return max(
-        (row[rate] / machine[c] for rate, c in ceilings.items() if rate in row), default=None
-    )
 
 
 def timed_rows(run: dict) -> dict[str, Rows]:

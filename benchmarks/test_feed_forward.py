@@ -1,31 +1,19 @@
-"""A training pass of `feed_forward` on 25,000 tokens, with dropout 0.1."""
+"""A training pass of `feed_forward` and `gated_feed_forward` on 25,000 tokens, with dropout 0.1."""
 
 from functools import partial
 
 import fastattn
-from benchmarks.harness import COMPILED, Problem, Workload, calling, compiled, random, size, suite
-from benchmarks.summary import OURS, STOCK
-from fastattn.reference.feed_forward import feed_forward as stock  # linear, dropout and so on
+from benchmarks.harness import Workload, draw, size, suite
+from fastattn.testing.bench.contenders import COMPILED, OURS, STOCK, calling
+from fastattn.testing.bench.feed_forward import FEED_FORWARD
+from fastattn.testing.bench.gated_feed_forward import GATED
 
-CONTENDERS = {
-    OURS: calling(fastattn.feed_forward),
-    STOCK: calling(stock),
-    COMPILED: lambda **inputs: partial(compiled(stock), **inputs),
-}
+CONTENDERS = {OURS: calling(fastattn.feed_forward), **FEED_FORWARD.rivals}
 
 
-def build(activation, width, hidden):
-    tokens, width, hidden = size((25_000, width, hidden), (9, 32, 48))
-    inputs = {
-        "x": random(tokens, width),
-        "w1": random(hidden, width, scale=width**-0.5),
-        # Small, as nn.Linear draws it. Inductor adds it after rounding, which flips ReLU's signs.
-        "b1": random(hidden, scale=width**-0.5),
-        "w2": random(width, hidden, scale=hidden**-0.5),
-        "b2": random(width),
-        "activation": activation,
-    }
-    return Problem(inputs, flops=12 * tokens * width * hidden, dropout_p=0.1)
+def build(activation, width, hidden, bench=FEED_FORWARD):
+    shape = size((25_000, width, hidden), (9, 32, 48))
+    return bench.build(draw(), *shape, activation=activation, dropout_p=0.1)
 
 
 test_feed_forward = suite(
@@ -36,4 +24,9 @@ test_feed_forward = suite(
         targets={STOCK: 1.3, COMPILED: 1.1},
     ),
     Workload("feed_forward_gelu_1024", partial(build, "gelu", 1024, 4096), CONTENDERS),
+    Workload(
+        "gated_feed_forward",
+        partial(build, "silu", 512, 1536, GATED),
+        {OURS: calling(fastattn.gated_feed_forward), **GATED.rivals},
+    ),
 )

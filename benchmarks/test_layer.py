@@ -5,18 +5,9 @@ from functools import partial
 import torch
 
 import fastattn
-from benchmarks.harness import (
-    COMPILED,
-    DEVICE,
-    Problem,
-    Workload,
-    compiled,
-    random,
-    right_padding,
-    size,
-    suite,
-)
-from benchmarks.summary import OURS, STOCK
+from benchmarks.harness import DEVICE, Workload, random, right_padding, size, suite
+from fastattn.testing.bench.contenders import COMPILED, OURS, STOCK, compiled
+from fastattn.testing.bench.problem import Problem
 
 WIDTH, HEADS, HIDDEN = size((512, 8, 2048), (32, 1, 32))
 ENCODER, DECODER, MULTIHEAD = (

@@ -1,47 +1,18 @@
-"""`add_layer_norm` on 25,000 tokens, with dropout 0.1. It is memory-bound."""
+"""`add_layer_norm` and `add_rms_norm` on 25,000 tokens, with dropout 0.1. They are memory-bound."""
 
 from functools import partial
 
-import torch.nn.functional as F
-
 import fastattn
-from benchmarks.harness import (
-    COMPILED,
-    Problem,
-    Workload,
-    calling,
-    compiled,
-    installed,
-    random,
-    size,
-    suite,
-)
-from benchmarks.summary import COPY, OURS, STOCK
-from fastattn.reference.layer_norm import add_layer_norm as stock  # dropout, +, layer_norm
+from benchmarks.harness import Workload, draw, size, suite
+from benchmarks.summary import COPY
+from fastattn.testing.bench.contenders import OURS, calling
+from fastattn.testing.bench.layer_norm import LAYER_NORM, RMS_NORM
+
+CONTENDERS = {OURS: calling(fastattn.add_layer_norm), **LAYER_NORM.rivals}
 
 
-def liger(x, residual, weight, bias, dropout_p):
-    norm = installed("liger_kernel.transformers.functional", "liger_layer_norm")
-    return lambda: norm(residual + F.dropout(x, dropout_p), weight, bias, 1e-5)
-
-
-CONTENDERS = {
-    OURS: calling(fastattn.add_layer_norm),
-    STOCK: calling(stock),
-    COMPILED: lambda **inputs: partial(compiled(stock), **inputs),
-    "liger": liger,
-}
-# Forward reads two tensors and writes one. Training also writes their sum, and backward reads that
-# and a gradient to write two more.
-TENSORS_MOVED = {"forward": 3, "backward": 4, "training": 8}
-
-
-def build(width, which):
-    training = which != "forward"
-    tokens, width = size((25_000, width), (9, 32))
-    inputs = {name: random(tokens, width, grad=training) for name in ("x", "residual")}
-    inputs |= {name: random(width, grad=training) for name in ("weight", "bias")}
-    return Problem(inputs, bytes=TENSORS_MOVED[which] * inputs["x"].nbytes, dropout_p=0.1)
+def build(width, which, bench=LAYER_NORM):
+    return bench.build(draw(which), *size((25_000, width), (9, 32)), dropout_p=0.1)
 
 
 test_layer_norm = suite(
@@ -55,4 +26,9 @@ test_layer_norm = suite(
     ),
     Workload("layer_norm_training", partial(build, 512, "training"), CONTENDERS, {COPY: 0.9}),
     Workload("layer_norm_training_4096", partial(build, 4096, "training"), CONTENDERS),
+    Workload(
+        "rms_norm_training",
+        partial(build, 512, "training", RMS_NORM),
+        {OURS: calling(fastattn.add_rms_norm), **RMS_NORM.rivals},
+    ),
 )

@@ -6,22 +6,12 @@ from itertools import cycle
 import torch
 
 import fastattn
-from benchmarks.harness import (
-    CHUNKED_LOSS,
-    COMPILED,
-    DEVICE,
-    GRAPHED,
-    Problem,
-    Workload,
-    compiled,
-    random,
-    right_padding,
-    size,
-    suite,
-)
+from benchmarks.harness import DEVICE, GRAPHED, Workload, random, right_padding, size, suite
 from benchmarks.stock_model import StockTransformer, stock_encoder
 from benchmarks.summary import MEMORY, OURS, STOCK
 from fastattn.models import Seq2SeqTransformer, Seq2SeqTransformerConfig
+from fastattn.testing.bench.contenders import CHUNKED_LOSS, COMPILED, compiled
+from fastattn.testing.bench.problem import Problem
 
 TINY = {"d_model": 32, "nhead": 2, "dim_feedforward": 32}
 TINY |= {"num_encoder_layers": 1, "num_decoder_layers": 1}

@@ -5,23 +5,11 @@ from functools import partial
 import torch
 
 import fastattn
-from benchmarks.harness import (
-    COMPILED,
-    DEVICE,
-    Problem,
-    Workload,
-    compiled,
-    random,
-    size,
-    suite,
-)
-from benchmarks.summary import OURS, STOCK
+from benchmarks.harness import DEVICE, Workload, draw, size, suite
 from fastattn.functional.local_attention import local_attention
-
-
-def broadcast(query, key, value, score_weight):
-    scores = torch.tanh(query[:, :, None] + key[:, None]) @ score_weight
-    return scores.softmax(-1) @ value
+from fastattn.testing.bench import additive_attention as bench
+from fastattn.testing.bench.contenders import COMPILED, OURS, STOCK, calling, eager_and_compiled
+from fastattn.testing.bench.problem import Problem
 
 
 def score_then_mask(query, key, value, score_weight, centres, half_window):
@@ -33,30 +21,19 @@ def score_then_mask(query, key, value, score_weight, centres, half_window):
     return (scores.masked_fill(outside, -torch.inf).softmax(-1) * bell).to(value.dtype) @ value
 
 
-def contenders(ours, stock):
-    return {
-        OURS: lambda dropout_p, **inputs: partial(ours, **inputs),
-        STOCK: lambda dropout_p, **inputs: partial(stock, **inputs),
-        COMPILED: lambda dropout_p, **inputs: partial(compiled(stock), **inputs),
-    }
-
-
 def build(queries, keys, half_window=None):
     batch, queries, keys, dim = size((64, queries, keys, 512), (2, min(queries, 3), 8, 32))
-    inputs = {
-        "query": random(batch, queries, dim),
-        "key": random(batch, keys, dim),
-        "value": random(batch, keys, dim),
-        "score_weight": random(dim, scale=dim**-0.5),
-    }
-    if half_window is not None:
-        centres = torch.rand(batch, queries, device=DEVICE).sort().values * keys
-        inputs |= {"centres": centres.requires_grad_(), "half_window": size(half_window, 2)}
-    return Problem(inputs)
+    problem = bench.build(draw(), batch, queries, keys, dim)
+    if half_window is None:
+        return problem
+    centres = torch.rand(batch, queries, device=DEVICE).sort().values * keys
+    local = {"centres": centres.requires_grad_(), "half_window": size(half_window, 2)}
+    return Problem(problem.inputs | local)
 
 
-ADDITIVE = contenders(fastattn.additive_attention, broadcast)
-LOCAL = contenders(lambda **inputs: local_attention(**inputs)[0], score_then_mask)
+ADDITIVE = {OURS: calling(fastattn.additive_attention), **bench.ADDITIVE.rivals}
+LOCAL = {OURS: calling(lambda **inputs: local_attention(**inputs)[0])}
+LOCAL |= eager_and_compiled(calling(score_then_mask))
 
 test_rnn_attention = suite(
     Workload("additive_128x128", partial(build, 128, 128), ADDITIVE, {STOCK: 5.0, COMPILED: 1.5}),

@@ -15,9 +15,13 @@ import pytest
 import torch
 
 from benchmarks import gpu_lock, harness, run_file
-from benchmarks.harness import Problem, Workload, calling
-from benchmarks.summary import BEST, COPY, KERNELS, MEMORY, OURS, STOCK, ceiling_share, summarize
+from benchmarks.harness import Workload
+from benchmarks.summary import BEST, COPY, KERNELS, MEMORY, OURS, STOCK, summarize
 from fastattn.testing import timing
+from fastattn.testing.bench import contenders
+from fastattn.testing.bench.contenders import calling
+from fastattn.testing.bench.figures import ceiling_share
+from fastattn.testing.bench.problem import Problem
 from fastattn.testing.machine import Machine
 from tests import fake_gpu
 
@@ -69,7 +73,7 @@ def test_rehearsal(tmp_path):
     only_on_gpus = {"cudnn", "flash", "efficient", "varlen"}
     only_on_gpus |= {"flash-attn", "flash-attn-3", "liger"}
     if not hasattr(torch.nn.functional, "linear_cross_entropy"):
-        only_on_gpus.add(harness.CHUNKED_LOSS)
+        only_on_gpus.add(contenders.CHUNKED_LOSS)
     assert {row["contender"] for row in rows if row["outcome"] != "passed"} <= only_on_gpus
 
 
@@ -148,10 +152,10 @@ def test_inductor_has_the_gpu_alone_except_while_it_compiles(tmp_path, monkeypat
         return lambda x: (seen.update(running=others_may()), x)[1:]
 
     monkeypatch.setattr(benchmarker, "benchmark_gpu", others_may)
-    monkeypatch.setattr(harness, "size", lambda *_: {"backend": compiler})
+    monkeypatch.setattr(contenders, "_compiler", lambda *_: {"backend": compiler})
     with gpu_lock.sharing_the_gpu(tmp_path / "lock"):
         seen["before"] = others_may()
-        harness.compiled(lambda x: x + 1)(torch.ones(1))
+        contenders.compiled(lambda x: x + 1)(torch.ones(1))
     assert seen == {"before": "run", "compiling": "autotune", "timing": "wait", "running": "wait"}
     assert others_may() == "autotune"
 

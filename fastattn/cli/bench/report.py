@@ -59,7 +59,9 @@ class Report:
                 f"Ceilings in {point.dtype}: a matmul {limits['product_tflop_s']:,.0f} TFLOP/s, "
                 f"a copy {limits['copy_gb_s']:,.0f} GB/s"
             )
-        self.say(f"\n{spelled(point.sizes)}, {point.dtype}: {PASS_NAMES[point.which]}", style="bold")
+        self.say(
+            f"\n{spelled(point.sizes)}, {point.dtype}: {PASS_NAMES[point.which]}", style="bold"
+        )
         flops = f"{_figure(ours['flops'] / 1e9)} GFLOP of matmuls, " * bool(ours["flops"])
         self.say(f"Work: {flops}at least {_figure(ours['bytes'] / 1e6)} MB moved")
         if (sizes := ours.get("checked_sizes", point.sizes)) != point.sizes:

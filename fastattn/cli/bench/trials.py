@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_map_only
 
 from fastattn.backend import Backend, Choice, explain, use_backend
 from fastattn.cli.bench.flags import DTYPES, Point, spelled
@@ -48,8 +50,9 @@ class Trials:
         """The function's own checks, on tensors that take no memory."""
         try:
             problem = self._problem(point, "meta")
-            with use_backend("triton"), torch.no_grad():
-                self._forward(OURS, problem)()
+            with use_backend("triton"), FakeTensorMode() as mode:
+                fakes = tree_map_only(torch.Tensor, mode.from_tensor, problem.inputs)
+                self._forward(OURS, replace(problem, inputs=fakes))()
         except (ValueError, TypeError) as error:
             raise UsageError(f"{error} (at {spelled(point.sizes)})") from None
         except RuntimeError as error:
@@ -92,7 +95,7 @@ class Trials:
         return [ours, *(self._row(name, point, checked, self._times) for name in names)]
 
     def _our_row(self, point: Point) -> Row:
-        """The formula in float64 needs far more memory than we do, so it may need a smaller size."""
+        """The float64 formula takes far more memory than we do, so it may need smaller sizes."""
         sizes = point.sizes
         while True:
             try:

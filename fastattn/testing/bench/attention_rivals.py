@@ -66,7 +66,7 @@ def _on_backend(backend: SDPBackend, contender: Contender, **inputs: Any) -> For
 def unfused(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float, bias: Tensor | None = None,
     scale: float | None = None, softcap: float | None = None, sinks: Tensor | None = None,
-    need_weights: bool = False, **options: Any,
+    need_weights: bool = False, need_lse: bool = False, **options: Any,
 ) -> Forward:  # fmt: skip
     """What is left where `scaled_dot_product_attention` has no such argument."""
     mask = additive_mask(query, key, **_only_masks(options))
@@ -82,7 +82,8 @@ def unfused(
         if sinks is not None:
             scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
         weights = F.dropout(scores.softmax(-1)[..., : key.shape[2]], dropout_p)
-        return (weights @ v, weights) if need_weights else weights @ v
+        extras = [weights] * need_weights + ([scores.float().logsumexp(-1)] if need_lse else [])
+        return (weights @ v, *extras) if extras else weights @ v
 
     return forward
 
@@ -100,7 +101,7 @@ def _sum(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
 def flex(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float, bias: Tensor | None = None,
     scale: float | None = None, softcap: float | None = None, sinks: Tensor | None = None,
-    documents: Tensor | None = None, **options: Any,
+    need_lse: bool = False, documents: Tensor | None = None, **options: Any,
 ) -> Forward:  # fmt: skip
     from torch.nn.attention import flex_attention as torch_flex
 
@@ -123,15 +124,16 @@ def flex(
         settings["block_mask"] = torch_flex.create_block_mask(
             rule, len(query), None, *lengths, device=query.device
         )
-    if sinks is not None:
+    if sinks is not None or need_lse:
         settings["return_aux"] = torch_flex.AuxRequest(lse=True)
 
     def forward(query: Tensor, key: Tensor, value: Tensor) -> Any:
         result = torch_flex.flex_attention(query, key, value, **settings)
         if sinks is None:
-            return result
-        output, aux = result
-        return (output * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(output.dtype)
+            return (result[0], result[1].lse) if need_lse else result
+        output, lse, sink = result[0], result[1].lse, sinks[:, None].float()
+        output = (output * torch.sigmoid(lse - sink)[..., None]).to(output.dtype)
+        return (output, lse.logaddexp(sink)) if need_lse else output
 
     return partial(compiled(forward), query, key, value)
 
@@ -228,19 +230,22 @@ def jagged(
 
 @packed
 def padded(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, **options: Any
-) -> Forward:
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int,
+    causal: bool = False, window: Window | None = None, **options: Any,
+) -> Forward:  # fmt: skip
     """Pads the sequences, attends with a mask, and packs the result."""
     positions = torch.arange(longest, device=offsets.device)
     real = positions < offsets.diff()[:, None]
     rows, places = (offsets[:-1, None] + positions) * real, real.flatten().nonzero()[:, 0]
     # Padding attends to itself, or a window would leave its rows empty.
     visible = real[:, None, :, None] == real[:, None, None, :]
+    shaped = query.new_empty(0, 0, longest, 0)
+    mask = additive_mask(shaped, shaped, causal=causal, window=window, attend_mask=visible)
 
     def forward() -> Any:
         q, k, v = (tensor[rows].transpose(1, 2) for tensor in (query, key, value))
-        outputs = stock(query=q, key=k, value=v, attend_mask=visible, **options)()
-        return outputs.transpose(1, 2).flatten(0, 1)[places]
+        outputs = stock(query=q, key=k, value=v, bias=mask, **options)()
+        return _each(lambda output: output.transpose(1, 2).flatten(0, 1)[places], outputs)
 
     return forward
 
@@ -248,7 +253,7 @@ def padded(
 def packed_stock(**inputs: Any) -> Forward:
     """Nested tensors, if they can express the call."""
     grouped = inputs["query"].shape[1] != inputs["key"].shape[1]
-    nests = not (grouped or inputs.keys() & {"window", "softcap", "sinks"})
+    nests = not (grouped or inputs.keys() & {"window", "softcap", "sinks", "need_lse"})
     # On the CPU they take no causal mask.
     nests &= not (inputs.get("causal") and inputs["query"].is_cpu)
     return jagged(**inputs) if nests else padded(**inputs)
@@ -288,4 +293,8 @@ def packed_flex(
 ) -> Forward:
     q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     forward = flex(q, k, v, documents=torch.repeat_interleave(offsets.diff()), **options)
-    return lambda: forward().squeeze(0).transpose(0, 1)
+    return lambda: _each(lambda output: output.squeeze(0).transpose(0, 1), forward())
+
+
+def _each(function: Callable[[Tensor], Tensor], outputs: Any) -> Any:
+    return function(outputs) if isinstance(outputs, Tensor) else tuple(map(function, outputs))

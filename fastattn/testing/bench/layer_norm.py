@@ -1,6 +1,8 @@
-"""`add_layer_norm`, which is memory-bound."""
+"""`add_layer_norm` and `add_rms_norm`, which are memory-bound."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 import torch.nn.functional as F
@@ -30,6 +32,13 @@ def build(
     return Problem(inputs | options, 0, draw.work(forward, backward) * x.nbytes, dropout_p)
 
 
+@wraps(build)
+def build_rms(*args: Any, **kwargs: Any) -> Problem:
+    problem = build(*args, **kwargs)
+    del problem.inputs["bias"]
+    return problem
+
+
 def liger(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, dropout_p: float,
     eps: float = 1e-5, **others: Any,
@@ -47,4 +56,7 @@ LAYER_NORM = Bench(
     build=build,
     rivals=eager_and_compiled(calling(reference.add_layer_norm)) | {"liger": liger},
     tiles={"tokens": 8, "width": 1024},
+)
+RMS_NORM = replace(
+    LAYER_NORM, build=build_rms, rivals=eager_and_compiled(calling(reference.add_rms_norm))
 )

@@ -14,6 +14,7 @@ from fastattn.kernels.attention import tiles
 from fastattn.kernels.common.device import gpu
 from fastattn.reference import attention as reference
 from fastattn.testing.accuracy import Verdict
+from fastattn.testing.bench import attention as bench
 from fastattn.testing.operations.case import (
     BF16,
     DROPOUT,
@@ -229,6 +230,7 @@ def _run_packed(lengths: list[int], bound: int, device: str, seed: int) -> list[
 
 OPERATION = Operation(
     function=fastattn.attention,
+    bench=bench.ATTENTION,
     formula=reference.unfused_attention,
     example=_example,
     keep=keep,
@@ -244,6 +246,7 @@ OPERATION = Operation(
 )
 VARLEN = Operation(
     function=fastattn.varlen_attention,
+    bench=bench.VARLEN,
     formula=partial(reference.varlen_attention, attend=reference.unfused_attention),
     example=_varlen_example,
     keep=_varlen_keep,

@@ -12,6 +12,7 @@ import fastattn
 from fastattn.kernels.common.device import Gpu, playing
 from fastattn.reference import feed_forward as reference
 from fastattn.testing.accuracy import Verdict
+from fastattn.testing.bench import feed_forward as bench
 from fastattn.testing.operations.case import (
     BF16,
     DROPOUT,
@@ -78,12 +79,7 @@ def _run(activation: str, dtype: torch.dtype, size: str, device: str, seed: int)
         "b2": random(width),
     }
     if activation == "relu":
-        # Rounding may flip the sign of a pre-activation near zero, and with it a whole term of the
-        # gradient. On this grid every sum is exact, and lies half a step from zero or more.
-        with torch.no_grad():
-            inputs["x"].round_()
-            inputs["w1"].mul_(32).round_().div_(32)
-            inputs["b1"].mul_(8).round_().div_(8).clamp_(-1, 1).add_(1 / 64)
+        bench.round_to_grid(inputs["x"], inputs["w1"], inputs["b1"])
     inputs |= {"activation": activation, "dropout_p": DROPOUT}
     # A batch that fills an H100 is too much to interpret. One SM is soon filled.
     with playing(Gpu(90, 1)) if size == "large" and not full_size() else nullcontext():
@@ -92,6 +88,7 @@ def _run(activation: str, dtype: torch.dtype, size: str, device: str, seed: int)
 
 OPERATION = Operation(
     function=fastattn.feed_forward,
+    bench=bench.FEED_FORWARD,
     formula=reference.formula,
     example=_example,
     keep=_keep,

@@ -11,6 +11,7 @@ import fastattn
 from fastattn.kernels.common.device import Gpu, gpu, playing
 from fastattn.reference import gated_feed_forward as reference
 from fastattn.testing.accuracy import Verdict
+from fastattn.testing.bench import gated_feed_forward as bench
 from fastattn.testing.operations.case import (
     BF16,
     DROPOUT,
@@ -81,6 +82,7 @@ def _run(activation: str, dtype: torch.dtype, size: str, device: str, seed: int)
 
 OPERATION = Operation(
     function=fastattn.gated_feed_forward,
+    bench=bench.GATED,
     formula=reference.formula,
     example=_example,
     keep=_keep,

@@ -10,6 +10,7 @@ from torch import Tensor
 import fastattn
 from fastattn.reference import layer_norm as reference
 from fastattn.testing.accuracy import Verdict
+from fastattn.testing.bench import layer_norm as bench
 from fastattn.testing.operations.case import (
     BF16,
     DROPOUT,
@@ -88,6 +89,7 @@ def _run(
 
 OPERATION = Operation(
     function=fastattn.add_layer_norm,
+    bench=bench.LAYER_NORM,
     formula=reference.formula,
     example=_example,
     keep=_keep,
@@ -96,6 +98,7 @@ OPERATION = Operation(
 )
 RMS = Operation(
     function=fastattn.add_rms_norm,
+    bench=bench.RMS_NORM,
     formula=reference.rms_formula,
     example=_rms_example,
     keep=_keep,

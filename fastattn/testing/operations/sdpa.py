@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`, on 4-D inputs with a bool mask."""
+"""`scaled_dot_product_attention`, on 4-D inputs with a bool or a float mask."""
 
 from typing import Any
 
@@ -6,12 +6,17 @@ from torch import Tensor
 
 import fastattn
 from fastattn.reference.attention import unfused_attention
+from fastattn.testing.bench import attention as bench
 from fastattn.testing.operations.attention import keep, projected
 from fastattn.testing.operations.entry import Operation, Sample
 
 
-def _formula(*, attn_mask: Tensor, is_causal: bool, enable_gqa: bool, **others: Any) -> Tensor:
-    return unfused_attention(attend_mask=attn_mask, causal=is_causal, diagonal=0, **others)
+def _formula(
+    *, attn_mask: Tensor | None, is_causal: bool, enable_gqa: bool, **others: Any
+) -> Tensor:
+    if attn_mask is not None:
+        others["bias" if attn_mask.is_floating_point() else "attend_mask"] = attn_mask
+    return unfused_attention(causal=is_causal, diagonal=0, **others)
 
 
 def _example(sample: Sample) -> dict[str, Any]:
@@ -28,6 +33,7 @@ def _example(sample: Sample) -> dict[str, Any]:
 
 OPERATION = Operation(
     function=fastattn.scaled_dot_product_attention,
+    bench=bench.DROP_IN,
     formula=_formula,
     example=_example,
     keep=keep,
