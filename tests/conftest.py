@@ -39,7 +39,7 @@ def seeded():
     torch.manual_seed(0)
     forget()  # a test may patch what a trace has followed
     yield
-    if ON_GPU:  # some tests reserve gigabytes, and the workers share one card
+    if ON_GPU:  # some tests reserve gigabytes, and the workers share one GPU
         torch.cuda.empty_cache()
 
 

@@ -1,4 +1,4 @@
-"""What the compiler makes of the feed-forward kernels, on cards that need not be there."""
+"""What the compiler makes of the feed-forward kernels, on GPUs that need not be there."""
 
 from unittest import mock
 

@@ -1,4 +1,4 @@
-"""What the compiler makes of the LayerNorm kernels, on cards that need not be there."""
+"""What the compiler makes of the LayerNorm kernels, on GPUs that need not be there."""
 
 import pytest
 import torch

@@ -86,8 +86,8 @@ def _dropout(c, backend):
 
 
 def _gpu(c, kernels):
-    """With one multiprocessor, a small call takes a large one's tiles, and several a program."""
-    if not c.flag("one multiprocessor"):
+    """With one SM, a small call takes a large one's tiles, and several a program."""
+    if not c.flag("one SM"):
         return nullcontext()
     real = kernels.gpu
     return mock.patch.object(kernels, "gpu", lambda device: Gpu(real(device).family, 1))
