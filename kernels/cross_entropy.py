@@ -41,6 +41,8 @@ def losses_and_gradients(
     ignore_index: int,
     needs: list[bool],
     grad_losses: Tensor | None = None,
+    class_weight: Tensor | None = None,
+    z_loss: float = 0.0,
 ) -> tuple[Tensor, Gradients]:
     """Each token's loss, and the gradients of their sum, weighted by `grad_losses` if given."""
     tokens, vocabulary = len(x), len(weight)
@@ -55,6 +57,8 @@ def losses_and_gradients(
     buffer = x.new_empty(min(step, tokens), cdiv(vocabulary, 16) * 16)
     columns = min(next_power_of_2(buffer.shape[1]), TILE)
     rows = TILE // columns
+    if class_weight is not None:
+        class_weight = class_weight.contiguous()
 
     for first in range(0, tokens, step):
         chunk, count = slice(first, first + step), min(step, tokens - first)
@@ -62,9 +66,9 @@ def losses_and_gradients(
         linear_into(logits, x[chunk], weight, bias)
         launch(
             cross_entropy_rows, (cdiv(count, rows),), x.device, buffer, target, losses, grad_losses,
-            first, count, ignore_index, smoothing or None, VOCABULARY=vocabulary,
-            STRIDE=buffer.shape[1], ROWS=rows, COLUMNS=columns, DIFFERENTIATE=any(needs),
-            num_warps=8,
+            first, count, ignore_index, smoothing or None, class_weight, z_loss or None,
+            VOCABULARY=vocabulary, STRIDE=buffer.shape[1], ROWS=rows, COLUMNS=columns,
+            DIFFERENTIATE=any(needs), num_warps=8,
         )  # fmt: skip
         if grads.x is not None:
             torch.mm(logits, weight, out=grads.x[chunk])
@@ -97,6 +101,8 @@ def cross_entropy_rows(
     row_count: tl.tensor,
     ignore_index: tl.tensor,
     smoothing: tl.tensor,
+    class_weight: tl.tensor,
+    z_loss: tl.tensor,
     VOCABULARY: tl.constexpr,
     STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -114,31 +120,45 @@ def cross_entropy_rows(
     row_sum = tl.zeros((ROWS,), tl.float32)
     # The logits' mean under the smoothed target, in parts that are added up once, at the end.
     expected = tl.zeros((ROWS, COLUMNS), tl.float32)
+    shares = tl.zeros((ROWS, COLUMNS), tl.float32)  # which sum to 1 unless classes have weights
     for first in range(0, VOCABULARY, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)[None, :]
         real = columns < VOCABULARY
         tile = tl.load(starts + columns, counts[:, None] & (columns < STRIDE), other=0.0)
         tile = tile.to(tl.float32)
         share = _target_share(columns, target, smoothing, VOCABULARY)
-        expected += tl.where(real & (share > 0), share * tile, 0.0)  # 0 * -inf would be NaN
+        has_share = real & (share > 0)
+        if class_weight is not None:
+            share *= _class_weights(class_weight, columns, target, smoothing, VOCABULARY)
+            shares += share
+        expected += tl.where(has_share, share * tile, 0.0)  # 0 * -inf would be NaN
         tile = tl.where(real, tile, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(tile, 1))
         row_sum *= shifted_exp(row_max, new_max)
         row_sum += tl.sum(shifted_exp(tile, new_max[:, None]), 1)
         row_max = new_max
-    loss = row_max - tl.sum(expected, 1) + tl.log(row_sum)
+
+    grad_lse = 1.0 if class_weight is None else tl.sum(shares, 1)
+    loss = grad_lse * row_max - tl.sum(expected, 1) + grad_lse * tl.log(row_sum)
+    if z_loss is not None:
+        lse = row_max + tl.log(row_sum)
+        loss += z_loss * lse * lse
+        grad_lse += 2 * z_loss * lse
     tl.store(losses + tokens, tl.where(counts, loss, 0.0), exists)
 
     if DIFFERENTIATE:
         scale = counts.to(tl.float32)
         if grad_losses is not None:
             scale = tl.load(grad_losses + tokens, counts, other=0.0)
-        inverse_sum = (1 / row_sum)[:, None]
+        factor = (grad_lse / row_sum)[:, None]
         for first in range(0, VOCABULARY, COLUMNS):
             columns = first + tl.arange(0, COLUMNS)[None, :]
             tile = tl.load(starts + columns, counts[:, None] & (columns < STRIDE), other=0.0)
-            predicted = tl.exp2((tile.to(tl.float32) - row_max[:, None]) * LOG2_E) * inverse_sum
-            grad = predicted - _target_share(columns, target, smoothing, VOCABULARY)
+            predicted = tl.exp2((tile.to(tl.float32) - row_max[:, None]) * LOG2_E) * factor
+            share = _target_share(columns, target, smoothing, VOCABULARY)
+            if class_weight is not None:
+                share *= _class_weights(class_weight, columns, target, smoothing, VOCABULARY)
+            grad = predicted - share
             tl.store(starts + columns, grad * scale[:, None], exists[:, None] & (columns < STRIDE))
 
 
@@ -152,3 +172,13 @@ def _target_share(
         spread = smoothing / VOCABULARY
         share = tl.where(columns == target, 1 - smoothing + spread, spread)
     return share
+
+
+@triton.jit
+def _class_weights(
+    class_weight: tl.tensor, columns: tl.tensor, target: tl.tensor, smoothing: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Without smoothing only the target has a share, so only its weight is read."""
+    classes = target if smoothing is None else columns
+    return tl.load(class_weight + classes, (classes >= 0) & (classes < VOCABULARY), other=0.0)

@@ -21,62 +21,62 @@ from fastattn.reference.padding import without_padding
 
 @overload
 def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    causal: bool = ...,
-    window: Window | None = ...,
-    key_padding_mask: Tensor | None = ...,
-    cache_lengths: Tensor | None = ...,
-    attend_mask: Tensor | None = ...,
-    bias: Tensor | None = ...,
-    scale: float | None = ...,
-    dropout_p: float = ...,
-    softcap: float | None = ...,
-    sinks: Tensor | None = ...,
-    need_weights: Literal[False] = ...,
-) -> Tensor: ...
+    query: Tensor, key: Tensor, value: Tensor, *, causal: bool = ..., window: Window | None = ...,
+    key_padding_mask: Tensor | None = ..., cache_lengths: Tensor | None = ...,
+    attend_mask: Tensor | None = ..., bias: Tensor | None = ..., scale: float | None = ...,
+    dropout_p: float = ..., softcap: float | None = ..., sinks: Tensor | None = ...,
+    need_weights: Literal[False] = ..., need_lse: Literal[False] = ...,
+) -> Tensor: ...  # fmt: skip
 
 
 @overload
 def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    causal: bool = ...,
-    window: Window | None = ...,
-    key_padding_mask: Tensor | None = ...,
-    cache_lengths: Tensor | None = ...,
-    attend_mask: Tensor | None = ...,
-    bias: Tensor | None = ...,
-    scale: float | None = ...,
-    dropout_p: float = ...,
-    softcap: float | None = ...,
-    sinks: Tensor | None = ...,
-    need_weights: Literal[True],
-) -> tuple[Tensor, Tensor]: ...
+    query: Tensor, key: Tensor, value: Tensor, *, causal: bool = ..., window: Window | None = ...,
+    key_padding_mask: Tensor | None = ..., cache_lengths: Tensor | None = ...,
+    attend_mask: Tensor | None = ..., bias: Tensor | None = ..., scale: float | None = ...,
+    dropout_p: float = ..., softcap: float | None = ..., sinks: Tensor | None = ...,
+    need_weights: Literal[True], need_lse: Literal[False] = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
 
 @overload
 def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    causal: bool = ...,
-    window: Window | None = ...,
-    key_padding_mask: Tensor | None = ...,
-    cache_lengths: Tensor | None = ...,
-    attend_mask: Tensor | None = ...,
-    bias: Tensor | None = ...,
-    scale: float | None = ...,
-    dropout_p: float = ...,
-    softcap: float | None = ...,
-    sinks: Tensor | None = ...,
-    need_weights: bool,
-) -> Tensor | tuple[Tensor, Tensor]: ...
+    query: Tensor, key: Tensor, value: Tensor, *, causal: bool = ..., window: Window | None = ...,
+    key_padding_mask: Tensor | None = ..., cache_lengths: Tensor | None = ...,
+    attend_mask: Tensor | None = ..., bias: Tensor | None = ..., scale: float | None = ...,
+    dropout_p: float = ..., softcap: float | None = ..., sinks: Tensor | None = ...,
+    need_weights: Literal[False] = ..., need_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+
+
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, *, causal: bool = ..., window: Window | None = ...,
+    key_padding_mask: Tensor | None = ..., cache_lengths: Tensor | None = ...,
+    attend_mask: Tensor | None = ..., bias: Tensor | None = ..., scale: float | None = ...,
+    dropout_p: float = ..., softcap: float | None = ..., sinks: Tensor | None = ...,
+    need_weights: Literal[True], need_lse: Literal[True],
+) -> tuple[Tensor, Tensor, Tensor]: ...  # fmt: skip
+
+
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, *, causal: bool = ..., window: Window | None = ...,
+    key_padding_mask: Tensor | None = ..., cache_lengths: Tensor | None = ...,
+    attend_mask: Tensor | None = ..., bias: Tensor | None = ..., scale: float | None = ...,
+    dropout_p: float = ..., softcap: float | None = ..., sinks: Tensor | None = ...,
+    need_weights: bool, need_lse: Literal[False] = ...,
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
+
+
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, *, causal: bool = ..., window: Window | None = ...,
+    key_padding_mask: Tensor | None = ..., cache_lengths: Tensor | None = ...,
+    attend_mask: Tensor | None = ..., bias: Tensor | None = ..., scale: float | None = ...,
+    dropout_p: float = ..., softcap: float | None = ..., sinks: Tensor | None = ...,
+    need_weights: bool = ..., need_lse: bool,
+) -> Tensor | tuple[Tensor, ...]: ...  # fmt: skip
 
 
 def attention(
@@ -95,7 +95,8 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     need_weights: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+    need_lse: bool = False,
+) -> Tensor | tuple[Tensor, ...]:
     """`dropout(softmax(scale * query @ key.mT + bias, over the keys left visible)) @ value`.
 
     A query that sees no key gives zeros.
@@ -115,9 +116,13 @@ def attention(
         softcap: Replaces the scaled scores by `softcap * tanh(scores / softcap)`, before `bias`.
         sinks: (heads,): one more softmax logit each, with no value. It has a gradient.
         need_weights: Also return the (batch, heads, queries, keys) weights, after dropout.
+        need_lse: Also return the (batch, heads, queries) natural log of the softmax's denominator,
+            by which attention over split keys merges. It is at least float32, has a gradient,
+            counts the sink and ignores dropout. It is -inf for a query that sees nothing.
 
     Returns:
-        The (batch, heads, queries, value dim) output, or `(output, weights)`.
+        The (batch, heads, queries, value dim) output, or a tuple of it and those of `weights` and
+        `lse` that were asked for, in that order.
     """
     _check_given(key, value)
     check_flag("need_weights", need_weights)
@@ -125,7 +130,7 @@ def attention(
         query, key, value, causal=causal, window=window, key_padding_mask=key_padding_mask,
         cache_lengths=cache_lengths, attend_mask=attend_mask, bias=bias, scale=scale,
         dropout_p=dropout_p, softcap=softcap, sinks=sinks, need_weights=need_weights,
-        dirty_padding=True, trusted=False,
+        need_lse=need_lse, dirty_padding=True, trusted=False,
     )  # fmt: skip
 
 
@@ -148,6 +153,7 @@ def stacked_attention(
     sinks: Tensor | None = None,
     need_weights: bool = False,
     average_weights: bool = False,
+    need_lse: bool = False,
     dirty_padding: bool = False,
     trusted: bool = True,
     seed: Tensor | None = None,
@@ -171,13 +177,14 @@ def stacked_attention(
     batch, heads, queries, head_dim = q.shape
     keys = k.shape[2]
     checks.check_options(heads, causal, window, scale, dropout_p, softcap, sinks)
+    check_flag("need_lse", need_lse)
     scores = (batch, heads, queries, keys)
     checks.check_masks(scores, key_padding_mask, cache_lengths, attend_mask, bias)
     if cache_lengths is not None and not trusted:
         check_range("cache_lengths", cache_lengths, keys + 1, "the number of keys")
 
     limit = checks.kernel_limit(head_dim, v.shape[3], queries, keys)
-    if limit is None and may_hand_over(q):
+    if limit is None and not need_lse and may_hand_over(q):
         limit = handovers.attention(
             q, k, v, key_padding_mask, causal, keys - queries if diagonal is None else diagonal,
             scale, dropout_p, stacked=value is None,
@@ -185,12 +192,13 @@ def stacked_attention(
         )  # fmt: skip
     if takes_kernels("attention", q, limit):
         weights_form = ("mean" if average_weights else "heads") if need_weights else "none"
-        output, weights, _ = ops.attention(
+        *lse, output, weights, _ = (ops.attention_with_lse if need_lse else ops.attention)(
             query, key, value, bias, key_padding_mask, sinks, attend_mask, cache_lengths, None,
             None, dropout_seed(dropout_p, q, seed), queries, keys, *_sides(causal, window),
             diagonal, scale, dropout_p, softcap, False, weights_form,
         )  # fmt: skip
-        return (output, weights) if need_weights else output
+        extras = (weights, *lse) if need_weights else lse
+        return (output, *extras) if extras else output
 
     if dirty_padding:
         k, v = (without_padding(t, key_padding_mask, cache_lengths) for t in (k, v))
@@ -199,8 +207,35 @@ def stacked_attention(
             q, k, v, causal=causal, window=window, diagonal=diagonal,
             key_padding_mask=key_padding_mask, cache_lengths=cache_lengths, attend_mask=attend_mask,
             bias=bias, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,
-            need_weights=need_weights, average_weights=average_weights,
+            need_weights=need_weights, average_weights=average_weights, need_lse=need_lse,
         )  # fmt: skip
+
+
+@overload
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int, max_seqlen_k: int, *, causal: bool = ..., window: Window | None = ...,
+    scale: float | None = ..., dropout_p: float = ..., softcap: float | None = ...,
+    sinks: Tensor | None = ..., need_lse: Literal[False] = ...,
+) -> Tensor: ...  # fmt: skip
+
+
+@overload
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int, max_seqlen_k: int, *, causal: bool = ..., window: Window | None = ...,
+    scale: float | None = ..., dropout_p: float = ..., softcap: float | None = ...,
+    sinks: Tensor | None = ..., need_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+
+
+@overload
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int, max_seqlen_k: int, *, causal: bool = ..., window: Window | None = ...,
+    scale: float | None = ..., dropout_p: float = ..., softcap: float | None = ...,
+    sinks: Tensor | None = ..., need_lse: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 
 
 def varlen_attention(
@@ -218,12 +253,14 @@ def varlen_attention(
     dropout_p: float = 0.0,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-) -> Tensor:
+    need_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` within each of many sequences, packed end to end as (tokens, heads, dim).
 
     Sequence `i` has queries `cu_seqlens_q[i]:cu_seqlens_q[i + 1]`, and keys likewise; either may be
     empty. `max_seqlen_q` and `max_seqlen_k` must be at least the longest lengths. Rows that belong
-    to no sequence get zero outputs and gradients.
+    to no sequence get zero outputs and gradients. With `need_lse` it returns `(output, lse)`, where
+    `lse` is (tokens, heads), and -inf in those rows.
 
     Wrong offsets on the CPU raise ValueError. On a GPU, looking would make the host wait, so they
     are clamped: to the tokens that exist, and each sequence to its `max_seqlen`. Under
@@ -233,7 +270,7 @@ def varlen_attention(
     return packed_attention(
         query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal=causal,
         window=window, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,
-        trusted=False,
+        need_lse=need_lse, trusted=False,
     )  # fmt: skip
 
 
@@ -254,10 +291,11 @@ def packed_attention(
     dropout_p: float = 0.0,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    need_lse: bool = False,
     has_gaps: bool = True,
     trusted: bool = True,
     seed: Tensor | None = None,
-) -> Tensor:
+) -> Any:
     """`varlen_attention`, with the stacks and the last options of `stacked_attention`. Internal.
 
     `has_gaps=False` promises that every row belongs to a sequence, which spares zeroing results.
@@ -273,6 +311,7 @@ def packed_attention(
     checks.check_count("max_seqlen_q", max_seqlen_q)
     checks.check_count("max_seqlen_k", max_seqlen_k)
     checks.check_options(q.shape[1], causal, window, scale, dropout_p, softcap, sinks)
+    check_flag("need_lse", need_lse)
     if not trusted:
         check_packed("q", cu_seqlens_q, max_seqlen_q, q.shape[0])
         check_packed("k", cu_seqlens_k, max_seqlen_k, k.shape[0])
@@ -282,18 +321,19 @@ def packed_attention(
         batch = [
             None if t is None else t.transpose(-3, -2).unsqueeze(-4) for t in (query, key, value)
         ]
-        output, _, _ = ops.attention(
+        *lse, output, _, _ = (ops.attention_with_lse if need_lse else ops.attention)(
             *batch, None, None, sinks, None, None, cu_seqlens_q, cu_seqlens_k,
             dropout_seed(dropout_p, q, seed), max_seqlen_q, max_seqlen_k,
             *_sides(causal, window), diagonal, scale, dropout_p, softcap, has_gaps, "none",
         )  # fmt: skip
-        return output.squeeze(0).transpose(0, 1)
+        results = tuple(each.squeeze(0).transpose(0, 1) for each in (output, *lse))
+        return results if need_lse else results[0]
 
     with without_autocast(query):
         return grouped_attention(
             q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
             causal=causal, window=window, diagonal=diagonal, scale=scale, dropout_p=dropout_p,
-            softcap=softcap, sinks=sinks,
+            softcap=softcap, sinks=sinks, need_lse=need_lse,
         )  # fmt: skip
 
 

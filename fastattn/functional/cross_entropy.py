@@ -1,5 +1,7 @@
 """`linear_cross_entropy`: the output projection and its loss as one operation."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from fastattn.casting import autocast
 from fastattn.checks.arguments import (
     check_int,
     check_integers,
+    check_number,
     check_probability,
     check_same_float_dtype,
     check_shape,
@@ -27,6 +30,8 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     ignore_index: int = -100,
     reduction: str = "mean",
+    class_weight: Tensor | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
     """`cross_entropy(linear(x, weight, bias), target)`, without ever holding all the logits.
 
@@ -38,27 +43,67 @@ def linear_cross_entropy(
         label_smoothing: The share of each target that is spread over the whole vocabulary.
         ignore_index: A target that counts for nothing, in the mean's divisor too.
         reduction: "mean", "sum", or "none" for a loss shaped as `target`.
+        class_weight: (vocabulary,) floats with no gradient: the `weight` of `F.cross_entropy`. As
+            there, the mean divides by the sum of the targets' weights.
+        z_loss: Adds `z_loss * logsumexp(logits) ** 2` for each token that isn't ignored. Class
+            weights don't apply to this term, and its mean is over those tokens.
 
     The loss is float32, also for half-precision inputs.
+
+    In torch 2.13's `F.linear_cross_entropy`, `weight` is our `class_weight`, and our `weight` and
+    `bias` are `linear_weight` and `linear_bias`. It also takes probabilities as targets, and has
+    no z-loss.
     """
     _check(x, weight, target, bias, label_smoothing, ignore_index, reduction)
+    is_plain = class_weight is None and type(z_loss) in (float, int) and z_loss == 0
+    if not is_plain:
+        _check_terms(x, weight, class_weight, z_loss)
     x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     check_same_float_dtype(x=x, weight=weight, bias=bias)
     rows, labels = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1).long()
+    if class_weight is not None:
+        class_weight = class_weight.to(torch.promote_types(x.dtype, torch.float32))
+        if reduction == "mean":
+            class_weight = _averaging_one(class_weight, labels, ignore_index)
     if takes_kernels("linear_cross_entropy", x):
         # Gradients can be made in forward if one number will scale them all. In float16 that
         # number is the loss scale, without which they would underflow.
         early = torch.is_grad_enabled() and reduction != "none" and x.dtype != torch.float16
         wanted = [early and t is not None and t.requires_grad for t in (rows, weight, bias)]
-        loss = ops.linear_cross_entropy(
-            rows, weight, bias, labels, float(label_smoothing), ignore_index, reduction, wanted
-        )[0]
+        inputs = rows, weight, bias, labels
+        options = float(label_smoothing), ignore_index, reduction, wanted
+        if is_plain:
+            loss, *_ = ops.linear_cross_entropy(*inputs, *options)
+        else:
+            terms = class_weight, float(z_loss)
+            loss, *_ = ops.general_linear_cross_entropy(*inputs, *terms, *options)
     else:
         loss = reference.linear_cross_entropy(
             rows, weight, labels, bias, label_smoothing=float(label_smoothing),
-            ignore_index=ignore_index, reduction=reduction,
+            ignore_index=ignore_index, reduction=reduction, class_weight=class_weight,
+            z_loss=float(z_loss),
         )  # fmt: skip
     return loss.view(target.shape) if reduction == "none" else loss
+
+
+def _averaging_one(class_weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """Scaled to a mean of 1 over the targets, so that a weighted mean divides by their number."""
+    counted = target != ignore_index
+    of_targets = class_weight[target.clamp(0, class_weight.shape[0] - 1)]
+    count, total = counted.sum(), torch.where(counted, of_targets, 0.0).sum()
+    return class_weight * torch.where(count > 0, count / total, 1.0)
+
+
+def _check_terms(x: Tensor, weight: Tensor, class_weight: Tensor | None, z_loss: float) -> None:
+    check_number("z_loss", z_loss)
+    if not 0 <= z_loss < math.inf:
+        raise ValueError(f"z_loss must be 0 or more and finite, got {z_loss}")
+    if class_weight is not None:
+        check_tensors({"x": x, "class_weight": class_weight}, {})
+        check_same_float_dtype(class_weight=class_weight)
+        check_shape("class_weight", class_weight, weight.shape[:1], "(vocabulary,)")
+        if class_weight.requires_grad and torch.is_grad_enabled():
+            raise ValueError("class_weight gets no gradient, as in F.cross_entropy: detach it")
 
 
 def _check(

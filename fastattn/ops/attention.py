@@ -1,11 +1,20 @@
-"""`fastattn::attention`: padded and packed attention, with every option, as one operator."""
+"""`fastattn::attention`: padded and packed attention, with every option, as one operator.
+
+`fastattn::attention_with_lse` takes the same arguments, and returns the logsumexp before the rest.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastattn.ops.registration import MaybeTensor, gradient_buffers, register, snapshot
+from fastattn.ops.registration import (
+    MaybeTensor,
+    gradient_buffers,
+    register,
+    schema_types,
+    snapshot,
+)
 from fastattn.plans.tensors import TracedTensor
 
 
@@ -40,6 +49,8 @@ def _forward(
     softcap: float | None,
     has_gaps: bool,
     weights_form: str,
+    *,
+    lse: MaybeTensor = None,
 ) -> tuple[Tensor, MaybeTensor, Tensor]:
     from fastattn.kernels.attention import Call, forward, write_weights
 
@@ -49,7 +60,7 @@ def _forward(
         max_queries, max_keys, left, right, diagonal, scale, dropout_p, softcap, has_gaps,
     )  # fmt: skip
     output, weights, statistics = _outputs(q, k, v, weights_form)
-    forward(call, output, statistics)
+    forward(call, output, statistics, lse)
     if weights is not None:
         write_weights(call, statistics, weights)
     return output, weights, statistics
@@ -154,6 +165,8 @@ def _backward(
     softcap: float | None,
     has_gaps: bool,
     needs: list[bool],
+    *,
+    grad_lse: MaybeTensor = None,
 ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor]:
     from fastattn.kernels.attention import Call, Gradients, backward
 
@@ -169,7 +182,7 @@ def _backward(
     elif value is None and grad_key is not None:
         grad_key, grad_value = grad_key.unbind()
     gradients = Gradients(grad_query, grad_key, grad_value, *results[3:])
-    backward(call, output, statistics, grad_output, grad_weights, gradients)
+    backward(call, output, statistics, grad_output, grad_weights, grad_lse, gradients)
     return results
 
 
@@ -217,4 +230,35 @@ attention = register(
     forward_flops=_forward_flops,
     backward_flops=_backward_flops,
     differentiable_outputs=2,
+)
+
+
+def _lse_buffer(*inputs: Any) -> Tensor:
+    query = unstack(*inputs[:3])[0]
+    return query.new_empty(query.shape[:3], dtype=torch.float32)
+
+
+def _forward_with_lse(*inputs: Any) -> tuple:
+    lse = _lse_buffer(*inputs)
+    return lse, *_forward(*inputs, lse=lse)
+
+
+def _backward_with_lse(grad_lse: MaybeTensor, *rest: Any) -> tuple:
+    return _backward(*rest, grad_lse=grad_lse)
+
+
+_results = tuple[Tensor, Tensor, MaybeTensor, Tensor]
+_forward_with_lse.__annotations__ = schema_types(_forward) | {"return": _results}
+_backward_with_lse.__annotations__ = {"grad_lse": MaybeTensor} | schema_types(_backward)
+
+attention_with_lse = register(
+    "attention_with_lse",
+    forward=_forward_with_lse,
+    forward_fake=lambda *inputs: (_lse_buffer(*inputs), *_forward_fake(*inputs)),
+    backward=_backward_with_lse,
+    backward_fake=lambda _, *rest: _backward_fake(*rest),
+    save=lambda outputs, *inputs: _save(outputs[1:], *inputs),
+    forward_flops=_forward_flops,
+    backward_flops=lambda _, *rest: _backward_flops(*rest),
+    differentiable_outputs=3,
 )

@@ -2,8 +2,12 @@
 
 Where it can, forward makes the gradients while it holds each chunk's logits, and backward only
 scales them, which saves one matmul in four. Otherwise backward makes the logits again.
+
+`fastattn::general_linear_cross_entropy` also takes class weights and a z-loss. Its mean still
+divides by the number of targets.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +25,9 @@ def _forward(
     ignore_index: int,
     reduction: str,
     early: list[bool],
+    *,
+    class_weight: MaybeTensor = None,
+    z_loss: float = 0.0,
 ) -> tuple[Tensor, MaybeTensor, MaybeTensor, MaybeTensor]:
     from fastattn.kernels.cross_entropy import losses_and_gradients
 
@@ -30,8 +37,9 @@ def _forward(
         f"each target must be from 0 to {len(weight) - 1}, or ignore_index ({ignore_index})",
     )
     loss, grads = losses_and_gradients(
-        x, weight, bias, target.contiguous(), smoothing, ignore_index, early
-    )
+        x, weight, bias, target.contiguous(), smoothing, ignore_index, early, None, class_weight,
+        z_loss,
+    )  # fmt: skip
     if reduction != "none":
         loss = loss.sum() / (~ignored).sum() if reduction == "mean" else loss.sum()
     return loss, *grads
@@ -60,6 +68,9 @@ def _backward(
     ignore_index: int,
     reduction: str,
     needs: list[bool],
+    *,
+    class_weight: MaybeTensor = None,
+    z_loss: float = 0.0,
 ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
     from fastattn.kernels.cross_entropy import losses_and_gradients
 
@@ -73,7 +84,7 @@ def _backward(
     else:
         _, grads = losses_and_gradients(
             x, weight, bias, target.contiguous(), smoothing, ignore_index, needs,
-            grad_loss.expand(len(x)).contiguous(),
+            grad_loss.expand(len(x)).contiguous(), class_weight, z_loss,
         )  # fmt: skip
     grad_x, grad_weight, grad_bias = (None if grad is None else grad.to(x.dtype) for grad in grads)
     return grad_x, grad_weight, grad_bias
@@ -98,14 +109,37 @@ def _backward_flops(grad_loss: Tensor, *rest: Any) -> int:
     return 0 if _suffice(early, needs) else _flops(x, weight, needs)
 
 
-linear_cross_entropy = register(
-    "linear_cross_entropy",
-    forward=_forward,
+def _general_forward(
+    x: Tensor, weight: Tensor, bias: MaybeTensor, target: Tensor, class_weight: MaybeTensor,
+    z_loss: float, smoothing: float, ignore_index: int, reduction: str, early: list[bool],
+) -> tuple[Tensor, MaybeTensor, MaybeTensor, MaybeTensor]:  # fmt: skip
+    return _forward(
+        x, weight, bias, target, smoothing, ignore_index, reduction, early,
+        class_weight=class_weight, z_loss=z_loss,
+    )  # fmt: skip
+
+
+def _general_backward(
+    grad_loss: Tensor, early_x: MaybeTensor, early_weight: MaybeTensor, early_bias: MaybeTensor,
+    x: Tensor, weight: Tensor, bias: MaybeTensor, target: Tensor, class_weight: MaybeTensor,
+    z_loss: float, smoothing: float, ignore_index: int, reduction: str, needs: list[bool],
+) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:  # fmt: skip
+    return _backward(
+        grad_loss, early_x, early_weight, early_bias, x, weight, bias, target, smoothing,
+        ignore_index, reduction, needs, class_weight=class_weight, z_loss=z_loss,
+    )  # fmt: skip
+
+
+_register = partial(
+    register,
     forward_fake=_forward_fake,
-    backward=_backward,
     backward_fake=lambda *arguments: gradient_buffers(arguments[4:7], needs=arguments[-1]),
     save=lambda outputs, *inputs: (*outputs[1:], *inputs[:-1]),
     forward_flops=lambda x, weight, *rest: _flops(x, weight, needs=rest[-1]),
     backward_flops=_backward_flops,
     plans=False,  # its loop over chunks follows the number of tokens
+)
+linear_cross_entropy = _register("linear_cross_entropy", forward=_forward, backward=_backward)
+general_linear_cross_entropy = _register(
+    "general_linear_cross_entropy", forward=_general_forward, backward=_general_backward
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from inspect import getfullargspec
 from typing import Any, get_type_hints
 
 import torch
@@ -61,7 +62,7 @@ def register(
     take the arguments of `forward` and of `backward`. Those two are traced into plans, unless
     `plans` is False.
     """
-    saved_hints = list(get_type_hints(backward).values())[differentiable_outputs:-2]
+    saved_hints = list(schema_types(backward).values())[differentiable_outputs:-2]
     schemas = _schema(forward), _schema(backward)
     if plans:
         forward, backward = (Plan(each, differentiable=False) for each in (forward, backward))
@@ -145,6 +146,16 @@ def register(
     return call
 
 
+def schema_types(launcher: Callable[..., tuple]) -> dict[str, Any]:
+    """The annotations of a launcher's positional arguments and of its results.
+
+    Exported programs hold a released operator's schema, so it never changes. A later option is a
+    keyword-only argument of the launcher, which a second operator passes.
+    """
+    later = getfullargspec(launcher).kwonlyargs
+    return {name: hint for name, hint in get_type_hints(launcher).items() if name not in later}
+
+
 def gradient_buffers(inputs: tuple, needs: list[bool]) -> Any:
     """A contiguous buffer for each input that needs its gradient, and None for the others."""
     pairs = zip(inputs, needs, strict=True)
@@ -205,7 +216,7 @@ def _refuse_batches(name: str, gradients: tuple) -> None:
 
 
 def _schema(function: Callable[..., tuple]) -> str:
-    hints = get_type_hints(function)
+    hints = schema_types(function)
     results = ", ".join(_SCHEMA_TYPES[hint] for hint in hints.pop("return").__args__)
     arguments = ", ".join(f"{_SCHEMA_TYPES[hint]} {argument}" for argument, hint in hints.items())
     return f"({arguments}) -> ({results})"

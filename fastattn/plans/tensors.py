@@ -278,6 +278,9 @@ class TracedTensor:
     def zero_(self) -> "TracedTensor":
         return self.written_by(torch.Tensor.zero_, self)
 
+    def fill_(self, value: float) -> "TracedTensor":
+        return self.written_by(torch.Tensor.fill_, self, value)
+
     def copy_(self, other: "TracedTensor") -> "TracedTensor":
         return self.written_by(torch.Tensor.copy_, self, other)
 

@@ -26,12 +26,13 @@ def attention(
     sinks: Tensor | None = None,
     need_weights: bool = False,
     average_weights: bool = False,
+    need_lse: bool = False,
     **masks: Any,
 ) -> Any:
     """PyTorch's fused operator where it expresses the call, and else the formula."""
     empty = surely(key.numel() == 0) or surely(query.numel() == 0)
     fused = not (
-        need_weights or softcap is not None or sinks is not None
+        need_weights or need_lse or softcap is not None or sinks is not None
         or empty or dropout_p == 1 or (scale is not None and scale <= 0)
     )  # fmt: skip
     is_causal = fused and is_top_left_causal(query, key, **masks)
@@ -41,7 +42,7 @@ def attention(
     if not fused or _may_swallow_a_row(query, key, value, mask, **masks):
         return formula_in_range(
             query, key, value, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,
-            need_weights=need_weights, average_weights=average_weights, **masks,
+            need_weights=need_weights, average_weights=average_weights, need_lse=need_lse, **masks,
         )  # fmt: skip
     if mask is not None and not query.is_cpu:
         # Only the CPU's kernels take a mask wider than the inputs, or one broadcast over the keys.
@@ -57,11 +58,14 @@ def attention(
 
 
 def formula_in_range(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
-    """`unfused_attention`, in float32 for float16, whose range is too small for scores."""
-    dtype = query.dtype
-    if dtype != torch.float16:
+    """`unfused_attention`, in float32 for float16, whose range is too small for scores, and for
+    the logsumexp of bfloat16 scores, whose rounding would skew a merge."""
+    dtype, need_lse = query.dtype, options.get("need_lse")
+    if not (dtype == torch.float16 or (dtype == torch.bfloat16 and need_lse)):
         return unfused_attention(query, key, value, **options)
     result = unfused_attention(query.float(), key.float(), value.float(), **options)
+    if need_lse:
+        return *(t.to(dtype) for t in result[:-1]), result[-1]
     return tuple(t.to(dtype) for t in result) if isinstance(result, tuple) else result.to(dtype)
 
 
@@ -77,6 +81,7 @@ def unfused_attention(
     sinks: Tensor | None = None,
     need_weights: bool = False,
     average_weights: bool = False,
+    need_lse: bool = False,
     **masks: Any,
 ) -> Any:
     """The definition. `keep` stands in for dropout's random mask; `masks` go to `additive_mask`."""
@@ -106,9 +111,23 @@ def unfused_attention(
     elif dropout_p > 0:
         weights = F.dropout(weights, dropout_p)
     output = weights @ value
-    if not need_weights:
-        return output
-    return output, weights.mean(1) if average_weights else weights
+    extras = [weights.mean(1) if average_weights else weights] if need_weights else []
+    if need_lse:
+        visible = scores if mask is None else scores.masked_fill(empty_rows, -math.inf)
+        extras.append(_logsumexp(visible, sinks))
+    return (output, *extras) if extras else output
+
+
+def _logsumexp(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Over the keys and the sink. The gradient of torch's own is NaN for a row of -inf, and too
+    large for a row of `finfo.min`."""
+    wide = torch.promote_types(scores.dtype, torch.float32)
+    sink = scores.new_full((1, 1), -math.inf) if sinks is None else sinks[:, None, None]
+    logits = torch.cat([scores.to(wide), sink.to(wide).expand(*scores.shape[:-1], 1)], -1)
+    row_max = logits.detach().amax(-1)
+    empty = row_max == -math.inf
+    row_sum = (logits - row_max.masked_fill(empty, 0.0)[..., None]).exp().sum(-1)
+    return row_max + row_sum.masked_fill(empty, 1.0).log()
 
 
 def additive_mask(
@@ -174,7 +193,7 @@ def varlen_attention(
     diagonal: int | None = None,
     attend: Any = attention,
     **options: Any,
-) -> Tensor:
+) -> Any:
     """Packed (tokens, heads, dim) sequences: pad them, call `attend`, and pack the result."""
     query_rows, query_lengths = _padded_rows(cu_seqlens_q, max_seqlen_q, query.shape[0])
     key_rows, key_lengths = _padded_rows(cu_seqlens_k, max_seqlen_k, key.shape[0])
@@ -182,7 +201,7 @@ def varlen_attention(
     def pad(packed: Tensor, rows: Tensor) -> Tensor:
         return F.pad(packed, (0, 0, 0, 0, 0, 1))[rows].transpose(1, 2)
 
-    output = attend(
+    result = attend(
         pad(query, query_rows),
         pad(key, key_rows),
         pad(value, key_rows),
@@ -190,8 +209,25 @@ def varlen_attention(
         diagonal=(key_lengths - query_lengths).view(-1, 1, 1, 1) if diagonal is None else diagonal,
         **options,
     )
-    packed = output.new_zeros(query.shape[0] + 1, query.shape[1], value.shape[2])
-    return packed.index_put((query_rows,), output.transpose(1, 2))[:-1]
+    return repacked([result], [query_rows], query.shape[0])
+
+
+def repacked(results: list[Any], rows: list[Tensor], tokens: int) -> Any:
+    """The outputs of padded calls, or their `(output, lse)`, put back in their `rows`."""
+
+    def joined(parts: Any) -> Tensor:
+        flat = [part.flatten(0, 1) for part in parts]
+        return flat[0] if len(flat) == 1 else torch.cat(flat)
+
+    def pack(parts: Any, gap: float) -> Tensor:
+        values = joined([part.transpose(1, 2) for part in parts])
+        packed = values.new_full((tokens + 1, *values.shape[1:]), gap)
+        return packed.index_put((joined(rows),), values)[:-1]
+
+    if isinstance(results[0], Tensor):
+        return pack(results, 0.0)
+    outputs, lses = zip(*results, strict=True)
+    return pack(outputs, 0.0), pack(lses, -math.inf)
 
 
 def _padded_rows(offsets: Tensor, longest: int, tokens: int) -> tuple[Tensor, Tensor]:

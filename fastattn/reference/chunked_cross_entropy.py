@@ -4,7 +4,7 @@ As on the kernels, forward computes the gradients while it holds each chunk's lo
 No result of an operator is overwritten, since a checkpointing policy may have cached it.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,14 @@ WHOLE_LOGITS = 2**23  # up to here one chunk is the fastest, and further if back
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of x, the weight and the bias
 
 
+class Terms(NamedTuple):
+    """What a token's loss has besides its target's log-probability."""
+
+    smoothing: float
+    class_weight: Tensor | None
+    z_loss: float
+
+
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -29,8 +37,13 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     ignore_index: int = -100,
     reduction: str = "mean",
+    class_weight: Tensor | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
-    """The reference's `linear_cross_entropy`, which holds only one chunk's logits."""
+    """The reference's `linear_cross_entropy`, which holds only one chunk's logits.
+
+    `class_weight` has the loss's dtype, and for a mean it averages 1 over the targets.
+    """
     tokens = x.shape[0]
     wanted = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in (x, weight, bias)
@@ -45,14 +58,16 @@ def linear_cross_entropy(
     )
     if is_whole and not label_smoothing:  # which torch would do in place
         return whole.linear_cross_entropy(
-            x, weight, target, bias, ignore_index=ignore_index, reduction=reduction
-        )
+            x, weight, target, bias, ignore_index=ignore_index, reduction=reduction,
+            class_weight=class_weight, z_loss=z_loss,
+        )  # fmt: skip
     counted = target != ignore_index
-    inputs = x, weight, bias, torch.where(counted, target, 0), counted, label_smoothing
+    inputs = x, weight, bias, torch.where(counted, target, 0), counted
+    terms = Terms(label_smoothing, class_weight, z_loss)
     if wanted and not (is_whole or is_exporting() or is_transformed()):
-        loss = _Loss.apply(*inputs, reduction != "none", early)
+        loss = _Loss.apply(*inputs, *terms, reduction != "none", early)
     else:
-        loss = (_losses if is_whole else _sweep)(*inputs)[0]
+        loss = (_losses if is_whole else _sweep)(*inputs, terms)[0]
         loss = loss if reduction == "none" else loss.sum()
     return loss / counted.sum() if reduction == "mean" else loss
 
@@ -63,24 +78,26 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, counted: Tensor,
-        smoothing: float, summed: bool, early: bool,
+        smoothing: float, class_weight: Tensor | None, z_loss: float, summed: bool, early: bool,
     ) -> Tensor:  # fmt: skip
-        ctx.early, ctx.smoothing = early, smoothing
+        ctx.early, ctx.smoothing, ctx.z_loss = early, smoothing, z_loss
         ctx.needs = tuple(t is not None and t.requires_grad for t in (x, weight, bias))
         needs = ctx.needs if ctx.early else (False, False, False)
-        losses, grads = _sweep(x, weight, bias, target, counted, smoothing, None, needs)
-        ctx.save_for_backward(x, weight, bias, target, counted, *grads)
+        terms = Terms(smoothing, class_weight, z_loss)
+        losses, grads = _sweep(x, weight, bias, target, counted, terms, None, needs)
+        ctx.save_for_backward(x, weight, bias, target, counted, class_weight, *grads)
         return losses.sum() if summed else losses
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, target, counted, *early = ctx.saved_tensors
+        x, weight, bias, target, counted, class_weight, *early = ctx.saved_tensors
         if ctx.early and not torch.is_grad_enabled():
             scale = torch.where(counted.any(), grad_loss, 0.0).view(1)  # a mean of nothing is 0 / 0
             grads: Any = [None if grad is None else grad * scale for grad in early]
         else:  # autograd can differentiate this again
-            grads = _sweep(x, weight, bias, target, counted, ctx.smoothing, grad_loss, ctx.needs)[1]
-        return *(None if grad is None else grad.to(x.dtype) for grad in grads), *(None,) * 5
+            terms = Terms(ctx.smoothing, class_weight, ctx.z_loss)
+            grads = _sweep(x, weight, bias, target, counted, terms, grad_loss, ctx.needs)[1]
+        return *(None if grad is None else grad.to(x.dtype) for grad in grads), *(None,) * 7
 
 
 def _chunk_rows(weight: Tensor) -> int:
@@ -89,21 +106,47 @@ def _chunk_rows(weight: Tensor) -> int:
 
 
 def _losses(
-    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, counted: Tensor,
-    smoothing: float,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Each token's loss, and its log-probabilities."""
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, counted: Tensor, terms: Terms
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each token's loss, its log-probabilities, and for a z-loss its logsumexp."""
+    smoothing, class_weight, z_loss = terms
     wide = torch.promote_types(x.dtype, torch.float32)
-    log_probs = F.linear(x, weight, bias).log_softmax(-1, dtype=wide)
+    logits = F.linear(x, weight, bias)
+    lse = logits.to(wide).logsumexp(-1) if z_loss else None
+    log_probs = logits.log_softmax(-1, dtype=wide)
+    del logits
     losses = -log_probs.gather(1, target[:, None])[:, 0]
+    if class_weight is not None:
+        losses = losses * class_weight[target]
     if smoothing:
-        losses = (1 - smoothing) * losses - smoothing / weight.shape[0] * log_probs.sum(1)
-    return torch.where(counted, losses, 0.0), log_probs
+        spread = (log_probs if class_weight is None else log_probs * class_weight).sum(1)
+        losses = (1 - smoothing) * losses - smoothing / weight.shape[0] * spread
+    if lse is not None:
+        losses = losses + z_loss * lse.square()
+    return torch.where(counted, losses, 0.0), log_probs, lse
+
+
+def _factors(
+    scale: Tensor, target: Tensor, lse: Tensor | None, terms: Terms, vocabulary: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The logits' gradient is `of_probs * probs + of_all`, plus `of_target` in the target's column.
+
+    `scale` is each token's gradient, as a column.
+    """
+    smoothing, class_weight, z_loss = terms
+    of_probs, of_all, of_target = scale, scale * (-smoothing / vocabulary), scale * (smoothing - 1)
+    if class_weight is not None:
+        of_target = of_target * class_weight[target, None]
+        of_probs = -of_target - of_all * class_weight.sum()
+        of_all = of_all * class_weight if smoothing else of_all
+    if lse is not None:
+        of_probs = of_probs + 2 * z_loss * scale * lse[:, None]
+    return of_probs, of_all, of_target
 
 
 def _sweep(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, counted: Tensor,
-    smoothing: float, grad_losses: Tensor | None = None, needs: tuple[bool, ...] = (False,) * 3,
+    terms: Terms, grad_losses: Tensor | None = None, needs: tuple[bool, ...] = (False,) * 3,
 ) -> tuple[Tensor, Gradients]:  # fmt: skip
     """Each token's loss, and the gradients of their sum, weighted by `grad_losses` if given."""
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -114,14 +157,16 @@ def _sweep(
     grad_bias = weight.new_zeros((), dtype=wide) if needs[2] else None
     for start, end in spans(x.shape[0], _chunk_rows(weight)):
         rows, words, share = x[start:end], target[start:end], shares[start:end, None]
-        loss, grad = _losses(rows, weight, bias, words, counted[start:end], smoothing)
+        loss, grad, lse = _losses(rows, weight, bias, words, counted[start:end], terms)
         losses = _filled(losses, start, end, loss)
         if not any(needs):
             continue
         # Reusing one name frees each logits-sized tensor as soon as the next one exists.
         grad = grad.exp()
-        grad = torch.addcmul(share * (-smoothing / weight.shape[0]), grad, share)
-        grad = grad.scatter_add(1, words[:, None], share * (smoothing - 1)).to(x.dtype)
+        of_probs, of_all, of_target = _factors(share, words, lse, terms, weight.shape[0])
+        grad = torch.addcmul(of_all, grad, of_probs)
+        del of_all
+        grad = grad.scatter_add(1, words[:, None], of_target).to(x.dtype)
         if grad_x is not None:
             grad_x = _filled(grad_x, start, end, grad @ weight)
         if grad_weight is not None and x.dtype == wide:

@@ -1,7 +1,7 @@
 """Attention on long sequences, as calls of the reference that never span all queries and keys.
 
 PyTorch's fused operator takes a window, or causality with padding, only as a dense mask. With
-dropout on the CPU, a soft cap or sinks, all the scores are stored as well.
+dropout on the CPU, a soft cap, sinks or a logsumexp, all the scores are stored as well.
 """
 
 from functools import partial
@@ -65,10 +65,16 @@ def _is_quadratic(
     sinks: Tensor | None = None,
     need_weights: bool = False,
     average_weights: bool = False,
+    need_lse: bool = False,
     **masks: Any,
 ) -> bool:
     """Whether one call would store all the scores, or a mask of their size."""
-    if softcap is not None or sinks is not None or (dropout_p > 0 and not query.is_cuda):
+    if (
+        softcap is not None
+        or sinks is not None
+        or need_lse
+        or (dropout_p > 0 and not query.is_cuda)
+    ):
         return True
     return masked and not whole.is_top_left_causal(query, key, **masks)
 
@@ -103,7 +109,7 @@ def _split(
 def _banded(
     query: Tensor, key: Tensor, value: Tensor, rows: int, left: int, right: int, *,
     term: Tensor | None, diagonal: int | Tensor, **options: Any,
-) -> Tensor:  # fmt: skip
+) -> Any:  # fmt: skip
     """One call on a batch of tiles, each of `rows` queries with the keys in their windows."""
     batch, heads, queries, dim = query.shape
     keys, device = key.shape[2], query.device
@@ -121,7 +127,7 @@ def _banded(
         return picked.unflatten(0, (batch * tiles, span)).transpose(1, 2)
 
     padded = F.pad(query.transpose(1, 2), (0, 0, 0, 0, 0, tiles * rows - queries))
-    output = whole.attention(
+    result = whole.attention(
         padded.reshape(batch * tiles, rows, heads, dim).transpose(1, 2),
         windows(key),
         windows(value),
@@ -131,14 +137,18 @@ def _banded(
         bias=None if term is None else windows(term.expand(batch, -1, 1, keys).mT).mT,
         **options,
     )
-    output = output.transpose(1, 2).reshape(batch, tiles * rows, heads, value.shape[3])
-    return output.narrow(1, 0, queries).contiguous().transpose(1, 2)
+
+    def untiled(tiled: Tensor) -> Tensor:
+        joined = tiled.transpose(1, 2).reshape(batch, tiles * rows, heads, *tiled.shape[3:])
+        return joined.narrow(1, 0, queries).contiguous().transpose(1, 2)
+
+    return untiled(result) if isinstance(result, Tensor) else tuple(map(untiled, result))
 
 
 def _chunked(
     query: Tensor, key: Tensor, value: Tensor, left: int | None, right: int | None, *,
     term: Tensor | None, diagonal: int | Tensor, sinks: Tensor | None = None, **options: Any,
-) -> Tensor:  # fmt: skip
+) -> Any:  # fmt: skip
     """A call for each chunk of queries, on the keys that it may see."""
     keys = key.shape[2]
     key, value = widened(key), widened(value)
@@ -173,15 +183,21 @@ def _chunked(
             draws=drops and not own_generator,
         )  # fmt: skip
         outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs[::-1], 1).transpose(1, 2)
+    joined = torch.cat(outputs[::-1], 1)
+    if not options.get("need_lse"):
+        return joined.transpose(1, 2)
+    output, lse = joined[..., :-1].to(query.dtype), joined[..., -1]
+    return output.contiguous().transpose(1, 2), lse.contiguous().transpose(1, 2)
 
 
 def _attend_chunk(
     query: Tensor, key: Tensor, value: Tensor, term: Tensor | None, sinks: Tensor | None, *,
-    seed: int | None, unfused: bool, **options: Any,
+    seed: int | None, unfused: bool, need_lse: bool = False, **options: Any,
 ) -> Tensor:  # fmt: skip
+    """The logsumexp is one more column of the output. If it were a result of its own and backward
+    reached only one of the two, a checkpoint would keep all that it recomputed for the other."""
     key, value = key.to(query.dtype), value.to(query.dtype)
-    if seed is None and not unfused:
+    if seed is None and not unfused and not need_lse:
         return whole.attention(query, key, value, bias=term, sinks=sinks, **options)
     keep = None
     if seed is not None:
@@ -189,4 +205,7 @@ def _attend_chunk(
         generator = torch.Generator(device).manual_seed(seed)
         draws = torch.rand(shape, generator=generator, dtype=torch.float32, device=device)
         keep = draws >= options["dropout_p"]
-    return whole.formula_in_range(query, key, value, bias=term, sinks=sinks, keep=keep, **options)
+    result = whole.formula_in_range(
+        query, key, value, bias=term, sinks=sinks, keep=keep, need_lse=need_lse, **options
+    )
+    return torch.cat([result[0], result[1][..., None]], 3) if need_lse else result

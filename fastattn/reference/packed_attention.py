@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastattn.reference import long_attention
+from fastattn.reference.attention import repacked
 from fastattn.reference.attention import varlen_attention as padded_attention
 from fastattn.reference.tracing import has_values, is_static
 
@@ -36,7 +37,7 @@ def varlen_attention(
     *,
     diagonal: int | None = None,
     **options: Any,
-) -> Tensor:
+) -> Any:
     """The reference's `varlen_attention`, at a cost that follows the sequences' own lengths."""
     count, tokens_q, tokens_k = cu_seqlens_q.shape[0] - 1, query.shape[0], key.shape[0]
     is_self = cu_seqlens_q is cu_seqlens_k
@@ -59,7 +60,7 @@ def varlen_attention(
 
     rows_q = [_rows(starts_q, lengths_q, g.members, g.queries, tokens_q) for g in groups]
     rows_k = [_rows(starts_k, lengths_k, g.members, g.keys, tokens_k) for g in groups]
-    outputs = []
+    results = []
     for group, q, k, v in zip(
         groups, _padded(query, rows_q), _padded(key, rows_k), _padded(value, rows_k), strict=True
     ):
@@ -67,13 +68,11 @@ def varlen_attention(
         if shifts is None:
             shifts = (lengths_k - lengths_q)[group.members].view(-1, 1, 1, 1)
         lengths = None if group.is_full else lengths_k[group.members]
-        output = long_attention.attention(
+        result = long_attention.attention(
             q, k, v, cache_lengths=lengths, diagonal=shifts, **options
         )
-        outputs.append(output.transpose(1, 2).flatten(0, 1))
-    packed = query.new_zeros(tokens_q + 1, query.shape[1], value.shape[2])
-    rows = torch.cat([each.flatten() for each in rows_q])
-    return packed.index_put((rows,), torch.cat(outputs))[:-1]
+        results.append(result)
+    return repacked(results, rows_q, tokens_q)
 
 
 def _extents(offsets: Tensor, longest: int, tokens: int) -> tuple[Tensor, Tensor]:

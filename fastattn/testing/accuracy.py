@@ -2,7 +2,8 @@
 
 For outputs and every gradient, the relative L2 error against float64 is at most twice that of the
 unfused formula with each step rounded to the dtype, plus 2 eps (TF32's where that is on). A result
-that is exactly zero has no relative error, and gets an absolute floor on its RMS instead.
+that is exactly zero has no relative error, and gets an absolute floor on its RMS instead. An
+infinity has to be matched exactly.
 """
 
 import math
@@ -52,8 +53,10 @@ def judge(name: str, result: Tensor, unfused: Tensor, exact: Tensor) -> Verdict:
     eps = torch.finfo(result.dtype).eps
     if result.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         eps = TF32_EPS
-    error, baseline = (_rms(t.detach().double() - exact.detach()) for t in (result, unfused))
-    size = _rms(exact.detach())
+    matched = exact.isinf() & (result == exact) & (unfused == exact)  # any other gives NaN
+    result, unfused, exact = (t.detach().masked_fill(matched, 0) for t in (result, unfused, exact))
+    error, baseline = (_rms(t.double() - exact) for t in (result, unfused))
+    size = _rms(exact)
     if size < FLOAT64_NOISE:
         return Verdict(name, error, 2 * baseline + max(2 * eps, ZERO_FLOOR))
     return Verdict(name, error / size, 2 * baseline / size + 2 * eps)

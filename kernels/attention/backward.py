@@ -16,6 +16,7 @@ from fastattn.kernels.attention.grad_query import attention_grad_query
 from fastattn.kernels.attention.grad_short import attention_grad_short
 from fastattn.kernels.attention.gradients import Incoming
 from fastattn.kernels.attention.grid import programs_per_head
+from fastattn.kernels.attention.softmax import lse_view
 from fastattn.kernels.attention.weights import weights_view
 from fastattn.kernels.common.views import constant, view
 from fastattn.plans.shortcuts import offer_column_sums
@@ -38,6 +39,7 @@ def backward(
     statistics: Tensor,
     grad_output: Tensor | None,
     grad_weights: Tensor | None,
+    grad_lse: Tensor | None,
     grads: Gradients,
 ) -> None:
     if grad_output is None:
@@ -46,6 +48,7 @@ def backward(
     incoming = Incoming(
         view(grad_output),
         None if grad_weights is None else weights_view(grad_weights),
+        lse_view(grad_lse),
         view(statistics, vectors=False),
         view(statistics.new_empty(per_row), vectors=False),
         constant(call.heads if grad_weights is not None and grad_weights.dim() == 3 else 1),

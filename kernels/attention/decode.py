@@ -55,12 +55,13 @@ def merge(
     partial_statistics: Tensor,
     output: Tensor,
     statistics: Tensor,
+    lse: Tensor | None,
 ) -> None:
     call.launch(
         attention_merge, (call.sequences * call.heads * call.queries, call.value_chunks),
         Tiles(1, 32, warps=4, stages=1), view(partial_output),
         view(partial_statistics, vectors=False), view(output), view(statistics, vectors=False),
-        encode_size(partial_output.shape[0] // call.sequences),
+        softmax.lse_view(lse), encode_size(partial_output.shape[0] // call.sequences),
     )  # fmt: skip
 
 
@@ -72,6 +73,7 @@ def attention_merge(
     partial_statistics: View,
     output: View,
     statistics: View,
+    lse: View | None,
     encoded_splits: tl.tensor,
 ) -> None:
     """One query a program. A softmax over the splits weighs their outputs."""
@@ -91,4 +93,4 @@ def attention_merge(
     only = tl.arange(0, 1)
     row = Rows(batch, head, position, only, 0, only == 0, 0.0)
     store_block(problem, output, row, tl.sum(outputs, 0, keep_dims=True), VALUES=True)
-    softmax.store_statistics(statistics, row, merged)
+    softmax.store_statistics(statistics, lse, row, merged)

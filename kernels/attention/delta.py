@@ -16,6 +16,7 @@ from fastattn.kernels.attention.rows import (
     Rows,
     load_block,
     load_step,
+    row_pointers,
     scalar_pointers,
 )
 from fastattn.kernels.common.views import View
@@ -48,6 +49,15 @@ def delta_of_output(problem: Problem, incoming: Incoming, output: View, queries:
         a = load_block(problem, output, queries, VALUES=True)
         b = load_block(problem, incoming.grad_output, queries, VALUES=True)
         delta = tl.sum(a.to(tl.float32) * b.to(tl.float32), 1)
+    return delta
+
+
+@triton.jit
+def less_grad_lse(incoming: Incoming, q: QuerySide, delta: tl.tensor) -> tl.tensor:
+    """An empty row's lse is a constant -inf, whose gradient is often NaN, so that isn't read."""
+    if incoming.grad_lse is not None:
+        counts = q.rows.valid & ~softmax.is_empty(q.statistics)
+        delta -= tl.load(row_pointers(incoming.grad_lse, q.rows), counts, other=0.0)
     return delta
 
 

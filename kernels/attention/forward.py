@@ -23,10 +23,12 @@ from fastattn.kernels.common.dropout import Dropout, load_seed
 from fastattn.kernels.common.views import View, view
 
 
-def forward(call: Call, output: Tensor, statistics: Tensor) -> None:
-    """Fill `output`, and the (batch, heads, queries, 2) `statistics` that backward needs."""
+def forward(call: Call, output: Tensor, statistics: Tensor, lse: Tensor | None) -> None:
+    """Fill `output`, the (batch, heads, queries, 2) `statistics` that backward needs, and `lse`."""
     if call.has_gaps:
         output.zero_()
+        if lse is not None:
+            lse.fill_(-float("inf"))
     # With few queries, the heads of a group share a tile, and so each load of a key.
     sharing = call.group if call.decoding else 1
     rows = call.queries * sharing
@@ -41,10 +43,11 @@ def forward(call: Call, output: Tensor, statistics: Tensor) -> None:
     results = decode.partial_results(output, splits) if splits > 1 else (output, statistics)
     call.launch(
         attention_forward, (programs, call.value_chunks, splits), sizes, view(results[0]),
-        view(results[1], vectors=False), searched, SHARING=sharing, SPLIT=splits > 1,
+        view(results[1], vectors=False), None if splits > 1 else softmax.lse_view(lse), searched,
+        SHARING=sharing, SPLIT=splits > 1,
     )  # fmt: skip
     if splits > 1:
-        decode.merge(call, *results, output, statistics)
+        decode.merge(call, *results, output, statistics, lse)
 
 
 @triton.jit
@@ -53,6 +56,7 @@ def attention_forward(
     dropout: Dropout | None,
     output: View,
     statistics: View,
+    lse: View | None,
     searched: tl.tensor | None,
     SHARING: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -94,7 +98,7 @@ def attention_forward(
     if SPLIT:
         queries = decode.partial_rows(queries)
     store_block(problem, output, queries, running.output * factor[:, None], VALUES=True)
-    softmax.store_statistics(statistics, queries, row_statistics)
+    softmax.store_statistics(statistics, lse, queries, row_statistics)
 
 
 @triton.jit

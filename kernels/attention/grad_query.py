@@ -5,7 +5,13 @@ import triton.language as tl
 
 from fastattn.kernels.attention import grid, ranges
 from fastattn.kernels.attention.call import Problem
-from fastattn.kernels.attention.delta import delta_of_output, delta_of_sums, row_sums, store_delta
+from fastattn.kernels.attention.delta import (
+    delta_of_output,
+    delta_of_sums,
+    less_grad_lse,
+    row_sums,
+    store_delta,
+)
 from fastattn.kernels.attention.gradients import (
     Incoming,
     KeySide,
@@ -62,6 +68,7 @@ def attention_grad_query(
         delta = _delta_of_weights(problem, dropout, incoming, sequence, q, span)
     else:
         delta = delta_of_output(problem, incoming, output, queries)
+    delta = less_grad_lse(incoming, q, delta)
     store_delta(problem, incoming, sink_terms, q, delta)
 
     if grad_query is not None:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fastattn.kernels.attention.call import Problem
-from fastattn.kernels.attention.delta import delta_of_sums, row_sums, store_delta
+from fastattn.kernels.attention.delta import delta_of_sums, less_grad_lse, row_sums, store_delta
 from fastattn.kernels.attention.grad_key_value import (
     add_queries,
     store_partials,
@@ -48,7 +48,7 @@ def attention_grad_short(
         queries = query_rows(problem, sequence, key_head * problem.GROUP + member, 0, EDGE=True)
         q = load_query_side(problem, incoming, queries)
         terms = tile_terms(problem, dropout, incoming, sequence, q, k, EDGE=True)
-        delta = delta_of_sums(problem, q, row_sums(terms))
+        delta = less_grad_lse(incoming, q, delta_of_sums(problem, q, row_sums(terms)))
         store_delta(problem, incoming, sink_terms, q, delta)
         total = tl.zeros((problem.QUERIES, problem.BLOCK), tl.float32)
         total = add_keys(problem, terms, delta, k, total)

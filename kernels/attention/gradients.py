@@ -2,6 +2,8 @@
 
 grad_weights = dropout(grad_output @ value.mT + the returned weights' own gradient)
 grad_scores = weights * (grad_weights - delta),  delta = sum(weights * grad_weights) over keys
+
+The gradient of a returned logsumexp adds `weights * grad_lse`, so it is subtracted from delta.
 """
 
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ class Incoming(NamedTuple):
 
     grad_output: Any
     grad_weights: Any  # or None
+    grad_lse: Any  # or None
     statistics: Any
     delta: Any
     AVERAGED: Any  # the heads that share `grad_weights`

@@ -6,16 +6,20 @@ added to the scores: `finfo.min` overflows when scaled, and swallows the logarit
 An EXACT problem therefore subtracts the row's maximum first, and stores it apart.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from fastattn.kernels.attention.call import Problem
 from fastattn.kernels.attention.masks import by_query
 from fastattn.kernels.attention.rows import Rows, scalar_pointers
 from fastattn.kernels.common.activations import LOG2_E
-from fastattn.kernels.common.views import View
+from fastattn.kernels.common.views import View, view
+
+LN_2 = tl.constexpr(math.log(2))
 
 
 class Running(NamedTuple):
@@ -75,12 +79,26 @@ def finish(problem: Problem, row_max: tl.tensor, row_sum: tl.tensor) -> tuple:
     return tl.where(fully_masked, 0.0, 1 / row_sum), Statistics(row_max, log2_sum)
 
 
+def lse_view(lse: Tensor | None) -> View | None:
+    """A view of the (batch, heads, queries) logsumexp, or of its gradient."""
+    return None if lse is None else view(lse.unsqueeze(3), vectors=False)
+
+
 @triton.jit
-def store_statistics(view: View, queries: Rows, statistics: Statistics) -> None:
+def is_empty(statistics: Statistics) -> tl.tensor:
+    """The rows that see neither a key nor a sink."""
+    return statistics.log2_sum == float("inf")
+
+
+@triton.jit
+def store_statistics(view: View, lse: View | None, queries: Rows, statistics: Statistics) -> None:
     """Of the programs that share a wide head, the first stores."""
     pointers, mine = scalar_pointers(view, queries, 2), queries.valid & (tl.program_id(1) == 0)
     tl.store(pointers, statistics.row_max, mine)
     tl.store(pointers + 1, statistics.log2_sum, mine)
+    if lse is not None:
+        log_sum = tl.where(is_empty(statistics), -float("inf"), statistics.log2_sum * LN_2)
+        tl.store(scalar_pointers(lse, queries, 1), statistics.row_max + log_sum, mine)
 
 
 @triton.jit

@@ -25,6 +25,7 @@ CORE = {
     "attention fp16 d40 13x100 mask dropout": "attention_cells",
     "attention bf16 d64 packed causal dropout searched": "attention_grad_key_value",
     "attention bf16 d64 1x2100 decoding causal grouped": "attention_merge",
+    "attention bf16 d64 648x100 causal lse": "attention_forward attention_grad_query",
     "additive bf16 a512 70x136": (
         "additive_scores additive_mix additive_softmax_backward additive_gradients"
     ),
@@ -34,6 +35,7 @@ CORE = {
     "add_layer_norm bf16 w512 mixed": "layer_norm_forward layer_norm_backward column_sums",
     "add_layer_norm bf16 w16384": "layer_norm_row_terms",
     "linear_cross_entropy bf16 v100 mean": "cross_entropy_rows",
+    "linear_cross_entropy bf16 v100 mean class-weights z-loss": "cross_entropy_rows",
 }
 
 

@@ -1,3 +1,4 @@
+import math
 from unittest import mock
 
 import pytest
@@ -13,10 +14,16 @@ from tests.helpers import ARCHITECTURES, DEVICE, DTYPES, LAYOUTS, far_apart, lai
 fused = fastattn.linear_cross_entropy
 
 
-def formula(x, weight, target, bias=None, **options):
+def formula(x, weight, target, bias=None, class_weight=None, z_loss=0.0, **options):
     logits = F.linear(x, weight, bias)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    loss = F.cross_entropy(logits.flatten(0, -2), target.flatten().long(), **options)
+    logits, labels = logits.flatten(0, -2), target.flatten().long()
+    weights = None if class_weight is None else class_weight.to(logits.dtype)
+    loss = F.cross_entropy(logits, labels, weights, **options)
+    if z_loss:  # reduced as an unweighted loss is
+        squares = logits.logsumexp(1, keepdim=True).square().expand_as(logits)
+        options.pop("label_smoothing", None)
+        loss = loss + z_loss * F.nll_loss(-squares, labels, **options)
     return loss.view(target.shape) if loss.dim() else loss
 
 
@@ -50,6 +57,54 @@ def small_chunks(monkeypatch):
 def test_accuracy(kernels, small_chunks, dtype, reduction, smoothing):
     options = {"reduction": reduction, "label_smoothing": smoothing}
     assert_accurate(fused, formula, problem(3, 7, dtype=dtype) | options)
+
+
+def class_weights(vocabulary=37):
+    """With some zeros, and a mean far from 1."""
+    return (5 * randn(vocabulary, grad=False)).relu()
+
+
+TERMS = {
+    "weights": lambda: {"class_weight": class_weights()},
+    "smoothed weights": lambda: {"class_weight": class_weights(), "label_smoothing": 0.3},
+    "z_loss": lambda: {"z_loss": 0.2},
+    "all": lambda: {"class_weight": class_weights().half(), "label_smoothing": 0.3, "z_loss": 0.2},
+}
+
+
+@pytest.mark.parametrize("terms", TERMS)
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_class_weights_and_z_loss(backend, small_chunks, reduction, terms):
+    assert_accurate(fused, formula, problem(11) | TERMS[terms]() | {"reduction": reduction})
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_class_weights_across_tiles_with_a_real_word_ignored(kernels, dtype):
+    inputs = problem(3, vocabulary=4099, dtype=dtype) | {"target": torch.tensor([4098, 7, 1])}
+    inputs["target"], weights = inputs["target"].to(DEVICE), class_weights(2 * 4099)[::2].add_(1)
+    terms = {"class_weight": weights, "label_smoothing": 0.5, "z_loss": 0.01, "ignore_index": 7}
+    assert_accurate(fused, formula, inputs | terms)
+
+
+def test_the_z_loss_of_known_logits(backend):
+    """Four logits of 1 for each token. Class weights leave the z-loss and its divisor alone."""
+    x, weight = (torch.ones(rows, 1, device=DEVICE) for rows in (3, 4))
+    target = torch.tensor([0, -100, 3], device=DEVICE)
+    loss = fused(x, weight, target, class_weight=class_weights(4) + 2, z_loss=0.5)
+    assert float(loss) == pytest.approx(math.log(4) + 0.5 * (1 + math.log(4)) ** 2)
+
+
+def test_a_mean_over_targets_of_weight_zero_is_nan_as_in_torch(backend):
+    inputs = problem(4) | {"class_weight": torch.zeros(37, device=DEVICE)}
+    assert fused(**inputs).isnan() and formula(**inputs).isnan()
+
+
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="torch has it from 2.13")
+def test_the_manuals_translation_of_torchs_call():
+    x, weight, bias, target = problem(6).values()
+    ours = fused(x, weight, target, bias, class_weight=(weights := class_weights()))
+    torchs = F.linear_cross_entropy(x, weight, target, linear_bias=bias, weight=weights)
+    torch.testing.assert_close(ours, torchs)
 
 
 @pytest.mark.parametrize(("tokens", "vocabulary"), [(1, 1), (3, 4096), (3, 4097), (130, 17)])
@@ -89,8 +144,9 @@ def test_tied_weights(kernels):
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 @pytest.mark.parametrize("tokens", [0, 6])
-def test_every_target_ignored(backend, tokens, dtype):
-    inputs = problem(tokens, dtype=dtype)
+@pytest.mark.parametrize("terms", [dict, TERMS["all"]], ids=["plain", "general"])
+def test_every_target_ignored(backend, tokens, dtype, terms):
+    inputs = problem(tokens, dtype=dtype) | terms()
     inputs["target"].fill_(-100)
     (mean, *of_mean), (total, *of_total) = (results(inputs, reduction=r) for r in ("mean", "sum"))
     assert mean.isnan() and total == 0
@@ -215,11 +271,17 @@ def test_opcheck(kernels, reduction, early):
     torch.library.opcheck(torch.ops.fastattn.linear_cross_entropy.default, arguments)
 
 
-def test_one_compiled_graph_serves_every_length(kernels):
+def test_opcheck_of_the_general_operator(kernels):
+    arguments = (*problem(5).values(), class_weights(), 0.2, 0.1, -100, "mean", [True] * 3)
+    torch.library.opcheck(torch.ops.fastattn.general_linear_cross_entropy.default, arguments)
+
+
+@pytest.mark.parametrize("terms", [dict, TERMS["all"]], ids=["plain", "general"])
+def test_one_compiled_graph_serves_every_length(kernels, terms):
     torch.compiler.reset()
     compiled = torch.compile(fused, backend="aot_eager", fullgraph=True, dynamic=True)
     for length, stance in ((5, "default"), (9, "fail_on_recompile")):
-        inputs = problem(2, length)
+        inputs = problem(2, length) | terms()
         with torch.compiler.set_stance(stance):
             torch.testing.assert_close(results(inputs, compiled), results(inputs), rtol=0, atol=0)
 
@@ -256,6 +318,9 @@ def test_lengths_share_one_kernel():
         ({"bias": torch.empty(37, device="meta")}, ValueError, "bias is on meta"),
         ({"label_smoothing": 2}, ValueError, "label_smoothing must be between 0 and 1"),
         ({"ignore_index": None}, TypeError, "ignore_index must be an int"),
+        ({"class_weight": randn(37)}, ValueError, "class_weight gets no gradient"),
+        ({"class_weight": class_weights(16)}, ValueError, r"class_weight must have shape \(vocab"),
+        ({"z_loss": -1e-4}, ValueError, "z_loss must be 0 or more"),
         ({"reduction": "max"}, ValueError, "reduction must be 'mean', 'sum' or 'none'"),
     ],
 )

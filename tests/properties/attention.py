@@ -52,7 +52,7 @@ def attention(c):
     inputs = c.varied(inputs | _options(c, backend, heads, dtype))
     function = c.with_strided_gradients(fastattn.attention)
     with c.settings(backend), _tiles(c, shipped=form != "usual"):
-        check(inputs, function, need_weights=c.flag("need_weights"))
+        check(inputs, function, need_weights=c.flag("need_weights"), need_lse=c.flag("need_lse"))
 
 
 def varlen_attention(c):
@@ -65,7 +65,7 @@ def varlen_attention(c):
     inputs = packed(*zip(*pairs, strict=True), dim, heads, key_heads, margin, dtype=dtype)
     inputs = c.varied(inputs | _options(c, backend, heads, dtype), LAYOUTS[:-1])
     with c.settings(backend), _tiles(c):
-        check_packed(inputs)
+        check_packed(inputs, need_lse=c.flag("need_lse"))
 
 
 def scaled_dot_product_attention(c):

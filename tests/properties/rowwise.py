@@ -68,6 +68,9 @@ def linear_cross_entropy(c):
     }
     inputs, rows = c.varied(_without(c, inputs, "bias"), LAYOUTS), c.one_of("chunk", 128, 8, 3)
     with c.settings(backend), mock.patch.object(loss_kernels, "chunk_rows", lambda *_: rows):
+        inputs["z_loss"] = c.one_of("z_loss", 0.0, 0.0, 1e-4, 0.5)
+        if c.flag("class_weight"):
+            inputs |= c.varied({"class_weight": 3 * torch.rand(vocabulary, device=DEVICE)})
         assert_accurate(fastattn.linear_cross_entropy, test_cross_entropy.formula, inputs)
 
 

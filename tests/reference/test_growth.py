@@ -32,7 +32,7 @@ from tests.functional.attention.oracle import (
     right_padding,
     tensor,
 )
-from tests.functional.test_cross_entropy import problem
+from tests.functional.test_cross_entropy import TERMS, problem
 from tests.helpers import DEVICE, DTYPES, randn
 
 
@@ -84,7 +84,13 @@ def test_a_window_costs_in_proportion_to_the_length(dropout_p):
 @pytest.mark.interpreter
 @pytest.mark.parametrize(
     "options",
-    [{"causal": True}, {"causal": True, "dropout_p": 0.1}, {"dropout_p": 0.1}, {"softcap": 5.0}],
+    [
+        {"causal": True},
+        {"causal": True, "dropout_p": 0.1},
+        {"dropout_p": 0.1},
+        {"softcap": 5.0},
+        {"need_lse": True},
+    ],
 )
 def test_memory_grows_with_the_length(small_chunks, options):
     small, large = (
@@ -166,6 +172,18 @@ def test_attention_is_accurate(small_chunks, dtype, window):
     check(inputs, stacked_attention, window=window, diagonal=3)
 
 
+@pytest.mark.parametrize("masks", ["padding", "the rest"])
+@pytest.mark.parametrize("window", [(5, 2), (None, 0), None])
+def test_the_logsumexp_is_accurate(small_chunks, window, masks):
+    inputs = qkv(70, 100, 8, batch=2, heads=4, key_heads=2, dtype=torch.bfloat16)
+    check(inputs | KEY_MASKS[masks](), window=window, need_lse=True)
+
+
+def test_the_logsumexp_of_packed_sequences_is_accurate(small_chunks, offsets_are):
+    inputs = packed([90, 3, 0, 17], [2, 100, 7, 0], heads=2, key_heads=1, margin=2)
+    check_packed(inputs, causal=True, need_lse=True)
+
+
 @pytest.mark.parametrize("window", [(5, 2), (None, 0)])
 def test_backward_has_the_dropout_mask_of_forward(small_chunks, window):
     """With V the identity, the output shows the mask."""
@@ -193,6 +211,13 @@ def test_the_loss_is_accurate(small_chunks, dtype, reduction, smoothing):
     assert_accurate(fastattn.linear_cross_entropy, cross_entropy.linear_cross_entropy, inputs)
 
 
+@pytest.mark.parametrize("terms", TERMS)
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_class_weights_and_z_loss_are_accurate(small_chunks, reduction, terms):
+    inputs = problem(50) | TERMS[terms]() | {"reduction": reduction}
+    assert_accurate(fastattn.linear_cross_entropy, cross_entropy.linear_cross_entropy, inputs)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_loss_with_every_target_ignored(small_chunks, dtype):
     inputs = problem(20, dtype=dtype)
@@ -208,12 +233,14 @@ def additive_formula(query, key, value, score_weight):
 def large_call(name):
     """Our function, its formula and their inputs."""
     padding = {"key_padding_mask": right_padding([70], 80)}
+    loss = fastattn.linear_cross_entropy, cross_entropy.linear_cross_entropy
     return {
         "window": (fastattn.attention, unfused_attention, qkv(80, 80) | {"window": (4, 0)}),
         "causal": (fastattn.attention, unfused_attention, qkv(80, 80) | padding | {"causal": True}),
         "packed": (fastattn.varlen_attention, one_by_one, packed([40, 3, 2], [50, 3, 4])),
-        "loss": (fastattn.linear_cross_entropy, cross_entropy.linear_cross_entropy, problem(20)),
+        "loss": (*loss, problem(20)),
         "additive": (fastattn.additive_attention, additive_formula, additive_inputs(9)),
+        "general loss": (*loss, problem(20) | TERMS["all"]()),
     }[name]
 
 
@@ -243,7 +270,7 @@ def through_vjp(function):
     return call
 
 
-CALLS = ["window", "causal", "packed", "loss", "additive"]
+CALLS = ["window", "causal", "packed", "loss", "additive", "general loss"]
 
 
 @pytest.mark.parametrize("tool", [saving_everything, compiled, exported, through_vjp])

@@ -56,6 +56,7 @@ def _options(sample: Sample) -> dict[str, Any]:
         "dropout_p": sample.dropout_p,
         "softcap": 9.0,
         "sinks": sample.parameter(sample.heads),
+        "need_lse": True,
     }
 
 
@@ -136,6 +137,7 @@ def _feature_cases() -> Cases:
     yield _case("padding weights", BF16, 1000, 25, short)
     yield _case("causal", FP32, 512, short, short)
     yield _case("mask dropout", FP16, 40, 13, 100)
+    yield _case("causal lse", BF16, 64, long, 100)  # its first queries see no key
     yield _case("causal large-scores", FP32, 40, short, short)
     for features, dim in (("causal", 64), ("padding dropout", 64), ("mask dropout", 256)):
         name, case = _case(features, FP32, dim, short, short)
@@ -152,6 +154,7 @@ def _decoding_cases() -> Cases:
         sizes = {tiles.for_decoding(dim, dtype.itemsize, 4 * n): n for n in (5, 1)}
         for queries in sizes.values():
             yield _case("decoding causal grouped", dtype, dim, queries, keys)
+    yield _case("decoding sinks grouped lse", BF16, 64, 1, keys)
 
 
 def _long(dtype: torch.dtype) -> int:
@@ -194,6 +197,7 @@ def _run(
         "sinks": lambda: {"sinks": random(heads)},
         "weights": lambda: {"need_weights": True},
         "mean-weights": lambda: {"need_weights": True, "average_weights": True},
+        "lse": lambda: {"need_lse": True},
         "dropout": lambda: {"dropout_p": DROPOUT},
     }
     inputs: dict[str, Any] = {

@@ -34,6 +34,8 @@ def _example(sample: Sample) -> dict[str, Any]:
         "label_smoothing": 0.1,
         "ignore_index": -100,
         "reduction": "mean",
+        "class_weight": (torch.arange(vocabulary, device=x.device) + 1) / 4,
+        "z_loss": 0.01,
     }
 
 
@@ -43,11 +45,15 @@ def _cases(device: str) -> Cases:
     for (dtype, reduction), vocabulary in product(kinds, (100, 8201)):
         name = f"linear_cross_entropy {DTYPE_NAMES[dtype]} v{vocabulary} {reduction}"
         yield name, partial(_run, vocabulary, dtype, reduction)
+    for vocabulary, reduction in ((100, "mean"), (8201, "none")):
+        name = f"linear_cross_entropy bf16 v{vocabulary} {reduction} class-weights z-loss"
+        yield name, partial(_run, vocabulary, BF16, reduction, general=True)
 
 
 def _run(
-    vocabulary: int, dtype: torch.dtype, reduction: str, device: str, seed: int
-) -> list[Verdict]:
+    vocabulary: int, dtype: torch.dtype, reduction: str, device: str, seed: int,
+    general: bool = False,
+) -> list[Verdict]:  # fmt: skip
     # On a GPU the larger vocabulary takes several chunks of tokens.
     tokens, width = (4500, 512) if full_size() else (9, 32)
     target = torch.randint(vocabulary, (tokens,), device=device)
@@ -60,6 +66,8 @@ def _run(
         "label_smoothing": 0.1,
         "reduction": reduction,
     }
+    if general:
+        inputs |= {"class_weight": 3 * torch.rand(vocabulary, device=device), "z_loss": 0.01}
 
     def loss(function: Callable[..., Tensor], **arguments: Any) -> Tensor:
         # The formula's error in one number can be nothing by chance, so a mean is judged rounded.
@@ -76,5 +84,5 @@ OPERATION = Operation(
     formula=reference.linear_cross_entropy,
     example=_example,
     cases=_cases,
-    also_valid={"ignore_index": "negative, zero"},
+    also_valid={"ignore_index": "negative, zero", "class_weight": "double"},
 )

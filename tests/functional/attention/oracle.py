@@ -60,12 +60,16 @@ def one_by_one(query, key, value, cu_seqlens_q, cu_seqlens_k, keep=None, **optio
     """Packed attention as a loop over its sequences."""
     del options["max_seqlen_q"], options["max_seqlen_k"]
     output = query.new_zeros(*query.shape[:2], value.shape[2])
+    wide = torch.promote_types(query.dtype, torch.float32)
+    lse = query.new_full(query.shape[:2], -torch.inf, dtype=wide)
+    need_lse = options.pop("need_lse", False)
     for i in range(len(cu_seqlens_q) - 1):
         rows, columns = (slice(*ends[i : i + 2].tolist()) for ends in (cu_seqlens_q, cu_seqlens_k))
         q, k, v = (t.transpose(0, 1)[None] for t in (query[rows], key[columns], value[columns]))
         kept = None if keep is None else keep[i : i + 1, :, : q.shape[2], : k.shape[2]]
-        output[rows] = reference.unfused_attention(q, k, v, keep=kept, **options)[0].transpose(0, 1)
-    return output
+        results = reference.unfused_attention(q, k, v, keep=kept, need_lse=True, **options)
+        output[rows], lse[rows] = (result[0].transpose(0, 1) for result in results)
+    return (output, lse) if need_lse else output
 
 
 def packed(query_lengths, key_lengths, dim=16, heads=1, key_heads=None, margin=0, **like):
