@@ -1,4 +1,11 @@
-"""A padded batch's real tokens, end to end: finding them, gathering them and putting them back."""
+"""A padded batch's real tokens, end to end: finding them, gathering them and putting them back.
+
+Without a budget the host learns how many there are, and they fill the packed rows exactly. With
+one, the number of rows follows from shapes alone, and those left over are *spare*. Spare rows form
+sequences of their own after the real ones, so a layer treats them like any others, and no real
+token attends to them. `pack` gives them finite values and `unpack` discards them. So their
+gradients are exactly zero, and they add nothing to any sum over rows.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,8 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastattn.backend import active_transform, note
-from fastattn.checks.arguments import check_shape
+from fastattn.checks.arguments import FLOATS, check_shape
 from fastattn.checks.attention import check_count
+from fastattn.checks.layers import check_positive
 from fastattn.checks.values import require
 from fastattn.fusion.batch import Sequences
 from fastattn.fusion.masks import why_unreadable
@@ -22,12 +30,13 @@ class Packing(NamedTuple):
     shape: tuple[int, int]  # (batch, length)
     batch_first: bool
     rows: Tensor | None  # (tokens,): places in the flattened batch, or None without padding
-    offsets: Tensor  # (batch + 1,): where each sequence starts among the tokens
+    offsets: Tensor  # (sequences + 1,): where each starts among the tokens, the spare ones last
     longest: int
-    trailing: bool = True  # every token keeps its position
-    unbroken: bool = True  # any two tokens of a sequence keep their distance
+    trailing: bool = True  # every token is known to keep its position: see `keeps_positions`
+    unbroken: bool = True  # likewise for a sequence's distances: see `keeps_distances`
     # The attention masks that shared its host sync, each with whether it is all False or all zero.
     voids: tuple[tuple[Tensor, bool], ...] = ()
+    spare: Tensor | None = None  # (tokens,), with a budget: True for a row that is no real token
 
     def is_void(self, mask: Tensor) -> bool | None:
         """Whether an attention mask changes no score, or None if it wasn't read."""
@@ -46,6 +55,11 @@ HostLengths = Sequence[int] | Tensor
 Lengths = HostLengths | Packing | Padded | None
 
 SEEN_BY_DECODER = Padded("the memory's padding mask may not be the source's", blanks=False)
+
+
+def check_budget(token_budget: int | None) -> None:
+    if token_budget is not None:
+        check_positive(token_budget=token_budget)
 
 
 def check_lengths(name: str, lengths: Lengths, mask_name: str, mask: Tensor | None) -> None:
@@ -80,11 +94,15 @@ def find_packing(
     batch_first: bool,
     twin: Tensor | None = None,
     dense: Sequence[Tensor] = (),
+    budget: int | None = None,
 ) -> Packing | Padded:
     """The packing of a (batch, length) padding mask: one host sync, or none with `lengths`.
 
     `twin` is the mask under which a decoder reads this batch's output. It has to be the same.
     `dense` are attention masks, which are read along with `mask` if that is read.
+
+    With a `budget` of real tokens nothing is read, so the call can be compiled or captured. What
+    the host would have checked is then asserted on the device.
     """
     if isinstance(lengths, Padded):
         return lengths
@@ -96,13 +114,15 @@ def find_packing(
         note("lengths", "reference", "the mask is read: DDP and FSDP leave only a list on the host")
         lengths = None
     twin = None if twin is mask else twin
-    if reason := _why_unusable(mask):
+    if reason := _why_unusable(mask, budget):
         return Padded(reason, blanks=twin is None)
     if twin is not None and (
-        _why_unusable(twin) or twin.shape != mask.shape or twin.device != mask.device
+        _why_unusable(twin, budget) or twin.shape != mask.shape or twin.device != mask.device
     ):
         return SEEN_BY_DECODER
 
+    if budget is not None:
+        return _budgeted(mask, lengths, batch_first, twin, budget)
     if lengths is not None:
         counts = _as_list(lengths)
         sizes = torch.tensor(counts, device="cpu").to(mask.device, non_blocking=True)
@@ -126,6 +146,43 @@ def find_packing(
     return _packing(mask, real, sizes, counts, batch_first, *found)
 
 
+def why_unpackable(mask: Tensor, budget: int | None) -> str | None:
+    """Why a padding mask can't be packed by, whatever it holds."""
+    if budget is None:
+        return why_unreadable(mask)
+    if transform := active_transform():
+        return f"a call under {transform} can't check token_budget"
+    if mask.layout is not torch.strided or mask.is_nested:
+        return "the mask is not an ordinary tensor"
+    if not (mask.dtype == torch.bool or mask.dtype in FLOATS):
+        return "the mask is neither bool nor floating-point"
+    return "the mask requires a gradient" if mask.requires_grad else None
+
+
+def keeps_positions(packing: Packing) -> bool:
+    """Whether all padding follows the real tokens. With a budget that is asserted instead."""
+    if packing.spare is None or packing.mask is None:
+        return packing.trailing
+    padding = is_padding(packing.mask)
+    require(
+        padding[:, :-1] <= padding[:, 1:],
+        "with token_budget, an attention that goes by positions needs all padding on the right",
+    )
+    return True
+
+
+def keeps_distances(packing: Packing) -> bool:
+    """Whether no padding lies between real tokens. With a budget that is asserted instead."""
+    if packing.spare is None or packing.mask is None:
+        return packing.unbroken
+    real = ~is_padding(packing.mask)
+    require(
+        (real[:, 1:] > real[:, :-1]).sum(1) + real[:, 0] <= 1,
+        "with token_budget, an attention that goes by distances needs no padding between tokens",
+    )
+    return True
+
+
 def unread_masks(dense: Sequence[Tensor], *found: Lengths) -> list[Tensor]:
     """The attention masks that were read with none of the packings among `found`."""
     packings = [packing for packing in found if isinstance(packing, Packing)]
@@ -139,18 +196,30 @@ def whole(batch: int, length: int, batch_first: bool, device: torch.device) -> P
 
 
 def between(queries: Packing, keys: Packing, causal: bool) -> Sequences:
-    return Sequences(queries.offsets, keys.offsets, queries.longest, keys.longest, causal)
+    offsets = queries.offsets, keys.offsets
+    if queries is not keys and (queries.spare is not None or keys.spare is not None):
+        # The sides differ in how many spare sequences they have, so one gets empty ones.
+        count = torch.sym_max(queries.offsets.shape[0], keys.offsets.shape[0])
+        offsets = _extended(queries.offsets, count), _extended(keys.offsets, count)
+    return Sequences(*offsets, queries.longest, keys.longest, causal)
 
 
 def is_padding(mask: Tensor) -> Tensor:
     return mask if mask.dtype == torch.bool else mask == -torch.inf
 
 
-def pack(padded: Tensor, packing: Packing) -> Tensor:
-    """(batch, length, ...), or length first, as (tokens, ...)."""
-    if packing.rows is not None:
-        return padded.flatten(0, 1).index_select(0, packing.rows)
-    return (padded if packing.batch_first else padded.transpose(0, 1)).flatten(0, 1)
+def pack(padded: Tensor, packing: Packing, fill: float | None = None) -> Tensor:
+    """(batch, length, ...), or length first, as (tokens, ...).
+
+    Spare rows hold `fill`: labels that go to a loss need its `ignore_index`. By default they repeat
+    the first token, since padding may hold NaN, and a norm without an eps makes NaN of zeros.
+    """
+    if packing.rows is None:
+        return (padded if packing.batch_first else padded.transpose(0, 1)).flatten(0, 1)
+    packed = padded.flatten(0, 1).index_select(0, packing.rows)
+    if packing.spare is None:
+        return packed
+    return _overwritten(packed, packing.spare, packed[0].detach() if fill is None else fill)
 
 
 def unpack(packed: Tensor, packing: Packing, fill: Tensor | None = None) -> Tensor:
@@ -165,6 +234,8 @@ def unpack(packed: Tensor, packing: Packing, fill: Tensor | None = None) -> Tens
         return padded.clone(memory_format=torch.contiguous_format)
     shape = batch * length, *packed.shape[1:]
     fill = packed.new_zeros(()) if fill is None else fill.to(packed.dtype)
+    if packing.spare is not None:
+        packed = _overwritten(packed, packing.spare, fill)
     padded = fill.expand(shape).index_copy(0, packing.rows, packed)
     leading = (batch, length) if packing.batch_first else (length, batch)
     return torch.ops.aten._unsafe_view(padded, leading + shape[1:])  # safe: nobody else holds it
@@ -184,6 +255,47 @@ def _packing(
     return Packing(mask, (batch, length), batch_first, rows, offsets, max(counts), *found)
 
 
+def _budgeted(
+    mask: Tensor, lengths: HostLengths | None, batch_first: bool, twin: Tensor | None, budget: int
+) -> Packing:
+    """`lengths` only bring the error forward: a captured graph would keep the first batch's."""
+    check_budget(budget)
+    advice = "raise it, or make the batch smaller"
+    if lengths is not None and not torch.compiler.is_compiling():
+        if (tokens := sum(_as_list(lengths))) > budget:
+            raise ValueError(
+                f"a batch has {tokens} real tokens, over token_budget={budget}: {advice}"
+            )
+    padding = is_padding(mask)
+    real = ~padding
+    if mask.dtype != torch.bool:
+        require(~_departs(mask, real), "with token_budget, a padding mask holds only 0 and -inf")
+    if twin is not None:
+        require(~_departs(twin, real), "with token_budget, the memory's padding is the source's")
+
+    batch, length = mask.shape
+    count = torch.sym_min(budget, batch * length)
+    sizes = real.sum(1, dtype=torch.int32)
+    spare_sizes = sizes.new_full(((count + length - 1) // length,), length)
+    offsets = F.pad(torch.cat((sizes, spare_sizes)).cumsum(0, dtype=torch.int32), (1, 0))
+    require(offsets[batch] <= budget, f"a batch has more real tokens than token_budget: {advice}")
+    # The real tokens in order, and then padded places for the spare rows, so that none repeats.
+    spare, rows = (part[:count] for part in padding.flatten().byte().sort(stable=True))
+    rows = rows if batch_first else rows % length * batch + rows // length
+    return Packing(
+        mask, (batch, length), batch_first, rows, offsets.clamp(max=count), length,
+        trailing=False, unbroken=False, spare=spare.bool(),
+    )  # fmt: skip
+
+
+def _extended(offsets: Tensor, count: int) -> Tensor:
+    return offsets[torch.arange(count, device=offsets.device).clamp(max=offsets.shape[0] - 1)]
+
+
+def _overwritten(packed: Tensor, spare: Tensor, fill: Tensor | float) -> Tensor:
+    return torch.where(spare.view(-1, *(1,) * (packed.dim() - 1)), fill, packed)
+
+
 def _departs(mask: Tensor | None, real: Tensor) -> Tensor:
     """(batch,): whether `mask` does anything but hide exactly what isn't `real`."""
     if mask is None:
@@ -192,8 +304,8 @@ def _departs(mask: Tensor | None, real: Tensor) -> Tensor:
     return (mask != expected).any(1)
 
 
-def _why_unusable(mask: Tensor) -> str | None:
-    if reason := why_unreadable(mask):
+def _why_unusable(mask: Tensor, budget: int | None) -> str | None:
+    if reason := why_unpackable(mask, budget):
         return reason
     return None if mask.dim() == 2 and mask.numel() > 0 else "there is no batch, or it is empty"
 
