@@ -11,9 +11,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-OURS, KERNELS, STOCK = "fastattn", "kernels", "pytorch"
+OURS, KERNELS, CAPTURED, STOCK = "fastattn", "kernels", "captured", "pytorch"
 # What else a target can be set over: the fastest rival, a copy's rate, and STOCK's peak memory.
 BEST, COPY, MEMORY = "best", "copy", "memory"
+OVER = " over "  # a target under CAPTURED + OVER + STOCK is CAPTURED's, and not the subject's
 NEVER_SLOWER = 0.95  # over STOCK, for every workload that sets no higher target
 COLUMNS = {
     "gpu_ms": ".3f",
@@ -67,14 +68,15 @@ def timed_rows(run: dict) -> dict[str, Rows]:
 def comparisons(run: dict) -> Iterator[Comparison]:
     """For each workload: over STOCK, over the fastest rival, and over whatever has a target."""
     for name, timed in timed_rows(run).items():
-        rivals = [contender for contender in timed if contender not in (OURS, KERNELS)]
+        rivals = [contender for contender in timed if contender not in (OURS, KERNELS, CAPTURED)]
         best = min(rivals, key=lambda contender: timed[contender]["gpu_ms"], default=BEST)
         plan = run["workloads"][name]
         targets: dict[tuple[str, str], float | None] = {(OURS, STOCK): NEVER_SLOWER}
         if rivals:
             targets.setdefault((OURS, best), None)
-        for rival, target in plan["targets"].items():
-            targets[plan["subject"], best if rival == BEST else rival] = target
+        for pair, target in plan["targets"].items():
+            subject, _, rival = pair.rpartition(OVER)
+            targets[subject or plan["subject"], best if rival == BEST else rival] = target
         for (subject, rival), target in targets.items():
             ratios = _ratios(timed, subject, rival, run["machine"])
             yield Comparison(name, subject, rival, ratios, target)
@@ -98,14 +100,14 @@ def summarize(run: dict, every_row: bool = False) -> Iterator[str]:
         yield "Ceilings: a copy {:,.0f} GB/s, a matmul {:,.0f} TFLOP/s".format(*ceilings)
     else:
         yield "Nothing was timed." + " Without a GPU, a run rehearses." * (machine["gpu"] == "none")
-    yield f"{'speed-up':<26}{'GPU ms':>8}{'ceiling':>8}  {'over':<20}{'GPU':>6}{'wall':>6}  target"
+    yield f"{'speed-up':<26}{'GPU ms':>8}{'ceiling':>8}  {'over':<30}{'GPU':>6}{'wall':>6}  target"
     for name, group in groupby(comparisons(run), lambda comparison: comparison.workload):
         ours = workloads[name].get(OURS, {})
         lead = f"{name:<26}{cell(ours, 'gpu_ms'):>8}{cell(ours, 'ceiling_share'):>8}"
         for each in group:
             figures = "".join(f"{ratio:>6.2f}" for ratio in each.ratios) or "  unmeasured"
             target = "" if each.target is None else f"{each.target:>8.2f}"
-            yield f"{lead:<42}  {each.over:<20}{figures:<12}{target}  {each.verdict}".rstrip()
+            yield f"{lead:<42}  {each.over:<30}{figures:<12}{target}  {each.verdict}".rstrip()
             lead = ""
     if every_row and any(workloads.values()):
         yield from _figures(workloads)

@@ -11,6 +11,7 @@ from benchmarks.harness import (
     COMPILED,
     DEVICE,
     GRAPHED,
+    MACHINE,
     Problem,
     Workload,
     compiled,
@@ -20,7 +21,7 @@ from benchmarks.harness import (
     suite,
 )
 from benchmarks.stock_model import StockTransformer, stock_encoder
-from benchmarks.summary import MEMORY, OURS, STOCK
+from benchmarks.summary import CAPTURED, MEMORY, OURS, OVER, STOCK
 from fastattn.models import Seq2SeqTransformer, Seq2SeqTransformerConfig
 
 TINY = {"d_model": 32, "nhead": 2, "dim_feedforward": 32}
@@ -119,6 +120,27 @@ def trainer(name, unpad, batches, dtype, dropout_p, **weights):
     return loss
 
 
+def captured_trainer(batches, dtype, dropout_p, **weights):
+    """A token budget, and two graphs for each shape, forward and backward, as GRAPHED has."""
+    budget = max(int((side != config().pad_id).sum()) for batch in batches for side in batch)
+    model = holding(weights, Seq2SeqTransformer, config(dropout_p, token_budget=budget))
+    parameters, graphs, upcoming = tuple(model.parameters()), {}, cycle(enumerate(batches))
+    pool = torch.cuda.graph_pool_handle() if MACHINE.on_gpu else None
+
+    def compute(source, target, *_parameters):
+        with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=False):
+            return model.loss(source, target).to(dtype)
+
+    def loss():
+        index, batch = next(upcoming)
+        if MACHINE.on_gpu and index not in graphs:
+            static = *(side.clone() for side in batch), *parameters  # so each replay copies a batch
+            graphs[index] = torch.cuda.make_graphed_callables(compute, static, pool=pool)
+        return graphs.get(index, compute)(*batch, *parameters)
+
+    return loss
+
+
 def encoding(length, shortest):
     encoder, padding = new_model().encoder, padding_for(25_000, length, shortest)
     lengths = (~padding).sum(1)
@@ -160,20 +182,27 @@ def contenders(function, *arguments, others=()):
 def step(name, build, targets, unpad=None, others=(), headline=True):
     adam = partial(torch.optim.Adam, lr=1e-5, betas=(0.9, 0.98), eps=1e-9, fused=True)
     rivals = contenders(trainer, unpad, others=(CHUNKED_LOSS, *others))
+    if any(pair.startswith(CAPTURED) for pair in targets):
+        rivals[CAPTURED] = captured_trainer
     return Workload(name, build, rivals, targets, headline, optimizer=adam)
 
 
 TARGETS = {STOCK: 2.0, COMPILED: 1.3, MEMORY: 2.0}
+CAPTURED_TARGETS = {CAPTURED + OVER + STOCK: 4.0, CAPTURED + OVER + GRAPHED: 1.3}
 test_model = suite(
     step(
         "step_4096",
         partial(mixed_precision, 4096),
-        {STOCK: 2.0, COMPILED: 1.3, GRAPHED: 1.0},
+        {STOCK: 2.0, COMPILED: 1.3, GRAPHED: 1.0} | CAPTURED_TARGETS,
         others=[GRAPHED],
     ),
     step(
-        "step_25000", partial(mixed_precision, 25_000), TARGETS | {GRAPHED: 1.0}, others=[GRAPHED]
+        "step_25000",
+        partial(mixed_precision, 25_000),
+        TARGETS | {STOCK: 2.5, GRAPHED: 1.0, CAPTURED + OVER + STOCK: 2.5},
+        others=[GRAPHED],
     ),
+    step("step_512", partial(mixed_precision, 512), {STOCK: 1.0}, headline=False),
     step("step_bucketed", partial(one_shape, 50, 46), TARGETS),
     step(
         "step_half_padding",

@@ -37,9 +37,15 @@ except ModuleNotFoundError as missing:
 
 
 def train(args: argparse.Namespace) -> None:
+    if args.graph and args.device.type != "cuda":
+        raise ValueError(f"--graph captures CUDA graphs, so it needs a GPU, not {args.device}")
+    if args.graph and launched() > 1:
+        raise ValueError("--graph is for one GPU: leave it out under torchrun")
+    if args.token_budget and not hasattr(PRESETS[args.model].config, "token_budget"):
+        raise ValueError(f"--token-budget is for the Transformers, not --model {args.model}")
     with joined(args.device) as ranks:
         state, recipe, pairs, valid = ranks.first(lambda: prepared(args))
-        trainer = Trainer(state, recipe, pairs, args.device, ranks)
+        trainer = Trainer(state, recipe, pairs, args.device, ranks, args.token_budget, args.graph)
         with fastattn.explain() as choices:
             fastattn.add_layer_norm(torch.zeros(1, 8, device=args.device), None)
         if ranks.rank == 0:
@@ -204,6 +210,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--warmup", type=count, help="steps to the peak")
     add("--decay", choices=["linear", "sqrt"], help="to zero, or as in the paper")
     add("--seed", type=flags.between(int, -(2**63), 2**64 - 1))
+    add("--token-budget", type=count, help="pack each side's real tokens into this many rows")
+    add("--graph", action="store_true", help="replay each step as a CUDA graph, on one GPU")
     add("--save-every", type=count, default=1000, metavar="STEPS", help="besides each epoch")
     add("--stop-at", type=count, metavar="STEP", help="save and stop early, to resume later")
     command(translate, "translate a file, line for line", "checkpoint", "source")

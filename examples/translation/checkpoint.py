@@ -5,7 +5,7 @@ Version 1 of the format. A later one gets a new number, and `load` goes on readi
     metadata   format          "fastattn-translate"
                format_version  "1"
                model           "transformer" or "rnn"
-               config          JSON: every field of the model's config
+               config          JSON: every field of the model's config but token_budget
                training        JSON: the step, the recipe and a digest of the training text
     tensors    model.NAME            the model's state dict
                vocabulary            the SentencePiece model, as bytes
@@ -44,6 +44,11 @@ class Checkpoint:
     random: dict[str, Tensor] = field(default_factory=dict)
 
 
+def saved_config(config: Any) -> dict[str, Any]:
+    """A token budget belongs to one run's batches, and not to the model."""
+    return {name: value for name, value in asdict(config).items() if name != "token_budget"}
+
+
 def save(checkpoint: Checkpoint, path: Path) -> None:
     """Whenever the process dies, `path` holds the old checkpoint or the new one, whole."""
     model = checkpoint.model
@@ -64,7 +69,7 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
         "model": next(name for name, (kind, _) in MODELS.items() if type(model) is kind),
-        "config": json.dumps(asdict(model.config)),
+        "config": json.dumps(saved_config(model.config)),
         "training": json.dumps(checkpoint.training),
     }
     write_whole(path, safetensors.torch.save(tensors, metadata))

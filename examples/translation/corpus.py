@@ -81,7 +81,10 @@ def batches_by_tokens(
     return batches
 
 
-def padded(sentences: Sequence[list[int]], device: torch.device) -> Tensor:
-    width = max(map(len, sentences))
+def padded(
+    sentences: Sequence[list[int]], device: torch.device, shape: tuple[int, int] | None = None
+) -> Tensor:
+    count, width = shape or (len(sentences), max(map(len, sentences)))
     rows = [ids + [PAD] * (width - len(ids)) for ids in sentences]
+    rows += [[PAD] * width] * (count - len(rows))
     return torch.tensor(rows, pin_memory=device.type == "cuda").to(device, non_blocking=True)

@@ -1,10 +1,11 @@
 """The models that translate.py can train, each with a recipe that suits it."""
 
 import ast
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fastattn.models import Seq2SeqRNNConfig, Seq2SeqTransformerConfig
+from translation.checkpoint import saved_config
 from translation.training import Recipe
 
 
@@ -45,7 +46,7 @@ PRESETS = {
 def changed(config: Any, assignments: list[str]) -> Any:
     """`config` after each NAME=VALUE."""
     fixed = "vocab_size", "pad_id", "bos_id", "eos_id"  # the vocabulary decides these
-    names = [field.name for field in fields(config) if field.name not in fixed]
+    names = [name for name in saved_config(config) if name not in fixed]
     changes = {}
     for assignment in assignments:
         name, equals, text = assignment.partition("=")

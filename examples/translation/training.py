@@ -7,16 +7,19 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastattn.models import WarmupLR
+import fastattn
+from fastattn.models import Seq2SeqTransformer, WarmupLR
 from translation import checkpoint as checkpoints
 from translation.checkpoint import Checkpoint
 from translation.corpus import Pair, batches_by_tokens, padded
+from translation.graphs import CapturedStep
 from translation.ranks import Ranks
 from translation.runtime import console, mixed_precision, progress_bar
 
@@ -35,7 +38,10 @@ class Recipe:
 
 
 class Trainer:
-    """Takes up `state` at its step: a new model at 0, or a checkpoint where it stopped."""
+    """Takes up `state` at its step: a new model at 0, or a checkpoint where it stopped.
+
+    `token_budget` and `graph` change how a step runs, and no result but dropout's masks.
+    """
 
     def __init__(
         self,
@@ -44,16 +50,27 @@ class Trainer:
         pairs: list[Pair],
         device: torch.device,
         ranks: Ranks,
+        token_budget: int | None = None,
+        graph: bool = False,
     ) -> None:
         self.state, self.recipe, self.pairs, self.device = state, recipe, pairs, device
         self.ranks, self.model = ranks, state.model.to(device)
         self.replica = ranks.replicate(self.model)
         self.step: int = state.training["step"]
-        self.steps_an_epoch = len(self._batches(pairs))
+        batches = self._batches(pairs)
+        self.steps_an_epoch = len(batches)
         self.total_steps = recipe.epochs * self.steps_an_epoch
+        if graph and token_budget is None and isinstance(self.model, Seq2SeqTransformer):
+            # No batch of any epoch has more, and a bucket's further padding then costs little.
+            token_budget = max(len(batch) * max(map(_longest, batch)) for batch in batches)
+        self.token_budget = token_budget
+        self._set_budget(token_budget)
+        self.captured = CapturedStep(self._update, batches, device) if graph else None
 
+        # A graph reads the rate from the GPU, where the schedule changes it in place.
+        lr = torch.tensor(recipe.lr, device=device) if graph else recipe.lr
         self.optimizer = torch.optim.Adam(
-            self.model.parameters(), recipe.lr, betas=(0.9, 0.98), eps=1e-9, fused=True
+            self.model.parameters(), lr, betas=(0.9, 0.98), eps=1e-9, fused=True, capturable=graph
         )
         self.optimizer.param_groups[0]["initial_lr"] = recipe.lr
         self.schedule = WarmupLR(
@@ -91,32 +108,26 @@ class Trainer:
         while self.step < last:
             epoch, done = divmod(self.step, self.steps_an_epoch)
             batches = self._batches(self.pairs, random.Random(f"{self.recipe.seed} {epoch}"))
+            if self.token_budget is not None:
+                self.ranks.first(partial(self._check_budget, batches[done:], epoch))
             for batch in batches[done : done + last - self.step]:
-                self.model.train()
-                own = self._own(batch)
-                # DDP takes the plain mean of the ranks, and the loss is the mean of all tokens.
-                weight = self.ranks.count * _target_tokens(own) / _target_tokens(batch)
-                with mixed_precision(self.device):
-                    # A rank that has no sentence still has to meet the others, and adds zeros.
-                    loss = self.replica(*self._tensors(own or batch[:1])) * weight
-                loss.backward()
-                torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-                self.optimizer.step()
-                self.optimizer.zero_grad()
+                loss = self.captured(batch) if self.captured else self._eager(batch)
                 self.schedule.step()
                 self.step += 1
-                yield loss.detach()
+                yield loss
 
     @torch.no_grad()
     def cross_entropy(self, pairs: list[Pair]) -> float:
         """The loss of a target token, without dropout or label smoothing."""
         self.model.eval()
+        self._set_budget(None)  # which was checked against the training batches alone
         with mixed_precision(self.device):
             total = sum(
                 self.model(*self._tensors(batch), label_smoothing=0.0, reduction="sum")
                 for batch in map(self._own, self._batches(pairs))
                 if batch
             )
+        self._set_budget(self.token_budget)
         return self.ranks.sum(total) / _target_tokens(pairs)
 
     def save(self, path: Path) -> None:
@@ -132,6 +143,39 @@ class Trainer:
             streams[self._stream("cuda")] = torch.cuda.get_rng_state(self.device)
         state.random = dict(item for own in self.ranks.gather(streams) for item in own.items())
         self.ranks.first(lambda: checkpoints.save(state, path))
+
+    def _eager(self, batch: list[Pair]) -> Tensor:
+        own = self._own(batch)
+        # DDP takes the plain mean of the ranks, and the loss is the mean of all tokens.
+        weight = self.ranks.count * _target_tokens(own) / _target_tokens(batch)
+        # A rank that has no sentence still has to meet the others, and adds zeros.
+        return self._update(*self._tensors(own or batch[:1]), weight=weight)
+
+    def _update(self, source: Tensor, target: Tensor, weight: float = 1.0) -> Tensor:
+        """The whole step. It needs no host sync, so it can be captured."""
+        self.model.train()
+        with mixed_precision(self.device):
+            loss = self.replica(source, target) * weight
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+    def _set_budget(self, token_budget: int | None) -> None:
+        if self.token_budget is not None:
+            fastattn.convert(self.model, token_budget=token_budget)
+
+    def _check_budget(self, batches: list[list[Pair]], epoch: int) -> None:
+        """Ahead of the epoch, and on the host: the model's own assertion would end the process."""
+        count = self.ranks.count
+        shares = (batch[rank::count] for batch in batches for rank in range(count))
+        most = max(sum(map(len, side)) for share in shares for side in zip(*share, strict=True))
+        if most > self.token_budget:
+            raise ValueError(
+                f"a batch of epoch {epoch + 1} has {most:,} tokens on one side, over "
+                f"--token-budget {self.token_budget:,}: run again with a larger one"
+            )
 
     def _stream(self, device: str) -> str:
         return f"{device}.{self.ranks.rank}" if self.ranks.rank else device
@@ -168,12 +212,16 @@ class Trainer:
         return batch[self.ranks.rank :: self.ranks.count]
 
     def _batches(self, pairs: list[Pair], shuffle: random.Random | None = None) -> list[list[Pair]]:
-        lengths = [max(map(len, pair)) for pair in pairs]
+        lengths = [_longest(pair) for pair in pairs]
         batches = batches_by_tokens(lengths, self.recipe.batch_tokens, shuffle)
         return [[pairs[index] for index in batch] for batch in batches]
 
     def _tensors(self, batch: list[Pair]) -> list[Any]:
         return [padded(side, self.device) for side in zip(*batch, strict=True)]
+
+
+def _longest(pair: Pair) -> int:
+    return max(map(len, pair))
 
 
 def _target_tokens(pairs: list[Pair]) -> int:

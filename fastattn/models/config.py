@@ -59,6 +59,8 @@ class Seq2SeqTransformerConfig(Seq2SeqConfig):
         activation_dropout: Inside the feed-forward block.
         window: Self-attention sees this many tokens on each side, or behind it in the decoder.
         unpad: True spends no work on padding, in the stacks or in the loss. It changes no result.
+        token_budget: The most real tokens in a batch, on each side. It unpads with static shapes
+            and no host sync, so also in compiled and captured code.
     """
 
     d_model: int = 512
@@ -72,6 +74,7 @@ class Seq2SeqTransformerConfig(Seq2SeqConfig):
     activation_dropout: float = 0.0
     window: int | None = None
     unpad: bool | None = None
+    token_budget: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,7 +90,7 @@ class Seq2SeqTransformerConfig(Seq2SeqConfig):
         check_probability("activation_dropout", self.activation_dropout)
         if self.window is not None:
             check_count("window", self.window)
-        check_unpad(self.unpad)
+        check_unpad(self.unpad, self.token_budget)
 
     @classmethod
     def base(cls, vocab_size: int, **changes: Any) -> "Seq2SeqTransformerConfig":

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fastattn.fusion.guards import is_plain
+from fastattn.models.kept import KeepsGraph
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -20,8 +21,8 @@ _switching = threading.RLock()
 def evaluating(model: Module) -> Iterator[Module]:
     """Yield `model` in eval mode: as a view, which leaves its own flags alone, where that works.
 
-    A hook, a method set on an instance and TorchScript are bound to the original and would never see
-    the view, and an overridden `train` may do anything. Such a model is switched itself, by one
+    A hook, a method set on an instance and TorchScript are bound to the original and would never
+    see the view, and an overridden `train` may do anything. Such a model is switched itself, by one
     thread at a time.
     """
     if all(map(_may_be_viewed, model.modules())):
@@ -44,7 +45,7 @@ def _may_be_viewed(module: nn.Module) -> bool:
     kind: type = type(module)
     return (
         is_plain(module, kind)
-        and kind.train is nn.Module.train  # type: ignore[attr-defined]
+        and kind.train in (nn.Module.train, KeepsGraph.train)  # type: ignore[attr-defined]
         and kind.eval is nn.Module.eval  # type: ignore[attr-defined]
         and not isinstance(module, torch.jit.ScriptModule)
         and _methods(kind).isdisjoint(vars(module))

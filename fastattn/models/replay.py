@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -35,45 +36,56 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def replayed_steps(step: Callable[[], None], device: torch.device) -> Iterator[None]:
-    """Takes one step each time that it is advanced. `step` keeps all its state in place.
+class ReplayedStep:
+    """Takes one step at each call. `step` keeps all its state in place.
 
-    The first is the warm-up, which compiles the kernels and makes cuBLAS's workspace for the side
-    stream. The capture that follows runs nothing, so if it fails the state is as it was.
+    Unless it is given its `graph`, the first is the warm-up, which compiles the kernels and makes
+    cuBLAS's workspace for the side stream. The capture that follows runs nothing, so if it fails
+    the state is as it was, and the steps go on without a graph.
     """
-    with torch.cuda.device(device), _capturing:
-        side, main = _side_stream(device), torch.cuda.current_stream()
-        side.wait_stream(main)
+
+    def __init__(
+        self, step: Callable[[], None], device: torch.device, graph: torch.cuda.CUDAGraph | None
+    ) -> None:
+        self.step, self.device, self.graph, self._taken = step, device, graph, 0
+
+    def __call__(self) -> None:
+        self._taken += 1
+        with torch.cuda.device(self.device):
+            if self.graph is None and self._taken == 1:
+                return self._warm_up()
+            if self.graph is None and self._taken == 2:
+                self._capture()
+            return self.step() if self.graph is None else self.graph.replay()
+
+    def _warm_up(self) -> None:
+        with _capturing:
+            side, main = _side_stream(self.device), torch.cuda.current_stream()
+            side.wait_stream(main)
+            try:
+                with torch.cuda.stream(side):
+                    self.step()
+            finally:
+                main.wait_stream(side)
+
+    def _capture(self) -> None:
         try:
-            with torch.cuda.stream(side):
-                step()
-        finally:
-            main.wait_stream(side)
-    yield
-    with torch.cuda.device(device), _capturing:
-        graph = _captured(step, side)
-    while True:
-        if graph is None:
-            step()
-        else:
-            with torch.cuda.device(device):
-                graph.replay()
-        yield
+            with _capturing, _without_autocast_cache():
+                self.graph = capture(self.step, _side_stream(self.device))
+        except RuntimeError as error:
+            logger.warning("generate couldn't capture a step, so pass cuda_graph=False: %s", error)
+            note("generate", "reference", f"the steps run without a CUDA graph: {error}")
 
 
-def eager_steps(step: Callable[[], None]) -> Iterator[None]:
-    while True:
-        step()
-        yield
-
-
-def _captured(step: Callable[[], None], side: torch.cuda.Stream) -> torch.cuda.CUDAGraph | None:
+@contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """A graph that read a cached cast of a weight would go on doing so after that was freed."""
+    was_enabled = torch.is_autocast_cache_enabled()
     try:
-        return capture(step, side)
-    except RuntimeError as error:
-        logger.warning("generate couldn't capture a step, so pass cuda_graph=False: %s", error)
-        note("generate", "reference", f"the steps run without a CUDA graph: {error}")
-        return None
+        torch.set_autocast_cache_enabled(False)
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 @cache

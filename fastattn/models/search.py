@@ -150,7 +150,7 @@ class Search:
             beams = self.best[:, :length, None, None] // self.config.vocab_size
             alignments = self.weights[:, :length].take_along_dim(beams, 2)[:, :, 0]
             alignments = alignments.masked_fill(~real[:, :length, None], 0.0)
-        return Generation(tokens[:, :length].contiguous(), self.best_scores, alignments)
+        return Generation(tokens[:, :length].contiguous(), self.best_scores.clone(), alignments)
 
     def _choose(self, log_probs: Tensor) -> None:
         raise NotImplementedError

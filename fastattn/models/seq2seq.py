@@ -17,8 +17,10 @@ from fastattn.fusion.sharded import check_not_split, is_sharded, while_gathered,
 from fastattn.models import replay
 from fastattn.models.config import Seq2SeqConfig
 from fastattn.models.evaluation import evaluating
+from fastattn.models.kept import KeepsGraph, keep, key_of, take
 from fastattn.models.replicas import check_not_bypassing_ddp, watch_for_wrappers
 from fastattn.models.search import BeamSearch, Decoding, Generation, Sampler, Search, SingleSearch
+from fastattn.nn.decoding.cache import KeyValueCache
 from fastattn.nn.tracing import traced_forward
 
 STEPS_BETWEEN_SYNCS = 4  # checking whether every sentence has ended takes a host sync
@@ -26,7 +28,7 @@ FIRST_CAPACITY = 32  # the tokens that a search has room for, until it doubles t
 FIRST_REPLAYED_CAPACITY = 256  # more, as each doubling costs a CUDA graph a new capture
 
 
-class Seq2Seq(nn.Module):
+class Seq2Seq(KeepsGraph):
     """Sentences are (batch, length) token ids, padded on the right with `config.pad_id`.
 
     A target ends with `eos_id` and has no `bos_id`: the model shifts it. One matrix embeds the
@@ -84,7 +86,7 @@ class Seq2Seq(nn.Module):
         check_lengths("target_lengths", target_lengths, "target", target)
         states, scored = self._scored_states(source, inputs, target, source_lengths, target_lengths)
         if scored is not None:
-            states, target = pack(states, scored), pack(target, scored)
+            states, target = pack(states, scored), pack(target, scored, self.config.pad_id)
 
         def fused_loss() -> Tensor:
             return linear_cross_entropy(
@@ -112,7 +114,8 @@ class Seq2Seq(nn.Module):
 
         `label_smoothing` defaults to the config's. `reduction` is "mean", "sum", or "none" for a
         loss shaped as `target`, with zeros for padding. A model that unpads takes a host sync for
-        each side's lengths, unless it is given them here, as lists or CPU tensors.
+        each side's lengths, unless it is given them here, as lists or CPU tensors, or has a
+        `token_budget`.
         """
         return self(
             source, target, label_smoothing=label_smoothing, reduction=reduction,
@@ -153,7 +156,8 @@ class Seq2Seq(nn.Module):
                 to 1, and 0 is greedy.
             generator: The source of sampling's random numbers, on the model's device.
             need_alignments: Also return each token's attention over the source.
-            cuda_graph: On a GPU, greedy and beam search capture one step and replay it.
+            cuda_graph: On a GPU, greedy and beam search capture one step and replay it. The model
+                keeps that graph for its next call, if that has the same shape and options.
 
         Returns:
             `(tokens, scores, alignments)`, also by those names.
@@ -184,15 +188,24 @@ class Seq2Seq(nn.Module):
                 f"beams={beams} searches, and temperature, top_k and top_p sample: pass one kind"
             )
 
+        options = max_length, beams, length_penalty, bool(need_alignments)
         with evaluating(model) as model:
             replays = bool(cuda_graph) and model._replays(source.device, samples=temperature > 0)
-            capacity = min(max_length, FIRST_REPLAYED_CAPACITY if replays else FIRST_CAPACITY)
+            key = key_of(model, source, options) if replays else None
+            kept = take(self, key)
+            first = min(max_length, FIRST_REPLAYED_CAPACITY if replays else FIRST_CAPACITY)
             search = model._search(
-                source, max_length, capacity, beams, length_penalty, sampler, bool(need_alignments)
-            )
-            _run(search, source.device, replays)
+                source, max_length, kept.capacity if kept else first, beams, length_penalty,
+                sampler, bool(need_alignments), kept.cache if kept else None,
+            )  # fmt: skip
+            old = kept.graph if kept and kept.move_in(search) else None
+            graph = _run(search, source.device, replays, old)
+            if graph is not old:  # an RNN's first step may have moved its weights, for cuDNN
+                key = key_of(model, source, options)
         if (result := search.result()) is None:
             raise non_finite_logits(model)
+        if graph is not None and key is not None:  # only now, as another thread may take it at once
+            keep(self, key, graph, search)
         return result
 
     def _replays(self, device: torch.device, samples: bool) -> bool:
@@ -211,8 +224,12 @@ class Seq2Seq(nn.Module):
         length_penalty: float,
         sampler: Sampler,
         need_alignments: bool,
+        cache: KeyValueCache | None = None,
     ) -> Search:
-        decoding = self._decoding(source, capacity, beams)
+        if cache is None:
+            decoding = self._decoding(source, capacity, beams)
+        else:
+            decoding = self._decoding_in(cache, source)
         dtype = torch.promote_types(self.embedding.weight.dtype, torch.float32)
         shared = decoding, self.config, source, max_length, capacity, beams, need_alignments, dtype
         if beams == 1:
@@ -256,16 +273,26 @@ class Seq2Seq(nn.Module):
         """Encode `source`, and return the state before the first target token."""
         raise NotImplementedError
 
+    def _decoding_in(self, cache: KeyValueCache, source: Tensor) -> Decoding:
+        """The same, in the cache of an earlier decoding of this shape."""
+        raise NotImplementedError
 
-def _run(search: Search, device: torch.device, replays: bool) -> None:
-    """Take steps until the search is over, or has reached its `max_length`."""
+
+def _run(
+    search: Search, device: torch.device, replays: bool, graph: torch.cuda.CUDAGraph | None
+) -> torch.cuda.CUDAGraph | None:
+    """Take steps until the search is over, or has reached its `max_length`.
+
+    `graph` is that of its step, if there is one yet. So is the result, at its last capacity.
+    """
     interval, taken = 1 if device.type == "cpu" else STEPS_BETWEEN_SYNCS, 0
     while True:
-        step = search.step
-        steps = replay.replayed_steps(step, device) if replays else replay.eager_steps(step)
+        replayed = replay.ReplayedStep(search.step, device, graph)
+        step = replayed if replays else search.step
         while taken < search.capacity:
-            next(steps)
+            step()
             taken += 1
             if taken == search.max_length or (taken % interval == 0 and search.is_over()):
-                return
+                return replayed.graph
         search.grow()
+        graph = None

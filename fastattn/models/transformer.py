@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import note
+from fastattn.casting import autocast
 from fastattn.checks.models import check_config
 from fastattn.fusion.packing import HostLengths, Packing, Padded
 from fastattn.models.config import Seq2SeqTransformerConfig
@@ -18,6 +19,7 @@ from fastattn.nn import (
     TransformerEncoder,
     TransformerEncoderLayer,
 )
+from fastattn.nn.decoding.cache import KeyValueCache
 from fastattn.nn.decoding.cached_decoder import CachedDecoder, why_uncacheable
 from fastattn.nn.transformer.model import share_packings, unpads
 
@@ -39,12 +41,14 @@ class Seq2SeqTransformer(Seq2Seq):
             _final_norm(config),
             enable_nested_tensor=False,
             unpad=config.unpad,
+            token_budget=config.token_budget,
         )
         self.decoder = TransformerDecoder(
             _layer(TransformerDecoderLayer, config),
             config.num_decoder_layers,
             _final_norm(config),
             unpad=config.unpad,
+            token_budget=config.token_budget,
         )
         self._reset_matrices()  # a stack's layers begin as copies of one
 
@@ -64,7 +68,10 @@ class Seq2SeqTransformer(Seq2Seq):
         self, source: Tensor, inputs: Tensor, target: Tensor | None, *lengths: HostLengths | None
     ) -> tuple[Tensor, Packing | None]:
         padding, ended = source == self.config.pad_id, None
-        if target is not None and unpads(self.decoder) and not torch.compiler.is_compiling():
+        packs = unpads(self.decoder) and (
+            self.decoder.token_budget is not None or not torch.compiler.is_compiling()
+        )
+        if target is not None and packs:
             # A pad_id before a real token isn't scored, but the tokens after it attend to it.
             ended = (target != self.config.pad_id).flip(1).cumsum(1).flip(1) == 0
         encoding, decoding = share_packings(self, True, padding, ended, padding, *lengths)
@@ -79,6 +86,9 @@ class Seq2SeqTransformer(Seq2Seq):
             note("generate", "reference", f"the decoder runs without a cache: {reason}")
             return _UncachedDecoding(self, source, capacity, beams)
         return _CachedDecoding(self, source, capacity, beams)
+
+    def _decoding_in(self, cache: KeyValueCache, source: Tensor) -> Decoding:
+        return _CachedDecoding(self, source, cache.capacity, cache.beams, cache)
 
     def _encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
         padding = source == self.config.pad_id
@@ -100,20 +110,26 @@ class Seq2SeqTransformer(Seq2Seq):
 
 class _CachedDecoding:
     def __init__(
-        self, model: Seq2SeqTransformer, source: Tensor, capacity: int, beams: int
-    ) -> None:
+        self, model: Seq2SeqTransformer, source: Tensor, capacity: int, beams: int,
+        cache: KeyValueCache | None = None,
+    ) -> None:  # fmt: skip
         self.model = model
         memory, padding = model._encode(source)
+        room = capacity if cache is None else 1
         self.decoder = CachedDecoder(
-            model.decoder, memory, capacity, memory_key_padding_mask=padding, beams=beams
+            model.decoder, memory, room, memory_key_padding_mask=padding, beams=beams
         )
+        if cache is not None:
+            cache.reset()
+            self.decoder.cache = cache
+        self.projection = autocast(model.embedding.weight)  # or a graph would cast it at each step
         self.positions = sinusoids(capacity, model.config.d_model, model.embedding.weight)
 
     def step(self, tokens: Tensor, need_weights: bool) -> tuple[Tensor, Tensor | None]:
         position = self.positions.index_select(0, self.decoder.cache.length[None])
         embedded = self.model._embed(tokens[:, None], position)
         states, weights = self.decoder(embedded, need_weights=need_weights)
-        return self.model._project(states[:, 0]), None if weights is None else weights[:, 0]
+        return F.linear(states[:, 0], self.projection), None if weights is None else weights[:, 0]
 
     def reorder(self, parents: Tensor) -> None:
         self.decoder.cache.reorder(parents)

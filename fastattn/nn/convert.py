@@ -22,11 +22,12 @@ logger = logging.getLogger("fastattn")
 
 _STOCK = {ours: stock for stock, ours in DROP_INS.items()}
 _STACKS = (TransformerEncoder, TransformerDecoder)
+_OPTIONS = "unpad", "token_budget"  # a stack's, whose class has None for each
 # What `convert` has overwritten is kept on the module, so that a copy or a pickle can revert too.
 _OVERWRITTEN = "_fastattn_overwritten"
 
 
-def convert(model: Model, *, unpad: bool | None = None) -> Model:
+def convert(model: Model, *, unpad: bool | None = None, token_budget: int | None = None) -> Model:
     """Put every `torch.nn` attention and Transformer module of `model` on the kernels, in place.
 
     A subclass keeps its class, and the modules inside it are converted. Each module that is skipped
@@ -36,9 +37,12 @@ def convert(model: Model, *, unpad: bool | None = None) -> Model:
         model: Any module. It is also what is returned.
         unpad: True makes encoders and decoders skip their padding, and False makes them compute
             it. With None an encoder skips it where torch's would. See `TransformerEncoder`.
+        token_budget: The most real tokens in a batch, on each side. It implies `unpad=True`, with
+            static shapes and no host sync, so that compiled and captured code skips padding too.
     """
     _check_model(model)
-    check_unpad(unpad)
+    check_unpad(unpad, token_budget)
+    unpad = unpad if token_budget is None else True
     _change_classes(model, DROP_INS, "convert")
     for module in model.modules():
         _restore(module)
@@ -49,9 +53,10 @@ def convert(model: Model, *, unpad: bool | None = None) -> Model:
             _overwrite(module, "activation_relu_or_gelu", 0)
         if isinstance(module, nn.TransformerEncoder) and (unpad is False or not is_ours):
             _overwrite(module, "use_nested_tensor", False)
-        if isinstance(module, _STACKS) and unpad is not None:
-            vars(module).setdefault("unpad", None)
-            _overwrite(module, "unpad", unpad)
+        for option, value in zip(_OPTIONS, (unpad, token_budget), strict=True):
+            if isinstance(module, _STACKS) and value is not None:
+                vars(module).setdefault(option, None)
+                _overwrite(module, option, value)
     if unpad:
         _keep_padded_where_unguarded(model)
     if not any(isinstance(module, tuple(DROP_INS)) for module in model.modules()):
@@ -77,7 +82,8 @@ def revert(model: Model) -> Model:
         _restore(module)
         vars(module).pop(MEMO, None)
         if type(module) in DROP_INS:
-            vars(module).pop("unpad", None)
+            for option in _OPTIONS:
+                vars(module).pop(option, None)
     return model
 
 
@@ -91,7 +97,7 @@ def _keep_padded_where_unguarded(model: nn.Module) -> None:
             )
             for part in module.encoder.modules():
                 if isinstance(part, _STACKS):
-                    part.unpad = None
+                    part.unpad = part.token_budget = None
 
 
 def _check_model(model: nn.Module) -> None:
@@ -141,8 +147,7 @@ def _overwrite(module: nn.Module, name: str, value: object) -> None:
 
 def _restore(module: nn.Module) -> None:
     vars(module).update(vars(module).pop(_OVERWRITTEN, {}))
-    if (
-        isinstance(module, (nn.TransformerEncoder, nn.TransformerDecoder))
-        and vars(module).get("unpad", False) is None
-    ):
-        del module.unpad  # the class's default
+    if isinstance(module, (nn.TransformerEncoder, nn.TransformerDecoder)):
+        for option in _OPTIONS:
+            if vars(module).get(option, False) is None:
+                delattr(module, option)

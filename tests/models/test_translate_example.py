@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -100,6 +101,68 @@ def test_a_resumed_run_is_the_same_to_the_bit(model, decay, run):
     torch.testing.assert_close(stopped, straight, rtol=0, atol=0)
 
 
+def losses_of(run, example, command):
+    """Each step's loss, in a run of the command."""
+    trainer, losses = example("translation.training").Trainer, []
+    steps = trainer.steps
+
+    def recorded(*arguments):
+        for loss in steps(*arguments):
+            losses.append(loss)
+            yield loss
+
+    with mock.patch.object(trainer, "steps", recorded):
+        run(command)
+    return torch.stack(losses).cpu()
+
+
+def test_a_budget_changes_no_loss_under_autocast_and_is_not_saved(run, example, monkeypatch):
+    autocast = partial(torch.autocast, "cpu", torch.bfloat16)
+    monkeypatch.setattr(example("translation.training"), "mixed_precision", lambda _: autocast())
+    recipe = f"{MODELS['small']} dropout=0 --epochs 10 --batch-tokens 12 --lr 0.02 --warmup 5"
+    Path("more").write_text("a\n" * 9)  # a batch of these has more tokens than any in training
+    plain, budgeted = (
+        losses_of(run, example, f"train en de {name} {recipe} --valid more more {flag}")
+        for name, flag in (("plain", ""), ("budgeted", "--token-budget 11"))
+    )
+    assert plain[-2:].mean() < 0.8 * plain[0]
+    torch.testing.assert_close(budgeted, plain, rtol=0.02, atol=0)
+    with safetensors.safe_open("budgeted", "pt") as file:
+        assert "token_budget" not in file.metadata()["config"]
+
+
+def test_every_epoch_fits_the_buckets_of_any_one(example):
+    graphs, corpus = example("translation.graphs"), example("translation.corpus")
+    lengths = [random.Random(i).randint(2, 70) for i in range(300)]
+
+    def shapes(seed):
+        batches = corpus.batches_by_tokens(lengths, 200, random.Random(seed))
+        pairs = [[([3], [3] * lengths[index]) for index in batch] for batch in batches]
+        assert all(len(target) <= graphs.bucket(batch) for batch in pairs for _, target in batch)
+        return sorted((graphs.bucket(batch), len(batch)) for batch in pairs)
+
+    assert shapes(0) == shapes(1)
+    assert {length for length, _ in shapes(0)} == {16, 24, 32, 48, 64, 96}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["small", "luong"])
+def test_captured_steps_follow_eager_ones_and_resume(model, run, example):
+    for name, lines in (("en", SOURCES), ("de", TARGETS)):  # one pair is for a second bucket
+        Path(name).write_text("\n".join([*lines, " ".join(lines[:2] * 2)]), "utf-8")
+    recipe = f"{MODELS[model]} dropout=0 --epochs 3 --batch-tokens 15 --lr 0.02 --warmup 5"
+    train = f"train en de {{}} --device cuda --valid en de {recipe}"
+    eager = losses_of(run, example, train.format("eager"))
+    replay = torch.cuda.CUDAGraph.replay
+    with mock.patch.object(
+        torch.cuda.CUDAGraph, "replay", side_effect=replay, autospec=True
+    ) as spy:
+        first = losses_of(run, example, train.format("captured --graph --stop-at 7"))
+    assert spy.call_count == 7 - 2
+    rest = losses_of(run, example, train.format("captured --graph"))
+    torch.testing.assert_close(torch.cat([first, rest]), eager, rtol=0.02, atol=0)
+
+
 def test_a_run_killed_in_the_middle_of_a_save_resumes_from_the_last_whole_one(run, example):
     recipe = f"{MODELS['small']} --epochs 2 --batch-tokens 1 --warmup 2 --save-every 2"
     threads = f"--threads {torch.get_num_threads()} --device cpu"
@@ -173,6 +236,11 @@ def test_batches_hold_every_sentence_once_within_the_budget(example):
         ("train de en trained", "trained on other text"),
         ("train en de trained", "trained with d_model 8, not 192"),
         ("train en de trained --model luong", "trained with model Seq2SeqTransformerConfig"),
+        ("train en de new --graph", "--graph captures CUDA graphs, so it needs a GPU"),
+        ("train en de new --token-budget 0", "--token-budget: must be above 0"),
+        ("train en de new --token-budget 9 --model luong", "is for the Transformers"),
+        (f"train en de new {MODELS['small']} --token-budget 9", "over --token-budget 9"),
+        ("train en de new --set token_budget=99", "NAME among"),
         ("train en de new --vocab-size 5", "no vocabulary of 5 pieces"),
         ("train en de new --max-length 2", "--max-length"),
         ("train en de new --epochs 0", "--epochs: must be above 0"),

@@ -36,10 +36,10 @@ def packed(log):
     return ["packed" in choice.reason for choice in log if choice.op == "unpad"]
 
 
-def assert_unpads(ours, inputs, hidden, expected):
+def assert_unpads(ours, inputs, hidden, expected, token_budget=None):
     """`ours` is judged by its own padded run on the reference, with zeros put before the norm."""
     padded = fastattn.convert(copy.deepcopy(ours), unpad=False)
-    fastattn.convert(ours, unpad=True)
+    fastattn.convert(ours, unpad=True, token_budget=token_budget)
     last = getattr(padded, "decoder", padded)
     if hidden is not None:
         hidden = (hidden if last.layers[0].self_attn.batch_first else hidden.T)[..., None]
@@ -271,13 +271,18 @@ def test_each_dropout_has_its_own_aligned_seed_from_one_draw_a_layer(kernels, un
     ours = build(
         fastattn.nn, "Transformer", layers=1, heads=1, dropout=0.2, norm_first=unpad, unpad=unpad
     )
+    inputs = translation()
+    torch.manual_seed(1)
+    planned = ours(**inputs)
+    torch.manual_seed(1)
     with (
+        torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t),  # so, op by op
         mock.patch.object(torch, "randint", wraps=torch.randint) as draws,
         mock.patch.object(attention, "attention", wraps=attention.attention) as attentions,
         mock.patch.object(layer_norm, "add_layer_norm", wraps=layer_norm.add_layer_norm) as norms,
         mock.patch.object(feed_forward, "feed_forward", wraps=feed_forward.feed_forward) as blocks,
     ):
-        ours(**translation())
+        assert_close(ours(**inputs), planned)
     places = (attentions, 10), (norms, 4), (blocks, 5)
     seeds = [call.args[place] for spy, place in places for call in spy.call_args_list]
     seeds = [seed for seed in seeds if seed is not None]

@@ -36,14 +36,14 @@ from fastattn.nn.transformer.stacks import (
     adopt,
     set_unpad,
 )
-from fastattn.nn.transformer.unpad import check_unpad
+from fastattn.nn.transformer.unpad import check_unpad, unpad_of
 
 
 class Transformer(nn.Transformer):
     """`torch.nn.Transformer` on the fused kernels. A custom encoder or decoder is left as it is.
 
-    `unpad` goes to both stacks: see `TransformerEncoder`. `src_lengths` describes the padding masks
-    of the source and of the memory.
+    `unpad` and `token_budget` go to both stacks: see `TransformerEncoder`. `src_lengths` describes
+    the padding masks of the source and of the memory.
     """
 
     _slow_forward = traced_forward
@@ -67,8 +67,9 @@ class Transformer(nn.Transformer):
         dtype: torch.dtype | None = None,
         *,
         unpad: bool | None = None,
+        token_budget: int | None = None,
     ) -> None:
-        check_unpad(unpad)
+        check_unpad(unpad, token_budget)
         super().__init__(
             d_model, nhead, num_encoder_layers, num_decoder_layers, dim_feedforward, dropout,
             activation, custom_encoder, custom_decoder, layer_norm_eps, batch_first, norm_first,
@@ -76,10 +77,10 @@ class Transformer(nn.Transformer):
         )  # fmt: skip
         if custom_encoder is None:
             adopt(self.encoder)
-            set_unpad(self.encoder, unpad)
+            set_unpad(self.encoder, unpad, token_budget)
         if custom_decoder is None:
             adopt(self.decoder)
-            set_unpad(self.decoder, unpad)
+            set_unpad(self.decoder, unpad, token_budget)
 
     def forward(
         self,
@@ -139,8 +140,8 @@ DROP_INS: dict[type, type] = PARTS | {nn.Transformer: Transformer}
 
 
 def unpads(stack: Any) -> bool:
-    """Whether `stack` runs our `forward`, with `unpad=True`."""
-    return bool(getattr(stack, "unpad", None)) and _takes_lengths(stack)
+    """Whether `stack` runs our `forward`, with `unpad=True` or a token budget."""
+    return bool(unpad_of(stack)) and _takes_lengths(stack)
 
 
 def _takes_lengths(stack: Any) -> bool:
@@ -170,7 +171,8 @@ def share_packings(
         if memory_mask is None:
             source = SEEN_BY_DECODER
         else:
-            source = find_packing(source_mask, source, batch_first, twin=memory_mask, dense=dense)
+            budget = model.encoder.token_budget
+            source = find_packing(source_mask, source, batch_first, memory_mask, dense, budget)
             if isinstance(source, Packing):
                 memory = source._replace(mask=memory_mask)
             elif memory_mask is source_mask:
@@ -178,7 +180,7 @@ def share_packings(
     elif source_mask is not None and memory_mask is not source_mask:
         if (
             not _takes_lengths(model.encoder)
-            and any(getattr(module, "unpad", None) for module in model.encoder.modules())
+            and any(unpad_of(module) for module in model.encoder.modules())
             and not _are_equal(source_mask, memory_mask)
         ):
             raise ValueError(
@@ -186,7 +188,8 @@ def share_packings(
                 "decoder would read: pass src_key_padding_mask as memory_key_padding_mask too"
             )
     if target_mask is not None and unpads(model.decoder):
-        target = find_packing(target_mask, target, batch_first, dense=unread_masks(dense, memory))
+        unread, budget = unread_masks(dense, memory), model.decoder.token_budget
+        target = find_packing(target_mask, target, batch_first, dense=unread, budget=budget)
     encodes = source is not None and _takes_lengths(model.encoder)
     decodes = (target is not None or memory is not None) and unpads(model.decoder)
     return (

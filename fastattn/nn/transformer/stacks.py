@@ -41,6 +41,7 @@ from fastattn.nn.transformer.unpad import (
     pack_decoding,
     pack_encoding,
     torch_would_nest,
+    unpad_of,
 )
 
 
@@ -51,9 +52,13 @@ class TransformerEncoder(nn.TransformerEncoder):
     None does so where torch's encoder would, and False never does. It takes one host sync, unless
     `forward` is given `src_lengths` on the host, beside a mask that pads each sequence after them.
     An attention mask has to be causal, or all False or zero.
+
+    `token_budget` is the most real tokens in a batch. The stack then packs into that many rows with
+    no host sync, so it can be compiled or captured. A batch that has more fails an assertion.
     """
 
     unpad: bool | None = None  # also that of a stock module which has become one of ours
+    token_budget: int | None = None
     _slow_forward = traced_forward
 
     def __init__(
@@ -65,10 +70,11 @@ class TransformerEncoder(nn.TransformerEncoder):
         mask_check: bool = True,
         *,
         unpad: bool | None = None,
+        token_budget: int | None = None,
     ) -> None:
         super().__init__(encoder_layer, num_layers, norm, enable_nested_tensor, mask_check)
         adopt(self.layers)
-        set_unpad(self, unpad)
+        set_unpad(self, unpad, token_budget)
 
     def forward(
         self,
@@ -89,8 +95,9 @@ class TransformerEncoder(nn.TransformerEncoder):
         masks = Masks(mask, src_key_padding_mask, causal)
         plain = [is_plain(layer, *ENCODER_LAYERS) for layer in layers]
         native = all(plain) or all(map(_keeps_stock_forward, layers))
-        if native and not (self.unpad and masks.padding is not None):
-            may_nest = self.unpad is None and getattr(self, "use_nested_tensor", False)
+        unpad = unpad_of(self)
+        if native and not (unpad and masks.padding is not None):
+            may_nest = unpad is None and getattr(self, "use_nested_tensor", False)
             output = encode_natively(layers, src, masks, SOURCE_OF_STACK, may_nest)
             if output is not None:
                 return output if self.norm is None else self.norm(output)
@@ -98,13 +105,13 @@ class TransformerEncoder(nn.TransformerEncoder):
         x, masks = unnest_keys("src", src, masks, first)
         blanks = None
         if masks.padding is not None and (
-            torch_would_nest(self, x, masks) if self.unpad is None else self.unpad
+            torch_would_nest(self, x, masks) if unpad is None else unpad
         ):
-            packed = pack_encoding(layers, x, masks, src_lengths, demanded=bool(self.unpad))
+            packed = pack_encoding(layers, x, masks, src_lengths, bool(unpad), self.token_budget)
             if isinstance(packed, Packed):
                 batch = Batch(between(packed.queries, packed.queries, masks.causal))
                 return nest_like(_run_packed(self, packed, x, batch), src)
-            blanks = masks.padding if self.unpad and packed.blanks else None
+            blanks = masks.padding if unpad and packed.blanks else None
 
         stream, checked = Stream(x), False
         for index, layer in enumerate(layers):
@@ -127,9 +134,11 @@ class TransformerDecoder(nn.TransformerDecoder):
     """`torch.nn.TransformerDecoder` on the fused kernels. Its layer may be the stock one.
 
     `unpad=True` skips the padding of the target and of the memory, as in `TransformerEncoder`.
+    `token_budget` holds for each of the two.
     """
 
     unpad: bool | None = None
+    token_budget: int | None = None
     _slow_forward = traced_forward
 
     def __init__(
@@ -139,10 +148,11 @@ class TransformerDecoder(nn.TransformerDecoder):
         norm: nn.Module | None = None,
         *,
         unpad: bool | None = None,
+        token_budget: int | None = None,
     ) -> None:
         super().__init__(decoder_layer, num_layers, norm)
         adopt(self.layers)
-        set_unpad(self, unpad)
+        set_unpad(self, unpad, token_budget)
 
     def forward(
         self,
@@ -176,9 +186,9 @@ class TransformerDecoder(nn.TransformerDecoder):
         x, own = unnest_keys("tgt", tgt, own, first)
         memory, cross = unnest_keys("memory", memory, cross, first)
         blanks = None
-        if self.unpad and (own.padding is not None or cross.padding is not None):
+        if unpad_of(self) and (own.padding is not None or cross.padding is not None):
             lengths = tgt_lengths, memory_lengths
-            packed = pack_decoding(layers, x, Batch(own, cross, memory), lengths)
+            packed = pack_decoding(layers, x, Batch(own, cross, memory), lengths, self.token_budget)
             if isinstance(packed, Packed):
                 queries, keys = packed.queries, packed.keys
                 within, across = (
@@ -242,10 +252,12 @@ def _keeps_stock_forward(layer: nn.Module) -> bool:
     )
 
 
-def set_unpad(stack: Any, unpad: bool | None) -> None:
-    check_unpad(unpad)
+def set_unpad(stack: Any, unpad: bool | None, token_budget: int | None) -> None:
+    check_unpad(unpad, token_budget)
     if unpad is not None:
         stack.unpad = unpad
+    if token_budget is not None:
+        stack.token_budget = token_budget
 
 
 def _is_causal(

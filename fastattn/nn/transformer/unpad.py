@@ -19,10 +19,14 @@ from fastattn.fusion.packing import (
     Lengths,
     Packing,
     Padded,
+    check_budget,
     find_packing,
     is_padding,
+    keeps_distances,
+    keeps_positions,
     unread_masks,
     whole,
+    why_unpackable,
 )
 from fastattn.fusion.stream import Stream, total
 from fastattn.nn.transformer.describe import is_batch_first
@@ -37,6 +41,7 @@ from fastattn.nn.transformer.layers import (
 NO_PADDING = Padded("there is no padding", blanks=False)
 BROKEN_WINDOW = Padded("a window spans padding that lies between real tokens")
 MASKED = Padded("there is an attention mask that is neither causal nor all False or zero")
+UNREAD = Padded("with token_budget no attention mask is read: pass the causal hint, or no mask")
 
 
 class Packed(NamedTuple):
@@ -47,9 +52,18 @@ class Packed(NamedTuple):
     keys: Packing  # the memory's, or in an encoder the queries' again
 
 
-def check_unpad(unpad: bool | None) -> None:
+def check_unpad(unpad: bool | None, token_budget: int | None = None) -> None:
     if unpad is not None and not isinstance(unpad, bool):
         raise TypeError(f"unpad must be None, True or False, got {unpad!r}")
+    check_budget(token_budget)
+    if token_budget is not None and unpad is False:
+        raise ValueError("token_budget is for packing, which unpad=False turns off: pass only one")
+
+
+def unpad_of(stack: Any) -> bool | None:
+    """A module's `unpad`, in which a token budget turns None into True."""
+    unpad = getattr(stack, "unpad", None)
+    return True if unpad is None and getattr(stack, "token_budget", None) is not None else unpad
 
 
 def torch_would_nest(encoder: Any, src: Tensor, masks: Masks) -> bool:
@@ -78,16 +92,18 @@ def _learns(layer: nn.Module) -> bool:
 
 
 def pack_encoding(
-    layers: Sequence[Any], src: Tensor, masks: Masks, lengths: Lengths, demanded: bool
-) -> Packed | Padded:
+    layers: Sequence[Any], src: Tensor, masks: Masks, lengths: Lengths, demanded: bool,
+    budget: int | None,
+) -> Packed | Padded:  # fmt: skip
     """Unless packing is `demanded`, it is for trailing padding only, as in torch."""
-    return _told(_encoding(layers, src, masks, lengths, demanded), src)
+    return _told(_encoding(layers, src, masks, lengths, demanded, budget), src)
 
 
 def pack_decoding(
-    layers: Sequence[Any], tgt: Tensor, batch: Batch, lengths: tuple[Lengths, Lengths]
-) -> Packed | Padded:
-    return _told(_decoding(layers, tgt, batch, lengths), tgt)
+    layers: Sequence[Any], tgt: Tensor, batch: Batch, lengths: tuple[Lengths, Lengths],
+    budget: int | None,
+) -> Packed | Padded:  # fmt: skip
+    return _told(_decoding(layers, tgt, batch, lengths, budget), tgt)
 
 
 def blanked(stream: Stream, padding: Tensor, layer: nn.Module) -> Stream:
@@ -99,47 +115,48 @@ def blanked(stream: Stream, padding: Tensor, layer: nn.Module) -> Stream:
 
 
 def _encoding(
-    layers: Sequence[Any], src: Tensor, masks: Masks, lengths: Lengths, demanded: bool
-) -> Packed | Padded:
+    layers: Sequence[Any], src: Tensor, masks: Masks, lengths: Lengths, demanded: bool,
+    budget: int | None,
+) -> Packed | Padded:  # fmt: skip
     if isinstance(lengths, Padded):
         return lengths
-    if isinstance(found := _tokenwise(layers, ENCODER_LAYERS, src, masks), Padded):
+    if isinstance(found := _tokenwise(layers, ENCODER_LAYERS, budget, src, masks), Padded):
         return found
     check_encoding(layers[0], found[0].part, src, masks, SOURCE_OF_STACK)
     dense = dense_masks(masks)
-    tokens = _packing(src, masks, lengths, layers[0], dense)
+    tokens = _packing(src, masks, lengths, layers[0], dense, budget)
     if isinstance(tokens, Padded):
         return tokens
     if tokens.rows is None:
         return NO_PADDING
     if not (demanded or tokens.trailing):
         return Padded("unpad=None skips only padding that follows the real tokens")
-    if not tokens.unbroken and _has_window(found, cross=False):
+    if _has_window(found, cross=False) and not keeps_distances(tokens):
         return BROKEN_WINDOW
     return Packed(found, tokens, tokens) if _are_void(dense, tokens) else MASKED
 
 
 def _decoding(
-    layers: Sequence[Any], tgt: Tensor, batch: Batch, lengths: tuple[Lengths, Lengths]
-) -> Packed | Padded:
+    layers: Sequence[Any], tgt: Tensor, batch: Batch, lengths: tuple[Lengths, Lengths],
+    budget: int | None,
+) -> Packed | Padded:  # fmt: skip
     own, cross, memory = batch[:3]
     assert isinstance(own, Masks) and isinstance(cross, Masks) and memory is not None
-    if isinstance(found := _tokenwise(layers, DECODER_LAYERS, tgt, own, cross), Padded):
+    if isinstance(found := _tokenwise(layers, DECODER_LAYERS, budget, tgt, own, cross), Padded):
         return found
     check_decoding(layers[0], found[0].part, tgt, batch)
     dense = dense_masks(own, cross)
-    if isinstance(keys := _packing(memory, cross, lengths[1], layers[0], dense), Padded):
+    if isinstance(keys := _packing(memory, cross, lengths[1], layers[0], dense, budget), Padded):
         return Padded(keys.reason)
     unread = unread_masks(dense, keys)
-    if isinstance(queries := _packing(tgt, own, lengths[0], layers[0], unread), Padded):
+    if isinstance(queries := _packing(tgt, own, lengths[0], layers[0], unread, budget), Padded):
         return queries
     if queries.rows is None and keys.rows is None:
         return NO_PADDING
-    if not queries.unbroken and _has_window(found, cross=False):
+    if _has_window(found, cross=False) and not keeps_distances(queries):
         return BROKEN_WINDOW
-    if not (queries.trailing and keys.trailing) and (
-        cross.causal or _has_window(found, cross=True)
-    ):
+    by_positions = cross.causal or _has_window(found, cross=True)
+    if by_positions and not (keeps_positions(queries) and keeps_positions(keys)):
         return Padded("the cross-attention goes by positions, which this padding would shift")
     return Packed(found, queries, keys) if _are_void(dense, keys, queries) else MASKED
 
@@ -153,11 +170,16 @@ def _are_void(dense: Sequence[Tensor], *packings: Packing) -> bool:
 
 
 def _tokenwise(
-    layers: Sequence[Any], kinds: tuple[type, ...], x: Tensor, *all_masks: Masks
+    layers: Sequence[Any], kinds: tuple[type, ...], budget: int | None, x: Tensor, *all_masks: Masks
 ) -> list[Described[Block]] | Padded:
     """The layers, if nothing in them could tell packed tokens from a batch. No mask is read."""
-    for mask in [masks.padding for masks in all_masks] + dense_masks(*all_masks):
-        if mask is not None and (reason := why_unreadable(mask)):
+    for masks in all_masks:
+        if masks.padding is not None and (reason := why_unpackable(masks.padding, budget)):
+            return Padded(reason)
+    for mask in dense_masks(*all_masks):
+        if budget is not None:
+            return UNREAD
+        if reason := why_unreadable(mask):
             return Padded(reason)
     if x.dim() != 3 or x.numel() == 0:
         return Padded("there is no batch, or it is empty")
@@ -178,11 +200,12 @@ def _tokenwise(
 
 
 def _packing(
-    x: Tensor, masks: Masks, lengths: Lengths, layer: nn.Module, dense: Sequence[Tensor]
-) -> Packing | Padded:
+    x: Tensor, masks: Masks, lengths: Lengths, layer: nn.Module, dense: Sequence[Tensor],
+    budget: int | None,
+) -> Packing | Padded:  # fmt: skip
     batch_first = is_batch_first(layer)
     if masks.padding is not None:
-        return find_packing(masks.padding, lengths, batch_first, dense=dense)
+        return find_packing(masks.padding, lengths, batch_first, dense=dense, budget=budget)
     batch, length = x.shape[:2] if batch_first else (x.shape[1], x.shape[0])
     return whole(batch, length, batch_first, x.device)
 
