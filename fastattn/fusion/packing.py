@@ -21,6 +21,7 @@ from fastattn.checks.layers import check_positive
 from fastattn.checks.values import require
 from fastattn.fusion.batch import Sequences
 from fastattn.fusion.masks import why_unreadable
+from fastattn.reference.tracing import is_static
 
 
 class Packing(NamedTuple):
@@ -199,7 +200,8 @@ def between(queries: Packing, keys: Packing, causal: bool) -> Sequences:
     offsets = queries.offsets, keys.offsets
     if queries is not keys and (queries.spare is not None or keys.spare is not None):
         # The sides differ in how many spare sequences they have, so one gets empty ones.
-        count = torch.sym_max(queries.offsets.shape[0], keys.offsets.shape[0])
+        counts = queries.offsets.shape[0], keys.offsets.shape[0]
+        count = (max if is_static(*counts) else torch.sym_max)(*counts)
         offsets = _extended(queries.offsets, count), _extended(keys.offsets, count)
     return Sequences(*offsets, queries.longest, keys.longest, causal)
 
@@ -217,8 +219,12 @@ def pack(padded: Tensor, packing: Packing, fill: float | None = None) -> Tensor:
     if packing.rows is None:
         return (padded if packing.batch_first else padded.transpose(0, 1)).flatten(0, 1)
     packed = padded.flatten(0, 1).index_select(0, packing.rows)
-    if packing.spare is None:
+    if packing.spare is None or packing.mask is None:
         return packed
+    if torch.compiler.is_compiling() and packed.is_floating_point():
+        # Inductor drops assertions on ROCm, and if told to. Tokens mustn't be lost in silence then.
+        fits = (~is_padding(packing.mask)).sum() <= packed.shape[0]
+        packed = torch.where(fits, packed, torch.nan)
     return _overwritten(packed, packing.spare, packed[0].detach() if fill is None else fill)
 
 
@@ -274,7 +280,7 @@ def _budgeted(
         require(~_departs(twin, real), "with token_budget, the memory's padding is the source's")
 
     batch, length = mask.shape
-    count = torch.sym_min(budget, batch * length)
+    count = (min if is_static(budget, batch, length) else torch.sym_min)(budget, batch * length)
     sizes = real.sum(1, dtype=torch.int32)
     spare_sizes = sizes.new_full(((count + length - 1) // length,), length)
     offsets = F.pad(torch.cat((sizes, spare_sizes)).cumsum(0, dtype=torch.int32), (1, 0))

@@ -130,6 +130,21 @@ def test_one_dynamic_graph_serves_shapes_on_either_side_of_the_budget():
                     compiled(*batch(6, 6))
 
 
+def test_compiled_code_without_its_assertions_gives_nan_and_not_fewer_tokens():
+    def unchecked(graph, _):
+        for node in graph.graph.find_nodes(op="call_function", target=torch._assert_async):
+            graph.graph.erase_node(node)
+        graph.recompile()
+        return graph.forward
+
+    @torch.compile(fullgraph=True, backend=unchecked)
+    def rows(x, mask):
+        return pack(x, find_packing(mask, None, True, budget=6))
+
+    assert rows(sequences(5), padding([4, 2], 5)).isfinite().all()
+    assert rows(sequences(5), padding([4, 3], 5)).isnan().all()
+
+
 @pytest.mark.interpreter
 def test_spare_rows_cost_no_launch_and_no_host_sync(kernels):
     launches = []
