@@ -6,7 +6,16 @@ from itertools import cycle
 import torch
 
 import fastattn
-from benchmarks.harness import DEVICE, GRAPHED, MACHINE, Workload, random, right_padding, size, suite
+from benchmarks.harness import (
+    DEVICE,
+    GRAPHED,
+    MACHINE,
+    Workload,
+    random,
+    right_padding,
+    size,
+    suite,
+)
 from benchmarks.stock_model import StockTransformer, stock_encoder
 from benchmarks.summary import CAPTURED, MEMORY, OURS, OVER, STOCK
 from fastattn.models import Seq2SeqTransformer, Seq2SeqTransformerConfig

@@ -95,9 +95,10 @@ class _Operators(TorchDispatchMode):
         return result
 
     def _track_allocations(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-        old = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+        # By the storage's own address, since data on the meta device has none.
+        old = {tensor.untyped_storage()._cdata for tensor in inputs}
         for storage in (tensor.untyped_storage() for tensor in outputs):
-            address = storage.data_ptr()
+            address = storage._cdata
             if address not in old and address not in self.live:
                 self.live[address] = storage.nbytes()
                 weakref.finalize(storage, self.live.pop, address, None)
@@ -126,7 +127,7 @@ def count(compute: bool = True) -> Iterator[Cost]:
     def note_saved(tensor: torch.Tensor) -> torch.Tensor:
         owner = tensor if tensor._base is None else tensor._base
         if not isinstance(owner, torch.nn.Parameter):
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            saved[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     def noted_tolist(tensor: torch.Tensor) -> Any:

@@ -30,8 +30,6 @@ def draw(request: Request, rows: list[Row], gpu: str) -> "Figure":
     from matplotlib.figure import Figure
 
     field = next((name for name in LABELS if any(name in row for row in rows)), "peak_mb")
-    # A count belongs to the sizes that it was taken at.
-    sizes = "checked_sizes" if field == "peak_mb" else "sizes"
     panels: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in rows:
         fixed = {name: size for name, size in row["sizes"].items() if name != request.swept}
@@ -48,11 +46,12 @@ def draw(request: Request, rows: list[Row], gpu: str) -> "Figure":
         axes.set_title(f"{shape}\n{PASS_NAMES[which]}", fontsize=10)
         axes.set_ylabel(LABELS[field])
         drawn = [row for row in members if field in row]
-        cut = [row[sizes] for row in drawn if row[sizes] != row["sizes"]]
-        if request.swept and drawn and not cut:
+        if request.swept and drawn:
             _lines(axes, drawn, field, request.swept, colours)
         else:
-            _bars(axes, drawn, field, sizes if cut else None, colours)
+            bars = {row["contender"]: row[field] for row in drawn}
+            axes.bar(list(bars), list(bars.values()), color=[colours[name] for name in bars])
+            axes.tick_params("x", labelrotation=30)
     return figure
 
 
@@ -67,16 +66,3 @@ def _lines(axes: Any, rows: list[Row], field: str, swept: str, colours: dict[str
     axes.minorticks_off()
     axes.set(xlabel=swept, ylim=(0, None))
     axes.legend(fontsize=8)
-
-
-def _bars(
-    axes: Any, rows: list[Row], field: str, sizes: str | None, colours: dict[str, str]
-) -> None:
-    """`sizes` names the field that labels each bar, where the rows are not at the title's."""
-    bars = {}
-    for row in rows:
-        at = f"\nat {','.join(map(str, row[sizes].values()))}" if sizes else ""
-        bars[row["contender"] + at] = row
-    colour = [colours[row["contender"]] for row in bars.values()]
-    axes.bar(list(bars), [row[field] for row in bars.values()], color=colour)
-    axes.tick_params("x", labelrotation=30, labelsize=8)

@@ -27,8 +27,8 @@ TIMED = {
 }
 COUNTED = {
     "launches": ("launches", ","),
-    "saved_mb": ("saved MB", ",.3f"),
-    "peak_mb": ("peak MB", ",.3f"),
+    "saved_mb": ("saved MB", ",.2f"),
+    "peak_mb": ("peak MB", ",.2f"),
 }
 
 
@@ -47,6 +47,7 @@ class Report:
             self.say(f"GPU: {facts['gpu']}; torch {facts['torch']}, triton {facts['triton']}")
         else:
             self.say("No GPU: the kernels run in Triton's interpreter. Nothing is timed.")
+            self.say("Launches and memory are counted at the full sizes, as a GPU would run them.")
 
     def add(self, point: Point, rows: list[Row], ceilings: dict[str, dict[str, float]]) -> None:
         ours = rows[0]
@@ -65,11 +66,8 @@ class Report:
         flops = f"{_figure(ours['flops'] / 1e9)} GFLOP of matmuls, " * bool(ours["flops"])
         self.say(f"Work: {flops}at least {_figure(ours['bytes'] / 1e6)} MB moved")
         if (sizes := ours.get("checked_sizes", point.sizes)) != point.sizes:
-            self.say(
-                f"The float64 formula doesn't fit on the GPU: checked at {spelled(sizes)}"
-                if self.machine.on_gpu
-                else f"Too large to interpret: checked and counted at {spelled(sizes)}"
-            )
+            large = "for the float64 formula" if self.machine.on_gpu else "to interpret"
+            self.say(f"Too large {large}, so checked at {spelled(sizes)}")
         if ran := [row for row in rows if row["outcome"] != "skipped"]:
             self.console.print(self._table(ran))
         self._remarks(rows)
@@ -118,7 +116,8 @@ class Report:
             if "note" in row:
                 self.say(f"{row['contender']} {row['note']}")
         for reason, names in skipped.items():
-            self.say(f"Skipped {', '.join(names)}: {reason}", style="dim")
+            say = self.say if self.machine.on_gpu else self._say_once
+            say(f"Skipped {', '.join(names)}: {reason}")
 
     def _say_once(self, line: str) -> None:
         if line not in self._told:

@@ -13,26 +13,26 @@ from torch.utils._pytree import tree_map_only
 from fastattn.backend import Backend, Choice, explain, use_backend
 from fastattn.cli.bench.flags import DTYPES, Point, spelled
 from fastattn.cli.terminal import UsageError, working, worst
-from fastattn.testing import count_work, timing
+from fastattn.testing import timing
 from fastattn.testing.accuracy import Verdict
 from fastattn.testing.bench import figures
 from fastattn.testing.bench.contenders import (
     KERNELS,
     OURS,
     STOCK,
+    Unavailable,
     calling,
     leaves_of,
     make_step,
     reason,
     rounded,
 )
+from fastattn.testing.bench.counts import counts
 from fastattn.testing.bench.problem import Draw, Problem
-from fastattn.testing.launches import recorded_launches
 from fastattn.testing.machine import Machine
 from fastattn.testing.operations.entry import Operation
 
 INTERPRETED_STEPS = 64  # some seconds
-UNFUSED_ATTENTION = "_safe_softmax"  # only the math backend calls it
 
 Row = dict[str, Any]
 
@@ -44,7 +44,7 @@ class Trials:
         self.contenders = dict.fromkeys((OURS, KERNELS), calling(operation.function))
         self.contenders |= self.bench.rivals
         self.ceilings: dict[str, dict[str, float]] = {}  # by dtype
-        self._interpreted: dict[str, list[Row]] = {}  # a sweep's points may be cut to the same
+        self._checks: dict[tuple[str, str], Row] = {}  # a sweep's points may be cut to the same
 
     def validate(self, point: Point) -> None:
         """The function's own checks, on tensors that take no memory."""
@@ -68,14 +68,15 @@ class Trials:
         return [common | row for row in rows]
 
     def _in_interpreter(self, point: Point) -> list[Row]:
-        while math.prod(self.bench.steps(point.sizes).values()) > INTERPRETED_STEPS:
-            point = point._replace(sizes=self.bench.halved(point.sizes) or {})
-        if repr(point) not in self._interpreted:
-            # The other rivals are a GPU's kernels, or compile for one.
-            names = [OURS, *(name for name in self.rivals if name == STOCK)]
-            rows = [self._row(name, point, point, self._counts) for name in names]
-            self._interpreted[repr(point)] = rows
-        return self._interpreted[repr(point)]
+        sizes = point.sizes
+        while math.prod(self.bench.steps(sizes).values()) > INTERPRETED_STEPS:
+            sizes = self.bench.halved(sizes) or sizes  # it is None only at one step
+        # The other rivals are a GPU's kernels, or compile for one.
+        rows = [
+            self._row(name, point, sizes) for name in (OURS, *self.rivals) if name in (OURS, STOCK)
+        ]
+        others = [name for name in self.rivals if name != STOCK]
+        return rows + [_skipped(name, "there is no GPU") for name in others]
 
     def _on_gpu(self, point: Point) -> list[Row]:
         try:
@@ -86,13 +87,12 @@ class Trials:
             choices = self._choices(self._problem(point))
             ours = self._our_row(point)
         except torch.OutOfMemoryError as error:
-            return [{"contender": OURS, "outcome": "skipped", "reason": reason(error)}]
+            return [_skipped(OURS, reason(error))]
         handovers = sorted({each.reason for each in choices if each.backend != "triton"})
         if handovers:
             ours["note"] = f"hands over: {'; '.join(handovers)}"
         names = [KERNELS, *self.rivals] if handovers else self.rivals
-        checked = point._replace(sizes=ours["checked_sizes"])
-        return [ours, *(self._row(name, point, checked, self._times) for name in names)]
+        return [ours, *(self._row(name, point, ours["checked_sizes"]) for name in names)]
 
     def _our_row(self, point: Point) -> Row:
         """The float64 formula takes far more memory than we do, so it may need smaller sizes."""
@@ -105,22 +105,26 @@ class Trials:
                 if (smaller := self.bench.halved(sizes)) is None:
                     raise
                 sizes = smaller
-        return self._measured(row, point, self._times)
+        return self._measured(row, point)
 
-    def _row(self, name: str, point: Point, checked: Point, measure: Callable[..., Row]) -> Row:
+    def _row(self, name: str, point: Point, sizes: dict[str, int]) -> Row:
+        """Checked at `sizes`, and measured at the point's own."""
+        checked = point._replace(sizes=sizes)
         try:
             if name not in (OURS, KERNELS):
                 self._forward(name, self._problem(checked))  # a refusal spares the check
-            return self._measured(self._checked(name, checked), point, measure)
+            return self._measured(self._checked(name, checked), point)
         except Exception as error:  # each rival refuses a call in a way of its own
             if name in (OURS, KERNELS) and not isinstance(error, torch.OutOfMemoryError):
                 raise
             why = reason(error)
         if self.machine.device == "cuda":
             torch.cuda.synchronize()  # a bad access is no refusal, and would spoil every later row
-        return {"contender": name, "outcome": "skipped", "reason": why}
+        return _skipped(name, why)
 
     def _checked(self, name: str, point: Point) -> Row:
+        if (key := (name, repr(point))) in self._checks:
+            return self._checks[key]
         problem = self._problem(point, for_check=True)
         with use_backend(self._backend(name)), working(f"Checking {name}"):
             # Only the kernels' dropout mask can be revealed to the formula.
@@ -134,6 +138,7 @@ class Trials:
             row[field] = value if math.isfinite(value) else None  # JSON has no NaN
         if not nearest.ok:
             row["reason"] = "; ".join(str(verdict) for verdict in verdicts if not verdict.ok)
+        self._checks[key] = row
         return row
 
     def _verdicts(self, name: str, problem: Problem) -> list[Verdict]:
@@ -152,9 +157,10 @@ class Trials:
 
         return replace(self.operation, formula=formula).measure(inputs, self.seed, contender)
 
-    def _measured(self, row: Row, point: Point, measure: Callable[..., Row]) -> Row:
+    def _measured(self, row: Row, point: Point) -> Row:
         if row["outcome"] != "passed":
-            return row
+            return dict(row)
+        measure = self._times if self.machine.on_gpu else self._counts
         with use_backend(self._backend(row["contender"])):
             return row | measure(row["contender"], point)
 
@@ -165,25 +171,17 @@ class Trials:
         return row | {"ceiling_share": figures.ceiling_share(row, self.ceilings[point.dtype])}
 
     def _counts(self, name: str, point: Point) -> Row:
-        problem = self._problem(point)
-        cost, row = self._cost(name, point, problem), {}
-        if UNFUSED_ATTENTION in cost.launches:
-            row["note"] = "is unfused on the CPU, where a GPU may fuse it and count less"
-            without = self._cost(name, point, replace(problem, dropout_p=0.0))
-            if UNFUSED_ATTENTION not in without.launches:
-                cost = without
-                row["note"] = "is counted without dropout, which only a GPU's attention fuses"
-        megabytes = {"saved_mb": cost.saved_bytes / 1e6, "peak_mb": cost.peak_bytes / 1e6}
-        return {"launches": cost.launches.total(), **megabytes, **row}
-
-    def _cost(self, name: str, point: Point, problem: Problem) -> count_work.Cost:
-        # No count depends on a value, so the interpreter need not compute any a second time.
-        with count_work.count(compute=False):
-            step = self._step(name, point, problem)
-        with recorded_launches() as kernels, count_work.count(compute=False) as cost:
-            step()
-        cost.launches.update(kernels)
-        return cost
+        try:
+            row = counts(lambda: self._step(name, point, self._problem(point, "meta")))
+        except Unavailable as error:
+            return {"note": f"is not counted: {error}"}
+        except RuntimeError as error:  # a rival's scores can be far larger than any input
+            if "overflow" not in str(error):
+                raise
+            return {"note": "is not counted: no tensor can be as large as it needs"}
+        if point.which != "training":
+            del row["saved_mb"]
+        return row
 
     def _problem(self, point: Point, device: str | None = None, for_check: bool = False) -> Problem:
         torch.manual_seed(self.seed)
@@ -209,3 +207,7 @@ class Trials:
         if not (self.machine.on_gpu and problem.dropout_p):
             return True
         return any(choice.backend == "triton" for choice in self._choices(problem))
+
+
+def _skipped(name: str, why: str) -> Row:
+    return {"contender": name, "outcome": "skipped", "reason": why}

@@ -47,5 +47,5 @@ def broadcast(
 ADDITIVE = Bench(
     build=build,
     rivals=eager_and_compiled(calling(broadcast)),
-    tiles={"batch": 1, "queries": 16, "keys": 32, "dim": 64},
+    tiles={"batch": 1, "queries": 8, "keys": 32, "dim": 32},
 )

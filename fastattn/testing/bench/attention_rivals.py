@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastattn.reference.attention import Window, additive_mask
-from fastattn.testing.bench.contenders import Contender, compiled, installed, refuse
+from fastattn.testing.bench.contenders import Contender, Unavailable, compiled, installed, refuse
 
 Forward = Callable[[], Any]
 
@@ -214,6 +214,8 @@ def jagged(
 ) -> Forward:  # fmt: skip
     """`scaled_dot_product_attention` on nested tensors."""
     refuse(**others, key_heads=query.shape[1] != key.shape[1])
+    if query.is_meta:
+        raise Unavailable("nested tensors need their lengths' values")
     offsets = offsets.long()
     lengths: dict[str, Any] = {"min_seqlen": int(offsets.diff().min()), "max_seqlen": longest}
 
@@ -236,7 +238,8 @@ def padded(
     """Pads the sequences, attends with a mask, and packs the result."""
     positions = torch.arange(longest, device=offsets.device)
     real = positions < offsets.diff()[:, None]
-    rows, places = (offsets[:-1, None] + positions) * real, real.flatten().nonzero()[:, 0]
+    rows = (offsets[:-1, None] + positions) * real
+    places = (~real).flatten().argsort(stable=True)[: len(query)]
     # Padding attends to itself, or a window would leave its rows empty.
     visible = real[:, None, :, None] == real[:, None, None, :]
     shaped = query.new_empty(0, 0, longest, 0)

@@ -117,6 +117,8 @@ def make_step(
 
 def _incoming(outputs: tuple[Tensor, ...]) -> list[Tensor]:
     """The same values for every contender, each laid out as that contender's output."""
+    if outputs[0].is_meta:  # which has no generator
+        return [torch.empty_like(t) for t in outputs]
     device = outputs[0].device
     generator = torch.Generator(device).manual_seed(1)
     values = (torch.randn(t.shape, generator=generator, device=device).bfloat16() for t in outputs)

@@ -21,11 +21,12 @@ from fastattn.testing.bench.problem import Bench, Draw, Problem, nbytes
 
 def build(
     draw: Draw, tokens: int = 8192, width: int = 512, vocabulary: int = 32_000, *,
-    bias: bool = False, **options: Any,
+    bias: bool = False, class_weight: bool = False, **options: Any,
 ) -> Problem:  # fmt: skip
     """
     Args:
         bias: Give the output layer a bias.
+        class_weight: Give each word a weight.
     """
     inputs = {
         "x": draw.random(tokens, width),
@@ -34,6 +35,8 @@ def build(
     }
     if bias:
         inputs["bias"] = draw.random(vocabulary)
+    if class_weight:
+        inputs["class_weight"] = 0.5 + torch.rand(vocabulary, device=draw.device)
     flops = draw.work(2, 4) * tokens * width * vocabulary
     # The gradients can be made in forward, from one reading of the inputs.
     return Problem(inputs | options, flops, draw.work(1, 1) * nbytes(inputs))
@@ -78,6 +81,6 @@ CROSS_ENTROPY = Bench(
     build=build,
     rivals=eager_and_compiled(calling(reference.linear_cross_entropy))
     | {CHUNKED_LOSS: chunked, "liger": liger},
-    tiles={"tokens": 8, "width": 1024, "vocabulary": 4096},
+    tiles={"tokens": 4, "width": 1024, "vocabulary": 4096},
     passes=("forward", "training"),  # ours makes its gradients in forward
 )

@@ -55,7 +55,7 @@ def _sum(x: Tensor, residual: Tensor | None, dropout_p: float) -> Tensor:
 LAYER_NORM = Bench(
     build=build,
     rivals=eager_and_compiled(calling(reference.add_layer_norm)) | {"liger": liger},
-    tiles={"tokens": 8, "width": 1024},
+    tiles={"tokens": 2, "width": 1024},
 )
 RMS_NORM = replace(
     LAYER_NORM, build=build_rms, rivals=eager_and_compiled(calling(reference.add_rms_norm))
