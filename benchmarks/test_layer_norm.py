@@ -1,4 +1,4 @@
-"""`add_layer_norm` on 25,000 tokens, with dropout 0.1. It is memory-bound."""
+"""`add_layer_norm` and `add_rms_norm` on 25,000 tokens, with dropout 0.1. They are memory-bound."""
 
 from functools import partial
 
@@ -18,6 +18,7 @@ from benchmarks.harness import (
 )
 from benchmarks.summary import COPY, OURS, STOCK
 from fastattn.reference.layer_norm import add_layer_norm as stock  # dropout, +, layer_norm
+from fastattn.reference.layer_norm import add_rms_norm as stock_rms
 
 
 def liger(x, residual, weight, bias, dropout_p):
@@ -31,16 +32,21 @@ CONTENDERS = {
     COMPILED: lambda **inputs: partial(compiled(stock), **inputs),
     "liger": liger,
 }
+RMS = {
+    OURS: calling(fastattn.add_rms_norm),
+    STOCK: calling(stock_rms),
+    COMPILED: lambda **inputs: partial(compiled(stock_rms), **inputs),
+}
 # Forward reads two tensors and writes one. Training also writes their sum, and backward reads that
 # and a gradient to write two more.
 TENSORS_MOVED = {"forward": 3, "backward": 4, "training": 8}
 
 
-def build(width, which):
+def build(width, which, parameters=("weight", "bias")):
     training = which != "forward"
     tokens, width = size((25_000, width), (9, 32))
     inputs = {name: random(tokens, width, grad=training) for name in ("x", "residual")}
-    inputs |= {name: random(width, grad=training) for name in ("weight", "bias")}
+    inputs |= {name: random(width, grad=training) for name in parameters}
     return Problem(inputs, bytes=TENSORS_MOVED[which] * inputs["x"].nbytes, dropout_p=0.1)
 
 
@@ -55,4 +61,5 @@ test_layer_norm = suite(
     ),
     Workload("layer_norm_training", partial(build, 512, "training"), CONTENDERS, {COPY: 0.9}),
     Workload("layer_norm_training_4096", partial(build, 4096, "training"), CONTENDERS),
+    Workload("rms_norm_training", partial(build, 768, "training", ["weight"]), RMS, {COPY: 0.9}),
 )

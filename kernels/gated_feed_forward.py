@@ -87,8 +87,8 @@ def backward(
         gate.device,
         operands[0],
         operands[1] if rights else None,
-        matrix_argument(gate),
-        matrix_argument(up),
+        gate.contiguous(),
+        up.contiguous(),
         dropout_argument(epilogue.dropout_p, epilogue.seed),
         *into,
         row_count,
@@ -190,8 +190,8 @@ def gated_feed_forward_forward(
 def gated_feed_forward_backward(
     left: Matrix,
     right: Matrix,
-    kept_gate: Matrix,
-    kept_up: Matrix,
+    kept_gate: tl.tensor,
+    kept_up: tl.tensor,
     dropout: Dropout,
     grad_gate: tl.tensor,
     grad_up: tl.tensor,
@@ -214,23 +214,51 @@ def gated_feed_forward_backward(
         first_column = tile % ACROSS * COLUMNS
         rows = (tile // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
         columns = first_column + tl.arange(0, COLUMNS)
-        inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
-        offsets = rows[:, None] * WIDTH + columns[None, :]
-
         grad = matmul(
             left, right, (tile // ACROSS * ROWS, first_column), rows, columns, row_count, depth,
             WIDTH, DEPTH, RAGGED, LOADS, PRECISION,
         )  # fmt: skip
-        grad = grad.to(kept_up.start.dtype.element_ty).to(tl.float32)
-        values, derivative = activate(load_tile(kept_gate, rows, columns, inside), ACTIVATION)
-        up = load_tile(kept_up, rows, columns, inside).to(tl.float32)
-        if dropout is not None:
-            keep = keep_for_rows(load_seed(dropout), 0, rows, first_column, COLUMNS)
-            values = tl.where(keep, values * dropout.scale, 0.0)
-            derivative = tl.where(keep, derivative * dropout.scale, 0.0)
-        if hidden is not None:
-            tl.store(hidden + offsets, values * up, inside)
-        if grad_up is not None:
-            tl.store(grad_up + offsets, values * grad, inside)
-        if grad_gate is not None:
-            tl.store(grad_gate + offsets, derivative * up * grad, inside)
+        # Three tiles in and three out would spill, so the epilogue takes one half at a time.
+        halves = tl.split(tl.permute(tl.reshape(grad, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
+        for half in tl.static_range(2):
+            _backward_epilogue(
+                halves[half], kept_gate, kept_up, dropout, grad_gate, grad_up, hidden, rows,
+                first_column + half * (COLUMNS // 2), row_count, WIDTH, ACTIVATION,
+            )  # fmt: skip
+
+
+@triton.jit
+def _backward_epilogue(
+    grad: tl.tensor,
+    kept_gate: tl.tensor,
+    kept_up: tl.tensor,
+    dropout: Dropout,
+    grad_gate: tl.tensor,
+    grad_up: tl.tensor,
+    hidden: tl.tensor,
+    rows: tl.tensor,
+    first_column: tl.tensor,
+    row_count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """From the gradient of a tile of `hidden`."""
+    ROWS: tl.constexpr = grad.shape[0]
+    COLUMNS: tl.constexpr = grad.shape[1]
+    columns = first_column + tl.arange(0, COLUMNS)
+    inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
+    offsets = rows[:, None] * WIDTH + columns[None, :]
+    # Rounding halves the bytes of the conversion from the matmul's layout to that of the loads.
+    grad = grad.to(kept_up.dtype.element_ty).to(tl.float32)
+    values, derivative = activate(tl.load(kept_gate + offsets, inside, other=0.0), ACTIVATION)
+    up = tl.load(kept_up + offsets, inside, other=0.0).to(tl.float32)
+    if dropout is not None:
+        keep = keep_for_rows(load_seed(dropout), 0, rows, first_column, COLUMNS)
+        values = tl.where(keep, values * dropout.scale, 0.0)
+        derivative = tl.where(keep, derivative * dropout.scale, 0.0)
+    if hidden is not None:
+        tl.store(hidden + offsets, values * up, inside)
+    if grad_up is not None:
+        tl.store(grad_up + offsets, values * grad, inside)
+    if grad_gate is not None:
+        tl.store(grad_gate + offsets, derivative * up * grad, inside)

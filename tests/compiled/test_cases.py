@@ -30,6 +30,9 @@ CORE = {
     "local-p concat bf16 a512 70x55": "window_forward window_weights window_backward window_gather",
     "feed_forward bf16 relu large": "feed_forward_forward feed_forward_backward",
     "feed_forward bf16 gelu small": "feed_forward_forward feed_forward_backward",
+    "gated_feed_forward bf16 gelu_tanh large": (
+        "gated_feed_forward_forward gated_feed_forward_backward"
+    ),
     "add_layer_norm bf16 w512 mixed": "layer_norm_forward layer_norm_backward column_sums",
     "add_layer_norm bf16 w16384": "layer_norm_row_terms",
     "linear_cross_entropy bf16 v100 mean": "cross_entropy_rows",

@@ -8,6 +8,7 @@ import fastattn
 from fastattn import backend
 from fastattn.functional import handovers
 from fastattn.testing.accuracy import tf32
+from tests.functional import test_gated_feed_forward as gated
 from tests.functional.attention.oracle import qkv, right_padding
 from tests.functional.test_feed_forward import check, operands
 from tests.helpers import laid_out, randn
@@ -141,6 +142,13 @@ def test_a_wide_feed_forward_keeps_its_epilogue_kernel(kernels):
     with fastattn.use_backend("auto"):
         assert reasons(check, inputs, activation="silu") == [handovers.WIDE_FEED_FORWARD]
     assert kernels.count("feed_forward_forward") == 2
+
+
+def test_so_does_a_wide_gated_one(kernels):
+    inputs = gated.operands(width=2048, dtype=torch.float16)
+    with fastattn.use_backend("auto"):
+        assert reasons(gated.check, inputs) == [handovers.WIDE_FEED_FORWARD]
+    assert kernels == ["gated_feed_forward_forward", "gated_feed_forward_backward"]
 
 
 def test_the_choice_compiles():

@@ -28,9 +28,10 @@ def every_length():
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_it_fits_and_its_loops_do_not_spill(arch):
+def test_it_fits_without_spills(arch):
     kernels = dry_launch.compiled(arch, training_pass, 4096)
     check_products(kernels, arch)
+    assert not any(each.stack for each in kernels), dry_launch.report(kernels)
     if arch == 90:
         assert all(each.programs_per_sm(arch) == 2 for each in kernels), dry_launch.report(kernels)
 

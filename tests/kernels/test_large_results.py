@@ -62,9 +62,10 @@ def differentiate(outputs, inputs):
     torch.autograd.grad(outputs, inputs, incoming)
 
 
-def test_add_layer_norm(kernels):
+@pytest.mark.parametrize("norm", [fastattn.add_layer_norm, fastattn.add_rms_norm])
+def test_norms(kernels, norm):
     x = repeated(2 * BATCH, 2)
-    differentiate(fastattn.add_layer_norm(x, None, dropout_p=0.1, return_sum=True), [x])
+    differentiate(norm(x, None, dropout_p=0.1, return_sum=True), [x])
     assert kernels == ["layer_norm_forward", "layer_norm_backward"]
 
 
@@ -74,6 +75,13 @@ def test_feed_forward(kernels):
     inputs = [torch.zeros(shape, requires_grad=True) for shape in shapes]
     differentiate([fastattn.feed_forward(*inputs, None, activation="silu")], inputs)
     assert kernels == ["feed_forward_forward", "feed_forward_backward", "column_sums"]
+
+
+def test_gated_feed_forward(kernels):
+    shapes = (2**17 + 1, 16), (2**14, 16), (2**14, 16), (16, 2**14)
+    inputs = [torch.zeros(shape, requires_grad=True) for shape in shapes]
+    differentiate([fastattn.gated_feed_forward(*inputs)], inputs)
+    assert kernels == ["gated_feed_forward_forward", "gated_feed_forward_backward"]
 
 
 def test_linear_cross_entropy(kernels, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fastattn.functional.layer_norm import add_layer_norm
+from fastattn.functional.layer_norm import add_layer_norm, add_rms_norm
 from fastattn.testing import dry_launch
 from tests.helpers import ARCHITECTURES
 
@@ -21,6 +21,13 @@ def training_pass(rows, width, dropout_p, dtype=torch.bfloat16):
     torch.autograd.grad(normed, [x, residual, weight, bias], torch.empty_like(normed))
 
 
+def rms_at_many_lengths():
+    for rows in (1, 2, 15, 16, 17, 4096):
+        inputs = empty(rows, 512), empty(rows, 512), empty(512)
+        normed = add_rms_norm(*inputs, dropout_p=0.1)
+        torch.autograd.grad(normed, inputs, torch.empty_like(normed))
+
+
 def every_length():
     for rows in range(1, 201):
         training_pass(rows, 512, 0.1)
@@ -35,6 +42,12 @@ def test_the_base_width_fits_without_spills(arch, dropout_p, dtype):
         assert kernel.stack == 0, kernel.name
         assert kernel.count("LDG.E.128") and not kernel.count("LDG.E.U16"), kernel.name
         assert not kernel.count("ATOM") and not kernel.count("RED."), kernel.name
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_rms_norm_fits_without_spills_and_compiles_once(arch):
+    kernels = dry_launch.compiled(arch, rms_at_many_lengths)
+    assert [(kernel.stack, kernel.launches) for kernel in kernels] == [(0, 6)] * 3
 
 
 def test_the_widest_rows_fit_without_spills():

@@ -34,6 +34,11 @@ def test_add_layer_norm(kernels):
     )
 
 
+def test_add_rms_norm(kernels):
+    weight = half(64, grad=True)
+    assert_cancels(lambda x: fastattn.add_rms_norm(x, None, weight), [half(30, 64)], [weight])
+
+
 def test_feed_forward(kernels):
     w1, b1, w2 = half(32, 16), half(32, grad=True), half(16, 32)
     assert_cancels(lambda x: fastattn.feed_forward(x, w1, b1, w2, None), [half(50, 16)], [b1])

@@ -1,4 +1,4 @@
-"""LayerNorm, the feed-forward and the loss, held to the accuracy rule."""
+"""The norms, the feed-forwards and the loss, held to the accuracy rule."""
 
 from contextlib import nullcontext
 from unittest import mock
@@ -8,11 +8,18 @@ import torch
 import fastattn
 from fastattn.kernels import cross_entropy as loss_kernels
 from fastattn.kernels import feed_forward as feed_forward_kernels
+from fastattn.kernels import gated_feed_forward as gated_kernels
 from fastattn.kernels import layer_norm as layer_norm_kernels
 from fastattn.kernels.common.device import Gpu
 from fastattn.reference.feed_forward import ACTIVATIONS
 from fastattn.testing.accuracy import assert_accurate
-from tests.functional import test_cross_entropy, test_feed_forward, test_layer_norm
+from tests.functional import (
+    test_cross_entropy,
+    test_feed_forward,
+    test_gated_feed_forward,
+    test_layer_norm,
+    test_rms_norm,
+)
 from tests.helpers import DEVICE, LAYOUTS, randn
 
 
@@ -35,6 +42,24 @@ def add_layer_norm(c):
         )  # fmt: skip
 
 
+def add_rms_norm(c):
+    backend, dtype = c.backend(), c.dtype()
+    width = c.size("width", 600, 1, 2, 1024, 2049, 8193)
+    shape = *_rows(c, 3 if width > 600 else 20), width
+    inputs = test_rms_norm.operands(*shape, dtype=dtype)
+    if c.flag("another weight dtype"):
+        inputs["weight"] = randn(width, dtype=c.dtype())
+    if c.rarely("float32 residual"):
+        inputs["residual"] = randn(*shape, scale=c.one_of("size", 1.0, 100.0))
+    inputs = c.varied(_without(c, inputs, "residual", "weight"))
+    function = c.with_strided_gradients(fastattn.add_rms_norm)
+    with c.settings(backend), _gpu(c, layer_norm_kernels):
+        test_rms_norm.check(
+            inputs, function, eps=c.one_of("eps", 1e-5, 1e-6, 0.1),
+            dropout_p=_dropout(c, backend), return_sum=c.flag("return_sum"),
+        )  # fmt: skip
+
+
 def feed_forward(c):
     backend, dtype, unit = c.backend(), c.dtype(), c.one_of("widths' unit", 16, 16, 1)
     widths = [unit * c.size(name, 160 // unit) for name in ("width", "hidden", "out")]
@@ -45,6 +70,20 @@ def feed_forward(c):
     function = c.with_strided_gradients(fastattn.feed_forward)
     with c.settings(backend), _gpu(c, feed_forward_kernels):
         test_feed_forward.check(
+            inputs, function, activation=c.one_of("activation", *ACTIVATIONS),
+            dropout_p=_dropout(c, backend),
+        )  # fmt: skip
+
+
+def gated_feed_forward(c):
+    backend, dtype, unit = c.backend(), c.dtype(), c.one_of("widths' unit", 16, 16, 1)
+    widths = [unit * c.size(name, 160 // unit) for name in ("width", "hidden", "out")]
+    inputs = test_gated_feed_forward.operands(_rows(c, 70), *widths, dtype)
+    if c.flag("strided"):  # few such calls are fused
+        inputs = c.varied(inputs)
+    function = c.with_strided_gradients(fastattn.gated_feed_forward)
+    with c.settings(backend), _gpu(c, gated_kernels):
+        test_gated_feed_forward.check(
             inputs, function, activation=c.one_of("activation", *ACTIVATIONS),
             dropout_p=_dropout(c, backend),
         )  # fmt: skip

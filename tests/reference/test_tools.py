@@ -82,6 +82,8 @@ CALLS = {
     "local-p": (lambda x, n: local(x, n, score_weight=WEIGHT[0], centres=x[..., 0] + 2), lengths),
     "loss": (loss, lambda n: padding(n).long()),
     "layer norm": (lambda x, m: fastattn.add_layer_norm(x, x * ~m[..., None], WEIGHT[0]), padding),
+    "RMS norm": (lambda x, m: fastattn.add_rms_norm(x, x * ~m[..., None], WEIGHT[0]), padding),
+    "gated": (lambda x, m: fastattn.gated_feed_forward(x * ~m[..., None], *[WEIGHT] * 3), padding),
     "feed-forward": (
         lambda x, m: fastattn.feed_forward(x * ~m[..., None], WEIGHT, None, WEIGHT, WEIGHT[0]),
         padding,
