@@ -2,6 +2,7 @@
 
 from fastattn import functional, integrations, models, nn
 from fastattn.backend import explain, use_backend
+from fastattn.conversion import convert, revert
 from fastattn.functional import (
     add_layer_norm,
     additive_attention,
@@ -11,7 +12,6 @@ from fastattn.functional import (
     scaled_dot_product_attention,
     varlen_attention,
 )
-from fastattn.nn.convert import convert, revert
 from fastattn.plot import plot_attention
 
 __version__ = "0.2.0"

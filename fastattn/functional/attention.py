@@ -7,7 +7,7 @@ from torch import Tensor
 from fastattn.backend import may_hand_over, takes_kernels
 from fastattn.casting import autocast, without_autocast
 from fastattn.checks import attention as checks
-from fastattn.checks.arguments import check_flag, check_tensors
+from fastattn.checks.arguments import check_flag, check_shape, check_tensors
 from fastattn.checks.values import check_packed, check_range
 from fastattn.functional import handovers
 from fastattn.functional.seeds import dropout_seed
@@ -250,6 +250,7 @@ def packed_attention(
     causal: bool = False,
     window: Window | None = None,
     diagonal: int | None = None,
+    bias: Tensor | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     softcap: float | None = None,
@@ -261,10 +262,11 @@ def packed_attention(
     """`varlen_attention`, with the stacks and the last options of `stacked_attention`. Internal.
 
     `has_gaps=False` promises that every row belongs to a sequence, which spares zeroing results.
+    `bias` is (1, heads, longest queries, longest keys), read by position within each sequence.
     """
     check_tensors(
         {"query": query, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k},
-        {"key": key, "value": value, "sinks": sinks},
+        {"key": key, "value": value, "bias": bias, "sinks": sinks},
     )
     query, key, value = autocast(query), autocast(key), autocast(value)
     q, k, v = ops.unstack(query, key, value)
@@ -273,6 +275,9 @@ def packed_attention(
     checks.check_count("max_seqlen_q", max_seqlen_q)
     checks.check_count("max_seqlen_k", max_seqlen_k)
     checks.check_options(q.shape[1], causal, window, scale, dropout_p, softcap, sinks)
+    if bias is not None:
+        longest = min(max_seqlen_q, q.shape[0]), min(max_seqlen_k, k.shape[0])
+        check_shape("bias", bias, (1, q.shape[1], *longest), "(1, heads, queries, keys)")
     if not trusted:
         check_packed("q", cu_seqlens_q, max_seqlen_q, q.shape[0])
         check_packed("k", cu_seqlens_k, max_seqlen_k, k.shape[0])
@@ -283,7 +288,7 @@ def packed_attention(
             None if t is None else t.transpose(-3, -2).unsqueeze(-4) for t in (query, key, value)
         ]
         output, _, _ = ops.attention(
-            *batch, None, None, sinks, None, None, cu_seqlens_q, cu_seqlens_k,
+            *batch, bias, None, sinks, None, None, cu_seqlens_q, cu_seqlens_k,
             dropout_seed(dropout_p, q, seed), max_seqlen_q, max_seqlen_k,
             *_sides(causal, window), diagonal, scale, dropout_p, softcap, has_gaps, "none",
         )  # fmt: skip
@@ -293,7 +298,7 @@ def packed_attention(
         return grouped_attention(
             q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
             causal=causal, window=window, diagonal=diagonal, scale=scale, dropout_p=dropout_p,
-            softcap=softcap, sinks=sinks,
+            softcap=softcap, sinks=sinks, bias=bias,
         )  # fmt: skip
 
 

@@ -7,6 +7,7 @@ parts      torch's norms and dropouts as parts of a block
 weights    fetching the weights that a block names
 layer      a module beside its block, which runs as one plan where it can
 runner     a block op by op
+stacking   one matmul for Q, K and V that are separate modules
 precision  the casts of autocast, as a plan makes them
 stream     the residual stream and its norms
 attention  the attention sublayer

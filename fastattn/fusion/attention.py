@@ -12,7 +12,7 @@ from fastattn.checks.layers import Masks
 from fastattn.functional.attention import packed_attention, stacked_attention
 from fastattn.fusion import native
 from fastattn.fusion.batch import Batch, Sequences
-from fastattn.fusion.block import Attention, Linear, Weights
+from fastattn.fusion.block import Attention, Linear, Opaque, Weights
 from fastattn.fusion.stream import call
 from fastattn.reference.layer_norm import autocast_widens
 
@@ -26,10 +26,10 @@ def attention_sublayer(
         return _project_heads(attention, weights, layer, heads, x.shape)
     memory: Any
     memory, masks = (batch.memory, batch.cross) if attention.cross else (x, batch.own)
-    if isinstance(masks, Sequences):
-        return _attend_packed(attention, weights, layer, x, memory, masks, seed)
-    assert masks is not None
     bias = batch.bias if attention.position_bias else None
+    if isinstance(masks, Sequences):
+        return _attend_packed(attention, weights, layer, x, memory, masks, bias, seed)
+    assert masks is not None
     return attend(attention, weights, layer, (x, memory, memory), masks, bias=bias, seed=seed)[0]
 
 
@@ -54,7 +54,7 @@ def attend(
         if done is not None:
             return done
     extra = attention.extra_keys
-    queries, keys, values = _project(attention, weights, inputs, split_heads, stack_query=not extra)
+    queries, keys, values = _project(attention, weights, owner, inputs, split_heads, not extra)
     dense, padding = None if masks.causal else masks.dense, masks.padding
     batched = query.dim() == 3
     if padding is not None and not batched:
@@ -102,15 +102,15 @@ def attend(
 
 def _attend_packed(
     attention: Attention, weights: Weights, owner: nn.Module | None, x: Tensor, memory: Tensor,
-    sequences: Sequences, seed: Tensor | None,
+    sequences: Sequences, bias: Tensor | None, seed: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """The output for (tokens, width) inputs, of an attention that adds no keys of its own."""
     heads = packed_attention(
-        *_project(attention, weights, (x, memory, memory), _split_packed, stack_query=True),
+        *_project(attention, weights, owner, (x, memory, memory), _split_packed, stack_query=True),
         *sequences[:4], causal=sequences.causal, window=attention.window, diagonal=0,
-        scale=attention.scale, dropout_p=attention.dropout_p, has_gaps=False, seed=seed,
+        bias=bias, scale=attention.scale, dropout_p=attention.dropout_p, has_gaps=False, seed=seed,
     )  # fmt: skip
-    return _project_out(attention, weights, owner, heads.flatten(1))
+    return project(attention.out, weights, owner, heads.flatten(1))
 
 
 def _project_heads(
@@ -119,14 +119,11 @@ def _project_heads(
     """The output for a query of this `shape`, from (batch, heads, length, dim)."""
     heads = heads.transpose(1, 2) if attention.batch_first else heads.permute(2, 0, 1, 3)
     joined = heads.reshape(*shape[:-1], attention.heads * attention.head_dim)
-    return _project_out(attention, weights, owner, joined)
+    return project(attention.out, weights, owner, joined)
 
 
-def _project_out(
-    attention: Attention, weights: Weights, owner: nn.Module | None, heads: Tensor
-) -> Tensor:
-    out = attention.out
-    return linear(out, weights, heads) if isinstance(out, Linear) else call(out, owner, heads)
+def project(part: Linear | Opaque, weights: Weights, owner: nn.Module | None, x: Tensor) -> Tensor:
+    return linear(part, weights, x) if isinstance(part, Linear) else call(part, owner, x)
 
 
 def linear(part: Linear, weights: Weights, x: Tensor) -> Tensor:
@@ -150,6 +147,7 @@ def projections(attention: Attention, weights: Weights, *groups: int) -> list[tu
 def _project(
     attention: Attention,
     weights: Weights,
+    owner: nn.Module | None,
     inputs: tuple[Tensor, Tensor, Tensor],
     split: Callable[..., Tensor],
     stack_query: bool,
@@ -157,8 +155,14 @@ def _project(
     """The inputs of `stacked_attention`, from one matmul for each distinct input."""
     query, key, value = inputs
     check_local("key", key)
-    if len(attention.weights) == len(attention.biases) == 1 and key is value:
-        if query is key and stack_query:
+    if attention.projections:
+        queries, keys, values = (
+            split(attention, project(part, weights, owner, x))
+            for part, x in zip(attention.projections, inputs, strict=True)
+        )
+        return queries, keys, values
+    if len(attention.weights) < 3 and key is value:
+        if query is key and stack_query and len(attention.weights) == 1:
             (of_all,) = projections(attention, weights, 3)
             return split(attention, F.linear(query, *of_all), 3), None, None
         of_query, of_both = projections(attention, weights, 1, 2)

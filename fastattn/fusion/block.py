@@ -17,6 +17,7 @@ class Opaque(NamedTuple):
     module: str  # the name of the very module that is in the way
     reason: str
     call: Callable[..., Tensor]  # of the layer and the input. A body's also gets the `Batch`.
+    tokenwise: bool = False  # whether it is known to treat packed tokens as it does a batch
 
 
 class Linear(NamedTuple):
@@ -32,7 +33,7 @@ class Norm(NamedTuple):
 
 
 class Attention(NamedTuple):
-    weights: tuple[str, ...]  # of Q, K and V: one stacked matrix, or three
+    weights: tuple[str, ...]  # of Q, K and V: one stacked matrix, Q's and the others', or three
     biases: tuple[str, ...]  # likewise
     out: Linear | Opaque
     heads: int
@@ -45,6 +46,8 @@ class Attention(NamedTuple):
     position_bias: bool = False  # whether `Batch.bias` is added to the scores
     learned_key: tuple[str, ...] = ()  # one more key, and its value
     zero_key: bool = False
+    # Where Q, K and V are modules of their own, these stand in for `weights` and `biases`.
+    projections: tuple[Linear | Opaque, ...] = ()
 
     @property
     def extra_keys(self) -> int:
@@ -83,7 +86,10 @@ class Block(NamedTuple):
         def renamed(part: Any) -> Any:
             if isinstance(part, Opaque):
                 return part._replace(module=f"{name}.{part.module}")
-            return part._replace(out=renamed(part.out)) if isinstance(part, Attention) else part
+            if isinstance(part, Attention):
+                projections = tuple(map(renamed, part.projections))
+                return part._replace(out=renamed(part.out), projections=projections)
+            return part
 
         return Block(tuple(Sublayer(*map(renamed, each)) for each in self.sublayers))
 
@@ -107,7 +113,7 @@ def opaque_parts(part: object) -> list[Opaque]:
             for found in opaque_parts(each)
         ]
     if isinstance(part, Attention):
-        return opaque_parts(part.out)
+        return [each for each in (*part.projections, part.out) if isinstance(each, Opaque)]
     return [part] if isinstance(part, Opaque) else []
 
 
@@ -117,7 +123,8 @@ def weight_names(part: object) -> list[str]:
         parts = [each for sublayer in part.sublayers for each in (sublayer.norm, sublayer.body)]
         return [name for each in parts for name in weight_names(each)]
     if isinstance(part, Attention):
-        return [*part.weights, *part.biases, *part.learned_key, *weight_names(part.out)]
+        of_modules = [name for each in (*part.projections, part.out) for name in weight_names(each)]
+        return [*part.weights, *part.biases, *part.learned_key, *of_modules]
     if isinstance(part, FeedForward):
         return [*weight_names(part.up), *weight_names(part.down), *weight_names(part.gate)]
     if isinstance(part, (Linear, Norm)):

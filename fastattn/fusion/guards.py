@@ -4,6 +4,7 @@ Hooks, parameters and flags change over a module's life. A `Snapshot` tells whet
 """
 
 import weakref
+from collections.abc import Callable
 from operator import is_, itemgetter
 from typing import Any
 
@@ -27,15 +28,20 @@ _GLOBAL_HOOKS = [
 ]
 
 
-def why_called(module: Any, *types: type, ungathered: bool = False) -> str | None:
+def why_called(
+    module: Any, *types: type, ungathered: bool = False, idle: Callable[[Any], bool] | None = None
+) -> str | None:
     """None if `module` is *plain*: exactly one of `types`, with ordinary parameters and no hooks.
 
-    `ungathered` asks ahead of the call in which FSDP makes the parameters ordinary.
+    `ungathered` asks ahead of the call in which FSDP makes the parameters ordinary. `idle` tells
+    the forward hooks that may be skipped.
     """
     if type(module) not in types:
         return f"it is a {type(module).__name__}, not a {types[0].__name__}"
     if module._forward_hooks or module._forward_pre_hooks:
-        return "it has a forward hook"
+        hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+        if idle is None or not all(map(idle, hooks)):
+            return "it has a forward hook"
     if reason := _why_intercepted(module):
         return reason
     for name, parameter in module._parameters.items():

@@ -7,18 +7,20 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 
+from fastattn.backend import reaches_kernels
 from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Attention, Block, Weights, opaque_parts, weight_names
+from fastattn.fusion.block import Attention, Block, Opaque, Weights, opaque_parts, weight_names
 from fastattn.fusion.guards import Snapshot
 from fastattn.fusion.precision import cast_ahead, with_rounded_copy
 from fastattn.fusion.runner import run_block
+from fastattn.fusion.stacking import stack_projections
 from fastattn.fusion.stream import Stream
 from fastattn.fusion.weights import check_weights, fetch, homes
 from fastattn.plans.inputs import Fixed
 from fastattn.plans.plan import planned
 from fastattn.plans.tensors import TracedTensor
 
-Part = TypeVar("Part", Block, Attention)
+Part = TypeVar("Part", bound=Block | Attention | Opaque)
 
 MEMO = "_fastattn_memo"  # the attribute under which a module keeps its `Described`
 
@@ -75,6 +77,8 @@ def run_layer(
         return _planned_block(described.key, weights, stream, batch, followed)
     check_weights(type(layer).__name__, weights, stream.residual)
     block = described.part.named(name) if described.opaque and name else described.part
+    if batch.cache is None and reaches_kernels(stream.residual):
+        block, weights = stack_projections(block, weights)
     return run_block(block, weights, layer, stream, batch)
 
 
@@ -84,6 +88,8 @@ def _planned_block(
 ) -> Stream:
     block, owner = key.value
     check_weights(owner, weights, stream.residual)
+    if reaches_kernels(stream.residual):  # elsewhere the copy costs more than two launches
+        block, weights = stack_projections(block, weights)
     if not isinstance(stream.residual, TracedTensor):
         return run_block(block, weights, None, stream, batch)
     weights, batch = cast_ahead(block, weights, batch)
@@ -92,5 +98,5 @@ def _planned_block(
 
 
 @lru_cache(maxsize=1024)
-def _key(part: Block | Attention, owner: str) -> Fixed:
+def _key(part: Block | Attention | Opaque, owner: str) -> Fixed:
     return Fixed((part, owner))

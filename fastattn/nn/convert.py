@@ -40,6 +40,22 @@ def convert(model: Model, *, unpad: bool | None = None, token_budget: int | None
         token_budget: The most real tokens in a batch, on each side. It implies `unpad=True`, with
             static shapes and no host sync, so that compiled and captured code skips padding too.
     """
+    change_modules(model, unpad, token_budget)
+    if not has_drop_ins(model):
+        logger.warning(
+            "convert found no torch.nn attention or Transformer module in %s. For a Hugging Face "
+            "model, call fastattn.convert",
+            type(model).__name__,
+        )
+    return model
+
+
+def has_drop_ins(model: nn.Module) -> bool:
+    return any(isinstance(module, tuple(DROP_INS)) for module in model.modules())
+
+
+def change_modules(model: nn.Module, unpad: bool | None, token_budget: int | None) -> None:
+    """`convert`, which says nothing if there is nothing to change."""
     _check_model(model)
     check_unpad(unpad, token_budget)
     unpad = unpad if token_budget is None else True
@@ -59,13 +75,6 @@ def convert(model: Model, *, unpad: bool | None = None, token_budget: int | None
                 _overwrite(module, option, value)
     if unpad:
         _keep_padded_where_unguarded(model)
-    if not any(isinstance(module, tuple(DROP_INS)) for module in model.modules()):
-        logger.warning(
-            "convert found no torch.nn attention or Transformer module in %s. For a Hugging Face "
-            "model, see fastattn.integrations.transformers.register",
-            type(model).__name__,
-        )
-    return model
 
 
 def revert(model: Model) -> Model:

@@ -35,6 +35,7 @@ def varlen_attention(
     max_seqlen_k: int,
     *,
     diagonal: int | None = None,
+    bias: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
     """The reference's `varlen_attention`, at a cost that follows the sequences' own lengths."""
@@ -44,7 +45,7 @@ def varlen_attention(
     if not static or count * min(max_seqlen_q, tokens_q) * min(max_seqlen_k, tokens_k) < MIN_SCORES:
         return padded_attention(
             query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-            diagonal=diagonal, attend=long_attention.attention, **options,
+            diagonal=diagonal, bias=bias, attend=long_attention.attention, **options,
         )  # fmt: skip
 
     starts_q, lengths_q = _extents(cu_seqlens_q, max_seqlen_q, tokens_q)
@@ -67,8 +68,9 @@ def varlen_attention(
         if shifts is None:
             shifts = (lengths_k - lengths_q)[group.members].view(-1, 1, 1, 1)
         lengths = None if group.is_full else lengths_k[group.members]
+        corner = None if bias is None else bias[..., : group.queries, : group.keys]
         output = long_attention.attention(
-            q, k, v, cache_lengths=lengths, diagonal=shifts, **options
+            q, k, v, cache_lengths=lengths, diagonal=shifts, bias=corner, **options
         )
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     packed = query.new_zeros(tokens_q + 1, query.shape[1], value.shape[2])

@@ -124,7 +124,9 @@ class Call:
 
     def _problem(self, tiles: Tiles) -> Problem:
         # With one tile there is nothing to skip, and looking would only delay its loads.
-        survey = (self.dense or self.padding is not None) and not self.fits(tiles)
+        # Nor is there under the bias of packed sequences, which is for positions and not a mask.
+        masked = (self.dense and not self.packed) or self.padding is not None
+        survey = masked and not self.fits(tiles)
         return Problem(
             **self._shared_fields,
             cells=self._cells if survey else (),

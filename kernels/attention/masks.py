@@ -11,7 +11,7 @@ from fastattn.kernels.attention.call import Problem
 from fastattn.kernels.attention.rows import Rows, Sequence, inner_products, row_pointers
 from fastattn.kernels.common.activations import tanh
 from fastattn.kernels.common.dropout import Dropout, keep_for_scores, paired
-from fastattn.kernels.common.views import View, across, decode_size
+from fastattn.kernels.common.views import View, across, decode_size, locate
 
 
 @triton.jit
@@ -29,8 +29,11 @@ def score_address(
     problem: Problem, view: View, queries: Rows, keys: Rows, TRANSPOSED: tl.constexpr = False
 ) -> tuple:
     """Pointers into a tensor shaped like the scores, and their mask."""
-    pointers = by_query(row_pointers(view, queries), TRANSPOSED)
-    pointers += by_key(across(view, keys.position), TRANSPOSED)
+    if problem.query_offsets is None:
+        rows = row_pointers(view, queries)
+    else:  # packed sequences share one, and each reads it from the top left corner
+        rows = locate(view, 0, queries.head, queries.position)
+    pointers = by_query(rows, TRANSPOSED) + by_key(across(view, keys.position), TRANSPOSED)
     # The rounding changes no value, but tells the compiler that the width is aligned.
     width = decode_size(problem.keys) // view.ALIGN * view.ALIGN
     return pointers, by_query(queries.valid, TRANSPOSED) & by_key(keys.position < width, TRANSPOSED)

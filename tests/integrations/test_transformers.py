@@ -13,6 +13,7 @@ import torch
 
 import fastattn
 from fastattn.integrations import transformers as integration
+from fastattn.integrations.transformers import interface
 from fastattn.testing.accuracy import judge
 from tests.helpers import DEVICE, randn
 
@@ -105,13 +106,13 @@ def assert_as_eager(name, run, eager_run=None):
 @pytest.fixture
 def calls():
     """The keywords of each call to padded attention."""
-    seen, attention = [], integration.stacked_attention
+    seen, attention = [], interface.stacked_attention
 
     def spy(*arguments, **keywords):
         seen.append(keywords)
         return attention(*arguments, **keywords)
 
-    with mock.patch.object(integration, "stacked_attention", spy):
+    with mock.patch.object(interface, "stacked_attention", spy):
         yield seen
 
 

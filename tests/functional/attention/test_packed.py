@@ -1,5 +1,8 @@
 """varlen_attention"""
 
+from functools import partial
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -8,6 +11,8 @@ from fastattn.functional.attention import packed_attention
 from fastattn.kernels.attention import grid
 from fastattn.kernels.common import launching
 from fastattn.plans import plan
+from fastattn.reference.attention import formula
+from fastattn.testing.accuracy import measure
 from fastattn.testing.launches import observed_launches
 from tests.functional.attention.oracle import check_packed, packed, results, tensor
 from tests.helpers import DEVICE, randn
@@ -116,3 +121,32 @@ def test_programs_follow_the_tokens_of_a_jagged_batch_with_no_known_longest(monk
     with fastattn.use_backend("triton"):
         fastattn.scaled_dot_product_attention(x, x, x).values().sum().backward()
     assert len(programs) == 3 and max(programs) <= 2 * 2 * sequences
+
+
+@pytest.mark.parametrize(("lengths", "causal"), [([5, 0, 9], False), ([35, 3, 18], True)])
+def test_a_bias_goes_by_position_within_each_sequence(backend, small_tiles, lengths, causal):
+    inputs = packed(lengths, lengths, heads=2)
+    inputs["bias"] = randn(1, 2, max(lengths), max(lengths))
+    verdicts = measure(
+        partial(packed_attention, causal=causal), partial(with_corners, causal=causal), inputs
+    )
+    assert len(verdicts) == 5 and not [str(verdict) for verdict in verdicts if not verdict.ok]
+
+
+def test_a_bias_in_the_references_groups_of_similar_length():
+    inputs = packed([130, 3, 20, 17], [130, 3, 20, 17]) | {"bias": randn(1, 1, 130, 130)}
+    with fastattn.use_backend("reference"):
+        assert all(verdict.ok for verdict in measure(packed_attention, with_corners, inputs))
+        with pytest.raises(ValueError, match="bias must have shape"):
+            packed_attention(**inputs | {"bias": randn(1, 1, 20, 20)})
+
+
+def with_corners(query, key, value, cu_seqlens_q, bias, causal=False, **_):
+    """Each sequence alone, under the top left corner of `bias`."""
+    outputs = []
+    for start, end in pairwise(cu_seqlens_q.tolist()):
+        q, k, v = (each[None, start:end].transpose(1, 2) for each in (query, key, value))
+        corner = bias[..., : end - start, : end - start]
+        if end > start:
+            outputs.append(formula(q, k, v, bias=corner, causal=causal)[0].transpose(0, 1))
+    return torch.cat(outputs)

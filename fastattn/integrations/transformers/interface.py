@@ -1,4 +1,4 @@
-"""Hugging Face transformers: `register()`, and then `attn_implementation="fastattn"`."""
+"""One attention at a time, for any model: `register()`, and `attn_implementation="fastattn"`."""
 
 import importlib
 import inspect
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.functional.attention import stacked_attention, varlen_attention
-from fastattn.integrations.transformers_masks import Packing, Pattern, make_mask
+from fastattn.integrations.transformers.masks import Packing, Pattern, make_mask
 
 NAME = "fastattn"
 

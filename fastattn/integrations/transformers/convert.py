@@ -1,0 +1,129 @@
+"""Gives transformers' modules our classes, and takes them back. Only `__class__` changes."""
+
+import logging
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from fastattn.fusion.layer import MEMO
+from fastattn.fusion.sharded import is_sharded, original_type
+from fastattn.integrations.transformers import heads, layers, stacks
+from fastattn.integrations.transformers.classes import Converted, Options, is_converted, subclass
+from fastattn.integrations.transformers.families import Head, Layer, Stack, row_of
+
+logger = logging.getLogger("fastattn")
+
+_FORWARDS = {Layer: layers.forward, Stack: stacks.forward, Head: heads.forward}
+
+
+def convert(model: nn.Module, options: Options) -> bool:
+    """Returns whether `model` has any layer of transformers', converted or not."""
+    revert(model)
+    for module in model.modules():
+        kind, row = type(module), row_of(type(module))
+        is_needed = not isinstance(row, Head) or options.unpad or options.fused_loss
+        if row is not None and is_needed and _why_kept(module) is None:
+            module.__class__ = _converted(kind)
+        if isinstance(module, Converted) and not isinstance(module._fastattn_row, Layer):
+            module._fastattn_options = options
+    if options.unpad:
+        _keep_padded_where_scored(model)
+    if options.fused_loss:
+        _report_heads(model)
+
+    skipped = defaultdict(list)
+    found = list(named_layers(model))
+    for name, layer in found:
+        if obstacle := why_unfused(layer):
+            skipped[obstacle].append(name or "the model itself")
+    for (part, reason), names in skipped.items():
+        others = f" and {len(names) - 1} more like it" if len(names) > 1 else ""
+        cause = f"{part} has to be called: {reason}" if part else reason
+        logger.warning("convert skipped %s%s: %s", names[0], others, cause)
+    return bool(found)
+
+
+def revert(model: nn.Module) -> None:
+    for module in model.modules():
+        if is_converted(type(module)):
+            module.__class__ = module._fastattn_stock  # type: ignore[assignment]
+            vars(module).pop("_fastattn_options", None)
+            vars(module).pop(MEMO, None)
+
+
+def new_converted(stock: type) -> nn.Module:
+    """Where a pickle or a copy of a converted module starts. Saved files name this function."""
+    return object.__new__(_converted(stock))
+
+
+def named_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Of any family. A model that has one has imported their base class."""
+    base = getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ())
+    return ((name, module) for name, module in model.named_modules() if isinstance(module, base))
+
+
+def why_unfused(layer: Any) -> tuple[str, str] | None:
+    """The module within the layer, if one is the cause, and the reason."""
+    if not isinstance(layer, Converted):
+        return "", _why_kept(layer) or "it is not converted"
+    found = layers.describe(layer, remember=False)
+    if obstacle := layers.why_unfused(layer, found):
+        return obstacle
+    config = layer.get_submodule(layer._fastattn_row.attention).config
+    reason = layers.why_not_this_call(config, {})
+    return None if reason is None else ("", reason)
+
+
+def _converted(stock: type) -> type:
+    row = row_of(stock)
+    return subclass(stock, row, _FORWARDS[type(row)])  # type: ignore[index]
+
+
+def _why_kept(module: nn.Module) -> str | None:
+    kind = original_type(module)
+    if row_of(kind) is None:
+        bases = [base.__name__ for base in kind.__mro__[1:] if row_of(base) is not None]
+        if bases:
+            return f"{kind.__name__} is a subclass of {bases[0]}, so it keeps its code"
+        return (
+            f"{kind.__module__}.{kind.__name__} is of no family that fastattn fuses. For its "
+            "attention alone, see fastattn.integrations.transformers.register"
+        )
+    if is_sharded(module):
+        return "it is sharded: call convert before fully_shard"
+    if "forward" in vars(module):
+        return "its forward is set on the instance, as a device_map does"
+    return None
+
+
+def _keep_padded_where_scored(model: nn.Module) -> None:
+    """An answer's span comes from a softmax over all positions, padding included."""
+    for name, module in model.named_modules():
+        if "ForQuestionAnswering" in type(module).__name__:
+            logger.warning(
+                "convert left %s padded, since its loss reads the outputs at padding",
+                name or "the model",
+            )
+            for part in module.modules():
+                if "_fastattn_options" in vars(part):
+                    part._fastattn_options = Options()  # type: ignore[assignment]
+
+
+def _report_heads(model: nn.Module) -> None:
+    found = [
+        module
+        for module in model.modules()
+        if isinstance(module, Converted) and isinstance(module._fastattn_row, Head)
+    ]
+    if not found:
+        logger.warning(
+            "fused_loss changes nothing: %s has no masked language model and no encoder-decoder "
+            "of a family that fastattn fuses",
+            type(model).__name__,
+        )
+    for head in found:
+        if reason := heads.why_unfused(head):
+            logger.warning("convert left the loss of %s unfused: %s", type(head).__name__, reason)

@@ -1,0 +1,237 @@
+"""A converted encoder's or decoder's call.
+
+transformers' own `forward` still runs, with its embeddings, its loop and its last norm. This reads
+the padding masks first, and hands the layers a `Route` in their place, so that no dense mask is
+made. Where it can't, it stands back, and each layer sees what transformers gives it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastattn.backend import note, reaches_kernels
+from fastattn.checks.layers import Masks
+from fastattn.checks.values import require
+from fastattn.fusion.batch import Batch
+from fastattn.fusion.guards import why_called
+from fastattn.fusion.layer import Described
+from fastattn.fusion.packing import Packing, Padded, between, find_packing, keeps_distances, whole
+from fastattn.fusion.sharded import is_sharded, original_type
+from fastattn.fusion.weights import attribute
+from fastattn.integrations.transformers import layers
+from fastattn.integrations.transformers.classes import (
+    Arguments,
+    cache_of,
+    call_stock,
+    is_converted,
+)
+from fastattn.integrations.transformers.layers import ROUTE, Route
+from fastattn.integrations.transformers.reader import is_recorder
+
+LOSS = "fastattn_loss"  # the keyword under which a head hands its stacks a `Loss`
+COUNTED = "a label other than -100 lies on a position that the attention mask calls padding"
+
+
+class Loss:
+    """A head's labels, for the `stack` whose output they score, and what its stacks then found."""
+
+    def __init__(self, stack: Any, labels: Tensor) -> None:
+        self.stack, self.labels = stack, labels
+        self.tokens: Packing | None = None  # of that stack, if it packed
+        self.source: tuple[Tensor, Packing | Padded] | None = None  # an encoder's, with its mask
+
+
+def forward(stack: Any, arguments: Arguments) -> Any:
+    loss, options = arguments.pop(LOSS, None), stack._fastattn_options
+    causal = stack._fastattn_row.causal
+    causal = bool(stack.config.is_decoder) if causal is None else causal
+    if causal and arguments.get("use_cache") is None and cache_of(arguments) is None:
+        if stack.training or (options.unpad and loss is not None):
+            arguments["use_cache"] = False  # T5, Whisper and M2M-100 would fill one for nothing
+
+    members = list(attribute(stack, stack._fastattn_row.layers))
+    found = _why_not_this_call(stack, arguments, causal) or _described(members, arguments, causal)
+    if isinstance(found, str):
+        if options.unpad:
+            note("unpad", "reference", f"the stack runs padded: {found}")
+        return call_stock(stack, arguments)
+
+    mask = arguments.get("attention_mask") if stack._fastattn_row.masked else None
+    memory_mask = arguments.get("encoder_attention_mask")
+    chain = [] if _is_watched(stack, members, arguments) else found
+    route = None
+    if options.unpad and _tokens(arguments) is not None:
+        route = _packed(stack, found, arguments, causal, loss, chain)
+    if route is None:
+        own = Masks(None, None if mask is None else mask == 0, causal)
+        cross = Masks(None, None if memory_mask is None else memory_mask == 0, False)
+        route = Route(Batch(own, cross), None, None, chain)
+
+    # transformers takes any 4-D mask as finished, and passes it on unread.
+    if causal or mask is not None:
+        finished = _tokens(arguments).new_empty((0, 0, 0, 0), dtype=torch.bool)
+        arguments["attention_mask"] = finished
+        if memory_mask is not None:
+            arguments["encoder_attention_mask"] = finished
+    return call_stock(stack, arguments | {ROUTE: route})
+
+
+def _tokens(arguments: Arguments) -> Any:
+    """What gives the batch and the length. Images and sound have nothing of the kind."""
+    tokens = arguments.get("input_ids")
+    return arguments.get("inputs_embeds") if tokens is None else tokens
+
+
+def _why_not_this_call(stack: Any, arguments: Arguments, causal: bool) -> str | None:
+    config, tokens = stack.config, _tokens(arguments)
+    if reason := layers.why_not_this_call(config, arguments):
+        return reason
+    if getattr(config, "is_causal", None) is not None:
+        return "its config has is_causal"
+    caches = arguments.get("use_cache")
+    if cache_of(arguments) is not None or (
+        causal and (config.use_cache if caches is None else caches)
+    ):
+        return "the call fills a cache"
+    mask = arguments.get("attention_mask") if stack._fastattn_row.masked else None
+    if mask is None and arguments.get("position_ids") is not None:
+        return "position_ids without a mask may stand for packed sequences"
+    memory_mask = arguments.get("encoder_attention_mask")
+    if (causal and not _is_batch(tokens)) or not (
+        _pads(mask, tokens) and _pads(memory_mask, arguments.get("encoder_hidden_states"))
+    ):
+        return "a mask is not (batch, length), beside tokens of that shape"
+    return None
+
+
+def _is_batch(tokens: Any) -> bool:
+    return isinstance(tokens, Tensor) and tokens.dim() > 1 and tokens.numel() > 0
+
+
+def _pads(mask: Any, tokens: Any) -> bool:
+    return mask is None or (
+        isinstance(mask, Tensor)
+        and _is_batch(tokens)
+        and mask.shape == tokens.shape[:2]
+        and mask.device == tokens.device
+    )
+
+
+def _described(members: list[Any], arguments: Arguments, causal: bool) -> list[Described] | str:
+    """The layers, or why one of them has to be called with transformers' own masks."""
+    found: list[Described] = []
+    for index, layer in enumerate(members):
+        kind = original_type(layer)
+        if not is_converted(kind):
+            return f"layer {index} is a {kind.__name__}, which is not converted"
+        if reason := why_called(layer, type(layer), idle=_is_harmless):
+            return f"layer {index} has to be called: {reason}"
+        # FSDP has yet to gather the weights, and the layer's memory is for when it has.
+        found.append(layers.describe(layer, remember=not is_sharded(layer)))
+        if obstacle := layers.why_unfused(layer, found[-1]):
+            return f"{obstacle[0] or 'all'} of layer {index} has to be called: {obstacle[1]}"
+        if not layers.fits(
+            found[-1].part, _tokens(arguments), arguments.get("encoder_hidden_states")
+        ):
+            return f"the call's inputs are not those of layer {index}"
+    if not members:
+        return "it has no layers"
+    if attribute(members[0], members[0]._fastattn_row.attention).is_causal != causal:
+        return "its config and its layers disagree on causality"
+    return found
+
+
+def _is_harmless(hook: Any) -> bool:
+    home = getattr(hook, "__module__", None) or ""
+    return is_recorder(hook) or home.startswith("torch.distributed.fsdp.")
+
+
+def _is_watched(stack: Any, members: list[Any], arguments: Arguments) -> bool:
+    """Whether anything but the next layer may get a layer's output."""
+    recorded = arguments.get("output_hidden_states", stack.config.output_hidden_states)
+    if recorded or (stack.training and getattr(stack, "layerdrop", 0) > 0):
+        return True
+    return any(
+        (layer.gradient_checkpointing and layer.training)
+        or is_sharded(layer)
+        or layer._compiled_call_impl is not None
+        for layer in members
+    )
+
+
+def _packed(
+    stack: Any, found: list[Described], arguments: Arguments, causal: bool, loss: Loss | None,
+    chain: list[Described],
+) -> Route | None:  # fmt: skip
+    """The route over the real tokens alone, if there is one. `explain()` hears either way."""
+    route = _choose(stack, found, arguments, causal, loss, chain)
+    if isinstance(route, Padded):
+        note("unpad", "reference", f"the stack runs padded: {route.reason}")
+        return None
+    if route.queries is None:
+        note("unpad", "reference", "the stack runs padded: there is no padding")
+    else:
+        like = route.queries.offsets.new_empty(0, dtype=torch.float32)
+        note("unpad", "triton" if reaches_kernels(like) else "reference", "the stack runs packed")
+    if loss is not None and loss.stack is stack:
+        loss.tokens = route.queries
+    return route
+
+
+def _choose(
+    stack: Any, found: list[Described], arguments: Arguments, causal: bool, loss: Loss | None,
+    chain: list[Described],
+) -> Route | Padded:  # fmt: skip
+    for index, each in enumerate(found):
+        for part in each.opaque:
+            if not part.tokenwise:
+                return Padded(f"{part.module} of layer {index} has to be called: {part.reason}")
+    budget, mask = stack._fastattn_options.token_budget, arguments.get("attention_mask")
+    labels = loss.labels if loss is not None and loss.stack is stack else None
+    queries = _real_tokens(_tokens(arguments), mask, budget, labels, causal)
+    if loss is not None and labels is None and mask is not None:
+        loss.source = mask, queries
+    if isinstance(queries, Padded):
+        return queries
+
+    keys: Packing | Padded = queries
+    memory, mask = arguments.get("encoder_hidden_states"), arguments.get("encoder_attention_mask")
+    if loss is not None and loss.source is not None and loss.source[0] is mask:
+        keys = loss.source[1]
+    elif memory is not None:
+        keys = _real_tokens(memory, mask, budget)
+    if isinstance(keys, Padded):
+        return keys
+    if queries.rows is None and keys.rows is None:
+        return Route(Batch(Masks(None, None, causal), Masks(None, None, False)), None, None, chain)
+    if found[0].part.attentions[0].position_bias and not keeps_distances(queries):
+        return Padded("the position bias spans padding that lies between real tokens")
+    cross = None if memory is None else between(queries, keys, causal=False)
+    return Route(Batch(between(queries, queries, causal), cross), queries, keys, chain)
+
+
+def _real_tokens(
+    tokens: Tensor, mask: Tensor | None, budget: int | None, labels: Tensor | None = None,
+    causal: bool = False,
+) -> Packing | Padded:  # fmt: skip
+    """Those that `mask` keeps. In a decoder, nothing after a row's last label counts either."""
+    padding, strays = None if mask is None else mask == 0, []
+    if labels is not None and labels.shape != tokens.shape[:2]:
+        return Padded("the labels are not shaped as the tokens")
+    if labels is not None:
+        counted = labels.to(tokens.device) != -100
+        if padding is not None:
+            strays.append(counted & padding)
+        if causal:
+            after = counted.flip(1).cumsum(1).flip(1) == 0
+            padding = after if padding is None else padding | after
+    if padding is None:
+        return whole(tokens.shape[0], tokens.shape[1], True, tokens.device)
+    packing = find_packing(padding, None, True, dense=strays, budget=budget)
+    if strays and isinstance(packing, Packing):
+        if budget is not None:
+            require(~strays[0], f"with token_budget, {COUNTED}")
+        elif not packing.is_void(strays[0]):
+            return Padded(COUNTED)
+    return packing
