@@ -11,7 +11,7 @@ from fastattn.functional.attention import packed_attention
 from fastattn.kernels.attention import grid
 from fastattn.kernels.common import launching
 from fastattn.plans import plan
-from fastattn.reference.attention import formula
+from fastattn.reference.attention import formula_in_range
 from fastattn.testing.accuracy import measure
 from fastattn.testing.launches import observed_launches
 from tests.functional.attention.oracle import check_packed, packed, results, tensor
@@ -148,5 +148,5 @@ def with_corners(query, key, value, cu_seqlens_q, bias, causal=False, **_):
         q, k, v = (each[None, start:end].transpose(1, 2) for each in (query, key, value))
         corner = bias[..., : end - start, : end - start]
         if end > start:
-            outputs.append(formula(q, k, v, bias=corner, causal=causal)[0].transpose(0, 1))
+            outputs.append(formula_in_range(q, k, v, bias=corner, causal=causal)[0].transpose(0, 1))
     return torch.cat(outputs)
