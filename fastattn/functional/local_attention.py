@@ -14,11 +14,14 @@ from fastattn.checks.attention import (
 )
 from fastattn.functional.additive_attention import checked_inputs, checked_score_weight
 from fastattn.ops import local_attention as ops
+from fastattn.plans.plan import planned
+from fastattn.plans.tensors import TracedTensor
 from fastattn.reference import local_attention as reference
 from fastattn.reference.padding import without_padding
 from fastattn.reference.tracing import surely
 
 
+@planned("local_attention")
 def local_attention(
     query: Tensor,
     key: Tensor,
@@ -51,7 +54,7 @@ def local_attention(
     Returns:
         The (batch, queries, value dim) output, and the weights or None.
     """
-    steps, first = (step, 0) if isinstance(step, Tensor) else (None, step)
+    steps, first = (step, 0) if isinstance(step, (Tensor, TracedTensor)) else (None, step)
     check_tensors(
         {"query": query, "key": key, "value": value},
         {"score_weight": score_weight, "lengths": lengths, "centres": centres},
@@ -89,7 +92,7 @@ def check_half_window(half_window: int, gaussian: bool) -> None:
 
 
 def check_step(step: int | Tensor, query: Tensor) -> None:
-    if not isinstance(step, Tensor):
+    if not isinstance(step, (Tensor, TracedTensor)):
         check_count("step", step)
         return
     check_tensors({"query": query, "step": step}, {})

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastattn.ops.registration import MaybeTensor, gradient_buffers, register, snapshot
+from fastattn.plans.tensors import TracedTensor
 
 
 def output_buffers(
@@ -19,6 +20,14 @@ def output_buffers(
         query.new_empty(*rows, span, dtype=torch.float32),
         query.new_empty(*rows, 2, dtype=torch.float32),
     )
+
+
+def span_of(key: Tensor, half_window: int | None) -> int:
+    """The most keys that one query sees."""
+    if half_window is None:
+        return key.shape[1]
+    least = min if type(key) is TracedTensor else torch.sym_min
+    return least(2 * half_window + 1, key.shape[1])
 
 
 def forward_flops(query: Tensor, value: Tensor, span: int) -> int:
@@ -56,11 +65,7 @@ def _forward(
 
 def _forward_fake(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
     half_window, need_weights = rest[-2:]
-    return output_buffers(query, value, _span(key, half_window), need_weights)
-
-
-def _span(key: Tensor, half_window: int) -> int:
-    return torch.sym_min(2 * half_window + 1, key.shape[1])
+    return output_buffers(query, value, span_of(key, half_window), need_weights)
 
 
 def _save(outputs: tuple, *inputs: Any) -> tuple:
@@ -99,7 +104,7 @@ local_attention = register(
     backward=_backward,
     backward_fake=lambda *arguments: gradient_buffers(arguments[4:9], needs=arguments[-1]),
     save=_save,
-    forward_flops=lambda q, k, v, *rest: forward_flops(q, v, _span(k, half_window=rest[-2])),
+    forward_flops=lambda q, k, v, *rest: forward_flops(q, v, span_of(k, rest[-2])),
     backward_flops=backward_flops,
     differentiable_outputs=2,
 )

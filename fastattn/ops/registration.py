@@ -144,6 +144,13 @@ def register(
     return call
 
 
+def register_launcher(
+    name: str, function: Callable[..., tuple], fake: Callable[..., tuple], count: Callable[..., int]
+) -> Callable[..., tuple]:
+    """Define and return `fastattn::<name>`, which has no gradient. `count` is its FLOP formula."""
+    return _define(name, _schema(function), function, fake, count)
+
+
 def gradient_buffers(inputs: tuple, needs: list[bool]) -> Any:
     """A contiguous buffer for each input that needs its gradient, and None for the others."""
     pairs = zip(inputs, needs, strict=True)

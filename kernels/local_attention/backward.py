@@ -3,6 +3,7 @@
 A query's program loops over its window again, and writes the gradients that it owns. Windows
 overlap, so it stores its weights and their scores' gradients, and a second kernel gathers those by
 key. In a decoder step over the whole source each key has one query, so one kernel is enough.
+A step can also leave the keys' and values' gradients for later: see `factors`.
 """
 
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from fastattn.kernels.local_attention.call import (
     scalars,
     store_rows,
 )
+from fastattn.kernels.local_attention.factors import Factors, begin_row, described, store_by_key
 from fastattn.kernels.local_attention.windows import (
     Window,
     covers,
@@ -58,7 +60,7 @@ class Handover(NamedTuple):
 
 def backward(
     call: Call, saved: Saved, grad_output: Tensor | None, grad_weights: Tensor | None,
-    gradients: Gradients,
+    gradients: Gradients, factors: Tensor | None = None,
 ) -> None:  # fmt: skip
     batch, queries, span = saved.scores.shape
     incoming = Incoming(None if grad_output is None else view(grad_output), scalars(grad_weights))
@@ -76,7 +78,9 @@ def backward(
         handover = Handover(
             *(t if t is None else call.scratch(batch, queries, span) for t in wanted)
         )
-    call.launch_by_query(window_backward, span, 16, saved, incoming, owned, handover)
+    layout = span, call.key.shape[2], call.value.shape[2], call.score_weight is not None
+    deferred = None if factors is None else described(factors, *layout)
+    call.launch_by_query(window_backward, span, 16, saved, incoming, owned, handover, deferred)
     if gradients.score_weight is not None:
         sum_columns(owned.score_weight, gradients.score_weight, None)
 
@@ -92,7 +96,7 @@ def backward(
 @triton.jit
 def window_backward(
     problem: Problem, saved: Saved, incoming: Incoming, gradients: Gradients, handover: Handover,
-    KEYS: tl.constexpr, BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+    factors: Factors | None, KEYS: tl.constexpr, BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """`gradients.score_weight` takes one row of partial sums for each query."""
     READS_KEYS: tl.constexpr = gradients.query is not None or (
@@ -100,7 +104,7 @@ def window_backward(
         and (gradients.key is not None or gradients.score_weight is not None)
     )
     NEEDS_SCORES: tl.constexpr = READS_KEYS or (
-        gradients.key is not None or handover.grad_scores is not None
+        gradients.key is not None or handover.grad_scores is not None or factors is not None
     )
     window = window_of_row(problem, tl.program_id(0))
     columns, value_columns = tl.arange(0, BLOCK)[None, :], tl.arange(0, VALUE_BLOCK)[None, :]
@@ -112,6 +116,8 @@ def window_backward(
         grad_output = load_rows(
             incoming.output, window.batch, window.query, True, value_columns, problem.VALUE_DIM
         )
+    if factors is not None:
+        begin_row(factors, problem, window, query, grad_output, score_weight, KEYS, VALUE_BLOCK)
 
     # The rounded output would give this mean without a pass over the values, but too coarsely.
     if NEEDS_SCORES or gradients.centres is not None:
@@ -152,6 +158,8 @@ def window_backward(
             grad_scores = softmax * (grad_softmax - mean).to(tl.float32)
             if handover.grad_scores is not None:
                 tl.store(handover.grad_scores + places, grad_scores, inside)
+            if factors is not None:
+                store_by_key(factors, window, positions, grad_scores, weights)
         if READS_KEYS:
             key = load_rows(
                 problem.key, window.batch, positions[:, None], real[:, None], columns, problem.DIM

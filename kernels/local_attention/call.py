@@ -79,7 +79,7 @@ class Call:
             scalars(self.steps),
             encode_size(min(self.step, keys)),
             None if half is None else encode_size(half),
-            2 / half**2 if half and self.centres is not None else None,
+            2 / int(half) ** 2 if half and self.centres is not None else None,
             encode_size(queries),
             encode_size(keys),
             encode_size(span),

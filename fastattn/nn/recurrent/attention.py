@@ -15,13 +15,12 @@ from fastattn.checks.arguments import (
 )
 from fastattn.checks.layers import check_factory, check_like_weight, check_loaded, check_positive
 from fastattn.checks.values import require
-from fastattn.functional.additive_attention import attend_additively, check_padding
-from fastattn.functional.attention import stacked_attention
-from fastattn.functional.local_attention import check_half_window, check_step, local_attention
+from fastattn.functional.additive_attention import check_padding
+from fastattn.functional.local_attention import check_half_window, check_step
+from fastattn.functional.recurrent_attention import Windows, recurrent_attention
 from fastattn.fusion.guards import is_plain
-from fastattn.nn.recurrent.memory import AttentionMemory
+from fastattn.nn.recurrent.memory import AttentionMemory, for_many_steps
 from fastattn.nn.tracing import traced_forward
-from fastattn.reference.padding import without_padding
 
 Score = Literal["dot", "general", "concat"]
 Alignment = Literal["global", "local-m", "local-p"]
@@ -34,6 +33,7 @@ class _DecoderAttention(nn.Module):
     query_proj: nn.Module | None
     key_proj: nn.Module | None
     score_weight: nn.Parameter | None
+    alignment: Alignment = "global"
     _slow_forward = traced_forward
 
     def __init__(
@@ -78,21 +78,22 @@ class _DecoderAttention(nn.Module):
             key_padding_mask: (batch, source) bool, with True for padding, which may hold NaN.
         """
         self._check_keys("keys", keys, key_padding_mask)
-        check_tensors({"keys": keys}, {"values": values})
-        if values is not None and (values.dim() != 3 or values.shape[:2] != keys.shape[:2]):
-            raise ValueError(
-                f"values must have shape (batch = {keys.shape[0]}, source = {keys.shape[1]}, "
-                f"value dim), got {tuple(values.shape)}"
-            )
-        keys, values = autocast(keys), autocast(values)
+        if values is not None:
+            check_tensors({"keys": keys, "values": values}, {})
+            if values.dim() != 3 or values.shape[:2] != keys.shape[:2]:
+                raise ValueError(
+                    f"values must have shape (batch = {keys.shape[0]}, source = {keys.shape[1]}, "
+                    f"value dim), got {tuple(values.shape)}"
+                )
+        if torch._C._is_any_autocast_enabled():
+            keys, values = autocast(keys), autocast(values)
         check_same_float_dtype(keys=keys, values=values)
 
-        # Before the projection, whose weight's gradient would multiply a NaN by zero. Contiguous,
-        # since an RNN's output is time-major, and each step's matmuls would copy it.
-        keys = without_padding(keys, key_padding_mask).contiguous()
-        values = keys if values is None else without_padding(values, key_padding_mask).contiguous()
-        projected = keys if self.key_proj is None else self.key_proj(keys)
-        return AttentionMemory(projected, values, key_padding_mask, None)
+        # Before the projection, whose weight's gradient would multiply a NaN by zero.
+        keys = _cleared(keys, key_padding_mask)
+        values = keys if values is None else _cleared(values, key_padding_mask)
+        projected = keys if (projection := self.key_proj) is None else projection(keys)
+        return for_many_steps(projected, values, key_padding_mask, None)
 
     def forward(
         self,
@@ -116,29 +117,59 @@ class _DecoderAttention(nn.Module):
         Returns:
             The context, (batch, [T,] value dim), and the weights, (batch, [T,] source), or None.
         """
+        projection, score_weight, weight = self.query_proj, self.score_weight, None
+        is_eager = type(memory) is AttentionMemory and not torch.compiler.is_compiling()
+        if steps := is_eager and memory._steps:  # type: ignore[union-attr]
+            weight = None if projection is None else _fusable_weight(projection)
+            # A step like an earlier one needs none of the checks, unless it calls a submodule.
+            if (
+                steps.routes
+                and (weight is not None or projection is None)
+                and key_padding_mask is None
+                and type(need_weights) is bool
+                and (is_count := type(step) is int and 0 <= step < 2**63) | (step is None)
+                and (self.alignment == "global" or (self.alignment == "local-m" and is_count))
+            ):
+                windows = self._windows(query, memory, step)  # type: ignore[arg-type]
+                result = steps.attend(
+                    id(self), query, weight, score_weight, windows, need_weights, False
+                )
+                if result is not None:
+                    return result
+
         check_flag("need_weights", need_weights)
+        memory = self._checked_memory(query, memory, key_padding_mask, step)
+        windows, need_weights = self._windows(query, memory, step), bool(need_weights)
+        if steps and steps.may_serve(query):
+            if projection is not None and weight is None:
+                query, projection = projection(query), None
+            result = steps.attend(id(self), query, weight, score_weight, windows, need_weights, True)
+            if result is not None:
+                return result
+        query, (keys, values, mask, _) = query if projection is None else projection(query), memory
+        return recurrent_attention(query, keys, values, score_weight, mask, windows, need_weights)
+
+    def _checked_memory(
+        self, query: Tensor, memory: object, key_padding_mask: Tensor | None, step: Step
+    ) -> AttentionMemory:
+        """Checks the arguments of `forward`, and prepares plain keys."""
         if isinstance(memory, Tensor):
             self._check_keys("memory", memory, key_padding_mask)
             self._check_query(query, memory, step)
-            memory = self.prepare(memory, key_padding_mask=key_padding_mask)
-        elif not isinstance(memory, AttentionMemory):
+            return self.prepare(memory, key_padding_mask=key_padding_mask)
+        if not isinstance(memory, AttentionMemory):
             raise TypeError(
                 f"memory must be a tensor or the result of prepare(), got {type(memory).__name__}"
             )
-        elif key_padding_mask is not None:
+        if key_padding_mask is not None:
             raise ValueError("key_padding_mask goes to prepare() when the memory is prepared")
-        elif (width := memory.keys.shape[2]) != self._score_dim:
+        if (width := memory.keys.shape[2]) != self._score_dim:
             raise ValueError(
                 f"memory has keys of width {width}, not {self._score_dim}: "
                 "make it with this layer's prepare()"
             )
-        else:
-            self._check_query(query, memory.keys, step)
-        need_weights = bool(need_weights)
-        if query.dim() == 3:
-            return self._attend(query, memory, step, need_weights)
-        context, weights = self._attend(query.unsqueeze(1), memory, step, need_weights)
-        return context.squeeze(1), None if weights is None else weights.squeeze(1)
+        self._check_query(query, memory.keys, step)
+        return memory
 
     def _check_keys(self, name: str, keys: Tensor, key_padding_mask: Tensor | None) -> None:
         check_tensors({name: keys}, {"key_padding_mask": key_padding_mask})
@@ -152,12 +183,8 @@ class _DecoderAttention(nn.Module):
 
     def _check_query(self, query: Tensor, keys: Tensor, step: Step) -> None:
         check_tensors({"query": query, "memory": keys}, {})
-        batch = keys.shape[0]
-        if (
-            query.dim() not in (2, 3)
-            or query.shape[0] != batch
-            or query.shape[-1] != self.query_dim
-        ):
+        batch, shape = keys.shape[0], query.shape
+        if len(shape) not in (2, 3) or shape[0] != batch or shape[-1] != self.query_dim:
             raise ValueError(
                 f"query must have shape (batch = {batch}, query_dim = {self.query_dim}) or "
                 f"(batch, T, query_dim), got {tuple(query.shape)}"
@@ -178,25 +205,9 @@ class _DecoderAttention(nn.Module):
             check_loaded(self, projection, tensor)
             check_like_weight(name, tensor, weight)
 
-    def _attend(
-        self, query: Tensor, memory: AttentionMemory, step: Step, need_weights: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """Global attention, over the whole source."""
-        keys, values, mask, _ = memory
-        if self.score_weight is not None:
-            return attend_additively(
-                self._projected(query), keys, values, self.score_weight, mask, need_weights
-            )
-        result = stacked_attention(
-            query.unsqueeze(1), keys.unsqueeze(1), values.unsqueeze(1), key_padding_mask=mask,
-            scale=1.0, need_weights=need_weights,
-        )  # fmt: skip
-        if need_weights:
-            return result[0].squeeze(1), result[1].squeeze(1)
-        return result.squeeze(1), None
-
-    def _projected(self, query: Tensor) -> Tensor:
-        return query if self.query_proj is None else self.query_proj(query)
+    def _windows(self, query: Tensor, memory: AttentionMemory, step: Step) -> Windows | None:
+        """Where the queries look. None is the whole source."""
+        return None
 
 
 class BahdanauAttention(_DecoderAttention):
@@ -278,7 +289,7 @@ class LuongAttention(_DecoderAttention):
             key_padding_mask[:, :-1] <= key_padding_mask[:, 1:],
             "key_padding_mask must pad on the right for local alignment",
         )
-        return AttentionMemory(*memory[:3], lengths=(~key_padding_mask).sum(1))
+        return for_many_steps(memory.keys, memory.values, key_padding_mask, (~key_padding_mask).sum(1))
 
     def combine(self, context: Tensor, query: Tensor) -> Tensor:
         """The attentional vector, `tanh(Wc [context; query])`, shaped like `query`."""
@@ -289,29 +300,39 @@ class LuongAttention(_DecoderAttention):
         self._check_projects(self.combine_proj, "query", query)
         return torch.tanh(self.combine_proj(torch.cat([autocast(context), autocast(query)], -1)))
 
-    def _attend(
-        self, query: Tensor, memory: AttentionMemory, step: Step, need_weights: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    def _windows(self, query: Tensor, memory: AttentionMemory, step: Step) -> Windows | None:
         if self.alignment == "global":
-            return super()._attend(query, memory, step, need_weights)
-        keys, values, mask, lengths = memory
+            return None
+        keys, _, mask, lengths = memory
         if mask is not None and lengths is None:
             raise ValueError(
                 "memory has padding but no lengths: make it with this layer's prepare()"
             )
-        centres = None
-        if self.position_predictor is not None:
-            logits = self.position_predictor(query).squeeze(2)
+        if (predictor := self.position_predictor) is not None:
+            logits = predictor(query) if query.dim() == 2 else predictor(query).squeeze(2)
             # bfloat16 can't tell 256 from 257.
             shares = logits.to(torch.promote_types(logits.dtype, torch.float32)).sigmoid()
-            centres, step = shares * (keys.shape[1] if lengths is None else lengths[:, None]), None
-        elif step is None and query.shape[1] == 1:
+            centres = shares * (keys.shape[1] if lengths is None else lengths[:, None])
+            return Windows(self.half_window, lengths, centres, 0)
+        if step is None and (query.dim() == 2 or query.shape[1] == 1):
             raise ValueError("local-m needs step, the position of a single query: pass step=t")
-        return local_attention(
-            self._projected(query), keys, values, self.score_weight, half_window=self.half_window,
-            lengths=lengths, centres=centres, step=0 if step is None else step,
-            need_weights=need_weights, dirty_padding=False,
-        )  # fmt: skip
+        return Windows(self.half_window, lengths, None, 0 if step is None else step)
+
+
+def _cleared(source: Tensor, padding: Tensor | None) -> Tensor:
+    """With zeros for padding. Contiguous, since an RNN's output is time-major, and each step's
+    matmuls would copy it. Backward gets a copy of the mask, which its owner may edit."""
+    if padding is not None:
+        source = source.masked_fill(padding.unsqueeze(2).clone(), 0.0)
+    return source.contiguous()
+
+
+def _fusable_weight(projection: nn.Module) -> Tensor | None:
+    """None if the projection has to be called. Autocast then casts its weight only once."""
+    if torch._C._is_any_autocast_enabled() or not is_plain(projection, nn.Linear):
+        return None
+    parameters = projection._parameters
+    return parameters.get("weight") if parameters.get("bias", True) is None else None
 
 
 def _linear(inputs: int, outputs: int, factory: dict[str, Any]) -> nn.Module:

@@ -1,0 +1,70 @@
+"""A plan's program, found once for a run of calls that are alike, such as a decoder's steps.
+
+A plan checks every argument of every call in Python. While no size changes, one call of the guard
+that `torch.compile` uses for its tensors does most of that.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import _C, Tensor
+from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import forward_ad
+
+from fastattn import backend
+from fastattn.plans.plan import Plan, _may_replay, _settings
+
+
+class Binding(NamedTuple):
+    """A program for the tensors of one call, and for others that are laid out as those."""
+
+    run: Callable[..., Any]  # of the tensors alone. It checks nothing, and runs below autograd.
+    check: Callable[..., bool]
+    alignments: list[tuple[int, int]]  # of the tensors that each call brings anew, by index
+
+    def fits(self, tensors: Sequence[Tensor]) -> bool:
+        """Their types, sizes, strides, dtypes, devices and `requires_grad` are the same, and so are
+        the thread's dispatch keys, which show autocast, `torch.func` and `torch.jit.trace`."""
+        _, check, alignments = self
+        if not check(*tensors):
+            return False
+        for index, alignment in alignments:  # noqa: SIM110  (a generator takes twice as long)
+            if tensors[index].data_ptr() % 16 != alignment:
+                return False
+        return True
+
+
+def bind(plan: Plan, arguments: tuple, fresh: int) -> Binding | None:
+    """None if the call can't be traced. What isn't a tensor stays as it is here, and so do the
+    addresses of all but the first `fresh` tensors."""
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    program, parameters = plan._find(_settings(), (arguments, {}))
+    if program is None or program.run is None:
+        return None
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    if not all(addresses):  # autograd has a tensor of zeros with no memory
+        return None
+    guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    run = partial(program.run, *parameters[: -len(tensors)])
+    return Binding(run, guards.check, [(i, addresses[i] % 16) for i in range(fresh)])
+
+
+def may_bind() -> bool:
+    """False where a differentiable plan would run op by op."""
+    return _may_replay(differentiable=True)
+
+
+def settings(device_type: str) -> tuple:
+    """The rest of what `may_bind` and a program without `tl.dot` depend on."""
+    return (
+        backend.current(),
+        torch.is_grad_enabled(),
+        _C._len_torch_dispatch_stack(),
+        _C._autograd._top_saved_tensors_default_hooks(False),
+        _C._is_torch_function_mode_enabled(),
+        forward_ad._current_level,
+        _C._is_any_autocast_enabled() and torch.get_autocast_dtype(device_type),
+        device_type == "cuda" and _C._cuda_getDevice(),
+    )
