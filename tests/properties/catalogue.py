@@ -2,8 +2,9 @@
 
 import torch
 
+from fastattn.plans.plan import forget
 from fastattn.testing.operations import OPERATIONS
-from tests.properties import attention, drop_ins, entries, rnn_attention, rowwise
+from tests.properties import attention, drop_ins, entries, plans, rnn_attention, rowwise
 
 # With the number of its cases in `make test`, which is also its share of a campaign.
 PROPERTIES = {
@@ -19,10 +20,12 @@ PROPERTIES = {
     drop_ins.multihead_attention: 16,
     drop_ins.transformer_layers: 8,
     drop_ins.transformer_stacks: 4,
+    plans.plans_and_operators: 6,
     **{entries.property_of(name): 2 for name in OPERATIONS},
 }
 
 
 def run_case(check, choices):
+    forget()  # a case may patch the tiles
     torch.manual_seed(choices.number("values", 0, 2**16))
     check(choices)
