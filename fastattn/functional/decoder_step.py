@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastattn import backend
+from fastattn.checks.attention import kernel_limit
 from fastattn.functional.local_attention import check_half_window
 from fastattn.functional.recurrent_attention import Attended, Windows
 from fastattn.ops.decoder_step import Launches, Operands, decoder_step
@@ -41,7 +42,7 @@ class Steps:
         self._device_type = "cuda" if key.is_cuda else "cpu"
         self.routes: tuple[_Route, ...] = ()
         self._slots: dict[tuple, Slots] = {}
-        self._positions: Tensor | None = None
+        self._positions: tuple[int, Any] = 0, None  # how many, and a tensor with each twice
 
     def may_serve(self, query: Tensor) -> bool:
         """Not where a tool has to see the operators. Checkpointing wants the same ones twice."""
@@ -69,7 +70,8 @@ class Steps:
             own.append(score_weight)
         if windows is not None:
             half_window, _, centres, step = windows
-            steps = self._as_tensor(step) if centres is None else None
+            if centres is None and (steps := self._as_tensor(step, checked)) is None:
+                return None
             own.append(steps if centres is None else centres)
         # A change in place gives a tensor a new `grad_fn`, which the older slots would bypass.
         kind = (
@@ -94,6 +96,8 @@ class Steps:
         self, kind: tuple, own: tuple, half_window: int | None, need_weights: bool
     ) -> _Route | None:
         key, value = self._key, self._value
+        if kernel_limit(key.shape[2], value.shape[2], 1, 1) is not None:
+            return None
         masks = (None, self._padding) if half_window is None else (self._lengths, None)
         source = key, None if value is key else value, *masks
         operands = Operands._make(own + source)
@@ -110,11 +114,15 @@ class Steps:
             slots = self._slots[shared] = Slots(key, value, additive, half_window)
         return _Route(kind, launches, [t for t in source if t is not None], slots, name)
 
-    def _as_tensor(self, step: int | Tensor) -> Tensor | None:
+    def _as_tensor(self, step: int | Tensor, checked: bool) -> Tensor | None:
         """So that one program serves every position. Each is aligned to 16 bytes for that, too."""
         if isinstance(step, Tensor):
             return snapshot(step)
-        keys = self._key.shape[1]
-        if self._positions is None:
-            self._positions = torch.arange(2 * keys + 1, device=self._key.device) // 2
-        return reinterpret(self._positions, (), (), 2 * min(step, keys))
+        (count, table), step = self._positions, min(step, self._key.shape[1])
+        if step >= count:
+            if not checked:  # a table from inference mode, say, would not do for later steps
+                return None
+            count = 2 * step + 64
+            table = torch.arange(2 * count, device=self._key.device) // 2
+            self._positions = count, table
+        return reinterpret(table, (), (), 2 * step)

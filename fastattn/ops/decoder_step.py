@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 from fastattn.backend import reaches_kernels
 from fastattn.casting import autocast, cast_dtype, without_autocast
-from fastattn.checks.attention import kernel_limit
 from fastattn.ops.local_attention import forward_flops, span_of
 from fastattn.ops.registration import (
     MaybeTensor,
@@ -91,7 +92,7 @@ class _Step(torch.autograd.Function):
         lacking = incoming[0] is None, incoming[-1] is None
         if lacking == (True, True):
             return (None,) * len(ctx.needs_input_grad)
-        binds = not (torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack())
+        binds = not (is_compiling() or torch.is_grad_enabled() or _len_torch_dispatch_stack())
         if binds and (binding := launches.backward.get(lacking)) is not None:
             tensors = incoming[lacking[0] : len(incoming) - lacking[1]] + saved
             if binding.fits(tensors):
@@ -162,14 +163,13 @@ def _forward(*arguments: Any) -> tuple:
     operands, (half_window, need_weights) = Operands(*arguments[:-2]), arguments[-2:]
     query, key = operands.query, operands.key
     _check(operands, cast_dtype(query) or query.dtype)
-    (batch, keys, dim), scored = key.shape, autocast(query)
-    value_dim = (key if operands.value is None else operands.value).shape[2]
-    if not reaches_kernels(key) or kernel_limit(dim, value_dim, 1, keys) or keys >= MAX_KEYS:
+    (batch, keys, _), scored = key.shape, autocast(query)
+    if not reaches_kernels(key) or keys >= MAX_KEYS:
         raise Untraceable("the kernels can't serve this step")
     if operands.projection is not None:
         scored = torch.mm(scored.reshape(batch, -1), operands.projection.t())
     call = _call(operands, scored, half_window)
-    output = key.new_empty(*query.shape[:-1], value_dim)
+    output = key.new_empty(*query.shape[:-1], call.value.shape[2])
     scores = call.scratch(batch * (4 + span_of(key, half_window)))
     forward(call, output, saved := _saved(scores, key, half_window))
     kept = (scores,) if scored is query else (scores, scored)
@@ -223,7 +223,7 @@ def _buffers(operands: Operands, half_window: int | None, needs: list[bool]) -> 
     key, value, additive = operands.key, operands.value, operands.score_weight is not None
     batch, _, dim = key.shape
     value_dim = dim if value is None else value.shape[2]
-    width = row_width(span_of(key, half_window), dim, value_dim, additive)
+    width = row_width(span_of(key, half_window), dim, value_dim, key.itemsize, additive)
     return (
         key.new_empty(1, batch, width, dtype=torch.float32),
         key.new_empty(operands.query.shape) if needs[0] else None,  # autograd undoes the cast

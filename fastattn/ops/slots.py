@@ -36,9 +36,9 @@ FIRST_SLOTS = 24
 PAGES = 40, 64, 128
 
 
-def row_width(span: int, dim: int, value_dim: int, additive: bool) -> int:
-    """How many float32 factors a step leaves for each sentence."""
-    return dim * (1 + additive) + value_dim + 2 + 2 * span
+def row_width(span: int, dim: int, value_dim: int, itemsize: int, additive: bool) -> int:
+    """How many float32 entries a step's factors take for each sentence."""
+    return ((dim + value_dim) * itemsize + 3) // 4 + dim * additive + 2 + 2 * span
 
 
 class _Layout(NamedTuple):
@@ -98,7 +98,7 @@ class _Collect(torch.autograd.Function):
             # and asks each step for their gradient in turn, which needs no `retain_graph`.
             ctx.save_for_backward(key)
             ctx.key = weakref.ref(key)
-        row = key.shape[0], row_width(layout.span, layout.dim, layout.value_dim, layout.additive)
+        row = key.shape[0], row_width(*layout[1:4], key.itemsize, layout.additive)
         slot = key.new_empty_strided((1, *row), (0, 0, 0), dtype=torch.float32)
         pages = [reinterpret(slot, (size, *row), (0, 0, 0), 0) for size in PAGES]
         return *_copies(slot, FIRST_SLOTS), *pages
@@ -152,7 +152,8 @@ def _gather(
     from fastattn.kernels.local_attention.factors import described, gather
 
     results = _gather_fake(factors, key, keys, span, dim, value_dim, dtype, needs)
-    gather(described(factors, span, dim, value_dim, additive), key, *results, shared)
+    layout = span, dim, value_dim, getattr(torch, dtype), additive
+    gather(described(factors, *layout), key, *results, shared)
     return results
 
 

@@ -78,8 +78,10 @@ def backward(
         handover = Handover(
             *(t if t is None else call.scratch(batch, queries, span) for t in wanted)
         )
-    layout = span, call.key.shape[2], call.value.shape[2], call.score_weight is not None
-    deferred = None if factors is None else described(factors, *layout)
+    layout = span, call.key.shape[2], call.value.shape[2], call.key.dtype
+    deferred = (
+        None if factors is None else described(factors, *layout, call.score_weight is not None)
+    )
     call.launch_by_query(window_backward, span, 16, saved, incoming, owned, handover, deferred)
     if gradients.score_weight is not None:
         sum_columns(owned.score_weight, gradients.score_weight, None)

@@ -6,11 +6,13 @@ A step's share of that gradient is as large as the source, but follows from a fe
     key[s]   += grad_scores[s] * query                                        (dot)
     key[s]   += grad_scores[s] * score_weight * (1 - tanh(query + key[s])**2)  (additive)
 
-So the step writes only those, as one float32 row for each sentence. A row of zeros adds nothing.
+So the step writes only those, as one row of a float32 tensor for each sentence. The query and the
+output's gradient lie packed there in their own dtype. A row of zeros adds nothing.
 """
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,8 +31,7 @@ SCANNED_STEPS = 128
 class Row(NamedTuple):
     """Pointers to the parts of a row, in their order. `ops.slots.row_width` counts them."""
 
-    query: Any
-    grad_output: Any
+    vectors: Any  # the query and then the output's gradient
     score_weight: Any  # empty for the dot score
     bounds: Any  # the window's start and end
     grad_scores: Any  # `span` of them, from the window's start
@@ -45,10 +46,14 @@ class Factors(NamedTuple):
     DIM: Any
     VALUE_DIM: Any
     ADDITIVE: Any
+    WORDS: Any  # the float32 entries that the vectors take
 
 
-def described(factors: Tensor, span: int, dim: int, value_dim: int, additive: bool) -> Factors:
-    return Factors(factors, encode_size(span), *map(constant, (dim, value_dim, additive)))
+def described(
+    factors: Tensor, span: int, dim: int, value_dim: int, dtype: torch.dtype, additive: bool
+) -> Factors:
+    words = cdiv((dim + value_dim) * dtype.itemsize, 4)
+    return Factors(factors, encode_size(span), *map(constant, (dim, value_dim, additive, words)))
 
 
 def gather(
@@ -75,12 +80,10 @@ def gather(
 def locate_row(factors: Factors, row: tl.tensor) -> Row:
     """`row` has 64 bits, and may be a vector."""
     span = decode_size(factors.span)
-    VECTORS: tl.constexpr = factors.DIM * (1 + factors.ADDITIVE) + factors.VALUE_DIM
-    query = factors.pointer + row * (VECTORS + 2 + 2 * span)
-    grad_output, bounds = query + factors.DIM, query + VECTORS
-    return Row(
-        query, grad_output, grad_output + factors.VALUE_DIM, bounds, bounds + 2, bounds + 2 + span
-    )
+    FIXED: tl.constexpr = factors.WORDS + factors.DIM * factors.ADDITIVE
+    start = factors.pointer + row * (FIXED + 2 + 2 * span)
+    bounds = start + FIXED
+    return Row(start, start + factors.WORDS, bounds, bounds + 2, bounds + 2 + span)
 
 
 @triton.jit
@@ -92,13 +95,17 @@ def begin_row(
     row, span = locate_row(factors, window.row), decode_size(factors.span)
     columns = tl.arange(0, query.shape[1])[None, :]
     value_columns = tl.arange(0, VALUE_BLOCK)[None, :]
-    tl.store(row.query + columns, query, columns < problem.DIM)
-    tl.store(row.grad_output + value_columns, grad_output, value_columns < problem.VALUE_DIM)
+    vectors = row.vectors.to(problem.key.pointer.dtype)
+    tl.store(vectors + columns, query, columns < problem.DIM)
+    tl.store(vectors + problem.DIM + value_columns, grad_output, value_columns < problem.VALUE_DIM)
     if factors.ADDITIVE:
         tl.store(row.score_weight + columns, score_weight, columns < problem.DIM)
     tl.store(row.bounds, window.start.to(tl.float32))
     tl.store(row.bounds + 1, window.end.to(tl.float32))
     # Nothing reads these, but anomaly detection would find the NaNs of uninitialised memory.
+    USED: tl.constexpr = factors.DIM + factors.VALUE_DIM
+    if USED % 2 == 1 and USED != factors.WORDS:
+        tl.store(vectors + USED, 0.0)
     for first in range(tl.maximum(window.end - window.start, 0), span, KEYS):
         places = first + tl.arange(0, KEYS)
         tl.store(row.grad_scores + places, 0.0, places < span)
@@ -145,10 +152,11 @@ def factors_gather(
     for step in range(first_step, last_step + 1):
         row = locate_row(factors, sentences * step + batch)
         start, end = _bounds(row)
+        vectors = row.vectors.to((grad_value if grad_key is None else grad_key).dtype)
         seen, places = (positions >= start) & (positions < end), positions - start
         if grad_key is not None:
             grad_scores = tl.load(row.grad_scores + places, seen, other=0.0)
-            derivative = tl.load(row.query + columns, in_key, other=0.0)
+            derivative = tl.load(vectors + columns, in_key, other=0.0).to(tl.float32)
             if factors.ADDITIVE:
                 # A key that this step masked may hold NaN.
                 hidden = tl.where(grad_scores == 0, 0.0, tanh(derivative + tile))
@@ -156,7 +164,9 @@ def factors_gather(
                 derivative = score_weight * (1 - hidden * hidden)
             key_sum += grad_scores * derivative
         if SHARED or grad_value is not None:
-            grad_output = tl.load(row.grad_output + columns, in_value, other=0.0)
+            grad_output = tl.load(vectors + factors.DIM + columns, in_value, other=0.0).to(
+                tl.float32
+            )
             value_sum += tl.load(row.weights + places, seen, other=0.0) * grad_output
 
     rows = batch.to(tl.int64) * keys + positions

@@ -29,6 +29,7 @@ CORE = {
         "additive_scores additive_mix additive_softmax_backward additive_gradients"
     ),
     "local-p concat bf16 a512 70x55": "window_forward window_weights window_backward window_gather",
+    "steps local-p concat bf16 a512 5x55": "factors_gather",
     "feed_forward bf16 relu large": "feed_forward_forward feed_forward_backward",
     "feed_forward bf16 gelu small": "feed_forward_forward feed_forward_backward",
     "add_layer_norm bf16 w512 mixed": "layer_norm_forward layer_norm_backward column_sums",

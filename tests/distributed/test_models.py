@@ -23,7 +23,7 @@ from tests.models import tiny
 FUSED = "attention_grad", "layer_norm_backward", "feed_forward_backward", "cross_entropy"
 KERNELS = {
     "bahdanau": "window_backward",
-    "luong": "attention_grad",
+    "luong": "factors_gather",
     "local-p": "window_backward",
 }
 LAYERS = "encoder.layers.0", "decoder.layers.0"
@@ -118,7 +118,7 @@ def test_every_submodule_may_be_sharded_on_its_own(kind):
         and not (kind in tiny.RNNS and name.startswith("decoder."))
     ]
     with fastattn.explain() as choices:
-        kernels = "attention_grad", "cross_entropy"
+        kernels = KERNELS.get(kind, "attention_grad"), "cross_entropy"
         assert_as_alone(model, lambda model: sharded(model, *names), step, kernels)
     if kind not in tiny.RNNS:
         unfused = {op for op, _, reason in choices if "has to be called" in reason}

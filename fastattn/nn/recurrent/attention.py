@@ -143,7 +143,9 @@ class _DecoderAttention(nn.Module):
         if steps and steps.may_serve(query):
             if projection is not None and weight is None:
                 query, projection = projection(query), None
-            result = steps.attend(id(self), query, weight, score_weight, windows, need_weights, True)
+            result = steps.attend(
+                id(self), query, weight, score_weight, windows, need_weights, True
+            )
             if result is not None:
                 return result
         query, (keys, values, mask, _) = query if projection is None else projection(query), memory
@@ -289,7 +291,9 @@ class LuongAttention(_DecoderAttention):
             key_padding_mask[:, :-1] <= key_padding_mask[:, 1:],
             "key_padding_mask must pad on the right for local alignment",
         )
-        return for_many_steps(memory.keys, memory.values, key_padding_mask, (~key_padding_mask).sum(1))
+        return for_many_steps(
+            memory.keys, memory.values, key_padding_mask, (~key_padding_mask).sum(1)
+        )
 
     def combine(self, context: Tensor, query: Tensor) -> Tensor:
         """The attentional vector, `tanh(Wc [context; query])`, shaped like `query`."""

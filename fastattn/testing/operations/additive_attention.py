@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 import fastattn
+from fastattn.functional.decoder_step import Steps
 from fastattn.functional.local_attention import local_attention
+from fastattn.functional.recurrent_attention import Windows, recurrent_attention
 from fastattn.reference import additive_attention as reference
 from fastattn.reference.local_attention import local_attention as local_formula
 from fastattn.testing.accuracy import Verdict, measure
@@ -58,6 +60,8 @@ def _cases(device: str) -> Cases:
     for kind in ("local-m dot", "local-p dot", "local-m concat", "local-p concat"):
         yield case(kind, BF16, dim, many, 55)
     yield case("local-p concat", FP32, 1024, 1, 55)
+    for kind, dtype in (("dot", BF16), ("additive", FP16), ("local-p concat", BF16)):
+        yield case(f"steps {kind}", dtype, dim, 5 if full_size() else 2, 55 if full_size() else 19)
 
 
 def _run(
@@ -73,14 +77,32 @@ def _run(
         "value": random(batch, keys, dim),
         "score_weight": None if "dot" in kind else random(dim, scale=dim**-0.5),
     }
-    if "additive" in kind:
+    if kind.startswith("additive"):
         inputs["key_padding_mask"] = torch.arange(keys, device=device) >= lengths[:, None]
         return OPERATION.measure(inputs | {"need_weights": True}, seed)
     if "local-p" in kind:
         centres = torch.rand(batch, queries, device=device) * lengths[:, None]
         inputs["centres"] = centres.requires_grad_()
-    inputs |= {"lengths": lengths, "half_window": 10, "step": 20, "need_weights": True}
-    return measure(local_attention, local_formula, inputs, seed)
+    half_window = 10 if "local" in kind else keys
+    inputs |= {"lengths": lengths, "half_window": half_window, "step": 20, "need_weights": True}
+    return measure(_steps if "steps" in kind else local_attention, local_formula, inputs, seed)
+
+
+def _steps(
+    query: Tensor, key: Tensor, value: Tensor, score_weight: Tensor | None, lengths: Tensor,
+    half_window: int, centres: Tensor | None = None, **_: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """One query at a time, as a decoder in training. Without centres, over the whole source."""
+    padding = torch.arange(key.shape[1], device=key.device) >= lengths[:, None]
+    steps, results = Steps(key, value, padding, lengths), []
+    for t in range(query.shape[1]):
+        windows = None if centres is None else Windows(half_window, lengths, centres[:, t, None], 0)
+        result = steps.attend(0, query[:, t], None, score_weight, windows, True, checked=True)
+        results.append(
+            result
+            or recurrent_attention(query[:, t], key, value, score_weight, padding, windows, True)
+        )
+    return tuple(torch.stack(parts, 1) for parts in zip(*results, strict=True))
 
 
 OPERATION = Operation(

@@ -67,3 +67,32 @@ def test_a_beam_step_needs_no_host_sync(backend, alignment):
         memory = layer.prepare(keys, key_padding_mask=padding).reorder(beams)
         layer(randn(2, 4), memory, step=beams[0])[0].sum().backward()
     assert cost.host_reads == 0 < cost.launches.total()
+
+
+@pytest.mark.parametrize("alignment", [None, "global", "local-m", "local-p"])
+def test_fifty_steps_write_the_memorys_gradient_once(kernels, alignment):
+    """The count has all that their backward pass writes, and what torch's operators read, too."""
+    layer = (
+        BahdanauAttention(128) if alignment is None else LuongAttention(128, alignment=alignment)
+    )
+    layer.to(torch.bfloat16).requires_grad_(False)
+    keys, values = (randn(1, 50, 128, dtype=torch.bfloat16) for _ in range(2))
+    query = torch.ones(1, 128, dtype=torch.bfloat16)
+
+    def backward(steps, compute):
+        memory = layer.prepare(keys, values)
+        with count_work.count(compute):
+            contexts = [layer(query, memory, step=t)[0] for t in range(steps)]
+        kernels.clear()
+        with count_work.count(compute) as cost:
+            torch.autograd.grad(contexts, memory[:2], [query] * steps)
+        return cost
+
+    # A launch stores as much whatever the step, so only one step is interpreted.
+    backward(1, compute=True)
+    stored = {name: work["bytes_stored"] for name, work in strict_interpreter.work.items()}
+    assert stored["factors_gather"] == 2 * keys.nbytes
+    by_torch = backward(50, compute=False).other_bytes
+    assert kernels == 50 * ["window_backward"] + ["factors_gather"]
+    # Step by step, each of 50 would write both gradients, and autograd 49 sums of them.
+    assert by_torch + sum(stored[name] for name in kernels) < (50 + 49) * 2 * keys.nbytes / 5
