@@ -146,6 +146,13 @@ def register(
     return call
 
 
+def register_launcher(
+    name: str, function: Callable[..., tuple], fake: Callable[..., tuple], count: Callable[..., int]
+) -> Callable[..., tuple]:
+    """Define and return `fastattn::<name>`, which has no gradient. `count` is its FLOP formula."""
+    return _define(name, _schema(function), function, fake, count)
+
+
 def schema_types(launcher: Callable[..., tuple]) -> dict[str, Any]:
     """The annotations of a launcher's positional arguments and of its results.
 
