@@ -2,6 +2,7 @@
 
 from fastattn import functional, integrations, models, nn
 from fastattn.backend import explain, use_backend
+from fastattn.comparison import Comparison, compare
 from fastattn.functional import (
     add_layer_norm,
     additive_attention,
@@ -17,9 +18,11 @@ from fastattn.plot import plot_attention
 __version__ = "0.2.0"
 
 __all__ = [
+    "Comparison",
     "add_layer_norm",
     "additive_attention",
     "attention",
+    "compare",
     "convert",
     "explain",
     "feed_forward",

@@ -11,7 +11,7 @@ the output.
 
 import copy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from fastattn.cli.recording import Recording
 from fastattn.cli.sentences import PADDING, Batch
 from fastattn.cli.translator import Translator
-from fastattn.testing.accuracy import Verdict, judge
+from fastattn.comparison.report import Agreement
+from fastattn.testing.accuracy import judge
 from fastattn.testing.revealed_masks import (
     add_layer_norm_keep,
     attention_keep,
@@ -31,11 +32,6 @@ from fastattn.testing.revealed_masks import (
 # A layer's modules that drop, in the order in which they run.
 ENCODER_DROPOUTS = "self_attn", "dropout1", "dropout", "dropout2"
 DECODER_DROPOUTS = "self_attn", "dropout1", "multihead_attn", "dropout2", "dropout", "dropout3"
-
-
-class Agreement(NamedTuple):
-    ours: Verdict
-    stock: Verdict
 
 
 def measure(
@@ -77,7 +73,7 @@ def _results(model: Translator, batch: Batch) -> dict[str, Any]:
     model.zero_grad()
     states, loss = model(batch)
     loss.backward()
-    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    gradients = {f"{name} gradient": each.grad for name, each in model.named_parameters()}
     return {"output": states.detach()[batch.source != PADDING], **gradients}
 
 

@@ -1,16 +1,11 @@
-"""What the commands share: the types of flags, errors, tables and progress."""
+"""What the commands share: the types of flags, errors and progress."""
 
 import argparse
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from fastattn.testing.accuracy import Verdict
 
 
 class UsageError(Exception):
@@ -38,24 +33,6 @@ def probability(text: str) -> float:
 def new_console(stderr: bool = False) -> Console:
     """File names and error messages hold brackets and colons, so nothing is read as markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def table(title: str, *headings: str) -> Table:
-    """A column of labels, then columns of figures."""
-    result = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    result.add_column(title)
-    for heading in headings:
-        result.add_column(heading, justify="right")
-    return result
-
-
-def outcome(ok: bool) -> Text:
-    return Text("ok", "green") if ok else Text("FAIL", "bold red")
-
-
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """A failure if there is one, and else the verdict nearest its limit."""
-    return max(verdicts, key=lambda v: v.error / v.allowed if v.ok else math.inf)
 
 
 class _Activity:

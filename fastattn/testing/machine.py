@@ -26,7 +26,7 @@ class Machine:
 
 
 def prepare() -> Machine:
-    """Install the interpreter if there is no GPU. Call it early: parts of torch import Triton."""
+    """Install the interpreter if there is no GPU."""
     device = "cuda" if torch.cuda.is_available() and not torch.version.hip else "cpu"
     if not backend.HAS_TRITON:
         return Machine(device, "Triton is not installed")

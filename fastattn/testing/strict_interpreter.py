@@ -2,7 +2,7 @@
 
     python -m fastattn.testing.strict_interpreter script.py [args...]
 
-or call `install()` before anything imports Triton. On top of TRITON_INTERPRET=1:
+or call `install()` before any kernel is imported. On top of TRITON_INTERPRET=1:
 
 - bfloat16 dots, arithmetic and casts are right (the stock interpreter does integer arithmetic
   on the raw bits, and truncates where the GPU rounds);
@@ -27,6 +27,7 @@ import runpy
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -227,6 +228,14 @@ def _patch_checks(interpreter: Any, tl: Any) -> None:
     builder.set_grid_dim = checked_grid
 
 
+def _patch_library(interpreter: Any) -> None:
+    """If Triton was imported earlier, its own jit functions, such as `tl.sum`, await a compiler."""
+    from triton import JITFunction
+
+    interpreted = cache(interpreter.InterpretedFunction)
+    JITFunction.__call__ = lambda self, *args, **kwargs: interpreted(self.fn)(*args, **kwargs)
+
+
 def _patch_scalars(interpreter: Any) -> None:
     """Triton 3.6 calls int() on one-element arrays for loop bounds, which NumPy 2.4 refuses."""
     patch_tensor = interpreter._patch_lang_tensor
@@ -261,12 +270,13 @@ def install() -> None:
     global _installed
     if _installed:
         return
-    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
-        raise RuntimeError("call install() before importing triton")
+    if "fastattn.kernels.common.views" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
+        raise RuntimeError("call install() before importing a kernel")
     os.environ["TRITON_INTERPRET"] = "1"
     import triton.language as tl
     from triton.runtime import interpreter
 
+    _patch_library(interpreter)
     _patch_scalars(interpreter)
     _patch_arguments(interpreter, tl)
     _patch_numerics(interpreter, tl)

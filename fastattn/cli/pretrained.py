@@ -1,0 +1,69 @@
+"""A transformers model by name or from a folder, and a batch for it."""
+
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastattn.cli.terminal import UsageError
+
+DECODED_TOKENS = 16  # of a speech model
+
+
+def load(name: str) -> nn.Module:
+    """With the head that it was saved with."""
+    try:
+        import transformers
+    except ImportError:
+        raise UsageError("--model needs transformers: pip install 'transformers>=5.17'") from None
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        saved_as = (config.architectures or ["AutoModel"])[0]
+        kind = getattr(transformers, saved_as, transformers.AutoModel)
+        return kind.from_pretrained(name, dtype=torch.float32)
+    except Exception as error:  # the hub, the file system and safetensors each have their own
+        raise UsageError(f"can't load --model {name}: {_first_line(error)}") from None
+
+
+def make_inputs(
+    model: Any, name: str, text: list[str], size: int, max_length: int
+) -> dict[str, Tensor]:
+    """Each sentence is its own target. Images and sounds are noise."""
+    config, kind = model.config, model.main_input_name
+    if kind == "input_ids":
+        inputs = _tokenized(name, list(islice(cycle(text), size)), max_length)
+        targets, real = inputs["input_ids"], inputs["attention_mask"]
+    elif kind == "input_features" and hasattr(config, "max_source_positions"):
+        inputs = {kind: torch.randn(size, config.num_mel_bins, 2 * config.max_source_positions)}
+        targets = torch.randint(config.vocab_size, (size, min(DECODED_TOKENS, max_length)))
+        real = torch.ones_like(targets)
+    elif kind == "pixel_values" and isinstance(getattr(config, "image_size", None), int):
+        return {kind: torch.randn(size, config.num_channels, *[config.image_size] * 2)}
+    else:
+        raise UsageError(
+            f"{name} takes {kind}, which this command can't make up: "
+            "call fastattn.compare(model, kwargs=inputs) in Python"
+        )
+    if model.get_output_embeddings() is not None:
+        inputs["labels"] = targets.masked_fill(real == 0, -100)
+    elif config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = targets
+    return inputs
+
+
+def _tokenized(name: str, sentences: list[str], max_length: int) -> dict[str, Tensor]:
+    import transformers
+
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        options = {"padding": True, "truncation": True, "max_length": max_length}
+        encoded = tokenizer(sentences, **options, return_attention_mask=True, return_tensors="pt")
+    except Exception as error:
+        raise UsageError(f"can't use the tokenizer of {name}: {_first_line(error)}") from None
+    return {key: encoded[key] for key in ("input_ids", "attention_mask")}
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,51 @@
+"""Is my model faster, and still right? `compare` runs it converted, stock and in float64.
+
+    call       a model's inputs, and one pass over them
+    survey     what a stock pass shows: the order of the modules, masks, and missing hints
+    judging    the accuracy rule on every output and gradient, and where a difference begins
+    relu       keeps ReLU's kink out of that judgement
+    costs      launches, memory and time
+    advice     what would gain more
+    measuring  runs all of those
+    report     the result, and its tables
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastattn.comparison.call import Call
+from fastattn.comparison.report import Comparison
+
+__all__ = ["Comparison", "compare"]
+
+
+def compare(
+    model: nn.Module,
+    args: Sequence[Any] | Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    train: bool = True,
+    autocast: torch.dtype | None = None,
+    **convert_options: Any,
+) -> Comparison:
+    """Run `model(*args, **kwargs)` stock and converted, on copies, and report how they compare.
+
+    The result's `agrees` is the verdict, and printing it gives the tables. Without a GPU the
+    kernels run in Triton's interpreter, which then stays on for this process, and nothing is timed.
+
+    Args:
+        model: Any module. Its outputs may lie in tuples, lists, dicts and dataclasses.
+        args: Its positional arguments, or its one tensor.
+        kwargs: Its keyword arguments.
+        train: Compare a training pass with its gradients, or else inference in eval mode.
+        autocast: `torch.bfloat16` or `torch.float16`, to run the model under autocast.
+        **convert_options: For `convert`, such as `unpad=True`.
+    """
+    from fastattn.comparison.measuring import measure  # late: it brings in fastattn.testing
+
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    return measure(model, Call.checked(args, kwargs, train, autocast), convert_options)

@@ -1,0 +1,44 @@
+"""What would gain more, the largest gain first."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastattn.comparison.call import Call
+from fastattn.comparison.report import Figures
+from fastattn.comparison.survey import Survey
+from fastattn.functional.handovers import allows_tf32
+
+WORTHWHILE_PADDING = 0.1
+
+
+def advise(
+    model: nn.Module, call: Call, survey: Survey, ours: Figures | None, options: dict[str, Any],
+    could_unpad: bool,
+) -> Iterator[str]:  # fmt: skip
+    if call.autocast is None and all(p.dtype == torch.float32 for p in model.parameters()):
+        yield "Run under torch.autocast with bfloat16, which takes the tensor cores."
+        if not allows_tf32():
+            yield "Or allow TF32: torch.set_float32_matmul_precision('high')."
+    if could_unpad and survey.paddings:
+        padded = sum(int(mask.sum()) for mask in survey.paddings)
+        share = padded / sum(mask.numel() for mask in survey.paddings)
+        if share >= WORTHWHILE_PADDING:
+            yield f"Convert with unpad=True, to skip the {share:.0%} of positions that are padding."
+    if ours is not None and ours.pace == "host":
+        yield "Use larger batches, or capture the step in a CUDA graph: see token_budget."
+    is_language_model = hasattr(model, "get_output_embeddings") and "labels" in call.kwargs
+    if is_language_model and call.train and not options.get("fused_loss"):
+        if model.get_output_embeddings() is not None:  # type: ignore[operator]
+            yield "Convert with fused_loss=True, so that the logits are never stored."
+    for hint in sorted(set(survey.unhinted.values())):
+        names = [name for name, lacked in survey.unhinted.items() if lacked == hint]
+        yield f"Pass {hint}=True to {_some(names)}: the mask is causal, and need not be read."
+    if survey.with_weights:
+        yield f"Pass need_weights=False to {_some(survey.with_weights)}, unless you use them."
+
+
+def _some(names: list[str]) -> str:
+    return (names[0] or "the model") + f" and {len(names) - 1} more" * (len(names) > 1)

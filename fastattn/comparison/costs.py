@@ -1,0 +1,62 @@
+"""What a pass costs: launches and saved bytes, which are counted, and on a GPU time and memory."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from fastattn.comparison.call import Call
+from fastattn.testing import count_work, timing
+from fastattn.testing.launches import recorded_launches
+
+SECONDS = 0.5
+
+
+def step(model: nn.Module, call: Call) -> Callable[[], None]:
+    """A forward pass, and in training a backward pass from the loss, or else from every output."""
+    own, incoming = call.copied(), {}
+
+    def run() -> None:
+        done = own.forward(model)
+        if not incoming:
+            roots = {name: t for name, t in done.outputs.items() if t.requires_grad}
+            losses = {name: t for name, t in roots.items() if t.dim() == 0}
+            with torch.utils._python_dispatch._disable_current_modes():
+                incoming.update({n: torch.ones_like(t) for n, t in (losses or roots).items()})
+        done.gradients(incoming)
+
+    return run
+
+
+def count(run: Callable[[], None], as_on_gpu: bool = False) -> count_work.Cost:
+    # No count depends on a value, so the interpreter need not compute any.
+    with recorded_launches() as kernels, count_work.count(compute=False) as cost:
+        with _FusedAttention() if as_on_gpu else nullcontext():
+            run()
+    cost.launches.update(kernels)
+    return cost
+
+
+def time(run: Callable[[], None]) -> timing.Timing:
+    return timing.measure(run, SECONDS)
+
+
+class _FusedAttention(TorchFunctionMode):
+    """With dropout or a learned bias the CPU's attention stores its scores, and a GPU's doesn't."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is F.multi_head_attention_forward and not kwargs["need_weights"]:
+            args = *args[:10], 0.0, *args[11:]  # dropout_p
+        elif func is F.scaled_dot_product_attention:
+            kwargs |= dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False))
+            mask, args = kwargs.get("attn_mask"), args[:3]
+            is_learned = getattr(mask, "requires_grad", False)
+            kwargs |= {"dropout_p": 0.0, "attn_mask": mask.detach() if is_learned else mask}  # type: ignore[union-attr]
+        return func(*args, **kwargs)

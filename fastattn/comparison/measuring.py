@@ -1,0 +1,147 @@
+"""Makes the copies of a model, and runs each part of a comparison on them."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastattn.backend import explain, use_backend
+from fastattn.comparison import costs
+from fastattn.comparison.advice import advise
+from fastattn.comparison.call import Call, device_of
+from fastattn.comparison.judging import judge_models
+from fastattn.comparison.report import Comparison, Figures
+from fastattn.comparison.survey import Survey, surveying
+from fastattn.conversion import coverage, quietly_converted, revert
+from fastattn.testing.machine import Machine, describe, prepare
+
+# A pass of more matmul FLOPs than this would take the interpreter over ten minutes or so.
+MOST_INTERPRETED_FLOPS = 10**11
+
+
+def measure(
+    model: nn.Module, call: Call, options: dict[str, Any], judged: Call | None = None
+) -> Comparison:
+    """Agreement is `judged` on those inputs, if `call`'s are too large for float64."""
+    device = device_of(model, call)
+    ours, stock = _copies(model, call, options)
+    machine = _machine(device)
+    notes, parts = list(_introduction(machine)), coverage(ours)
+    backend: Any = "triton" if machine.interprets else "auto"
+    with torch.random.fork_rng(range(torch.cuda.device_count())):
+        with use_backend("reference"):
+            survey = _survey(stock, call)
+            counted = costs.count(costs.step(stock, call), as_on_gpu=not machine.on_gpu)
+            of_stock = _figures(stock, call, machine, counted)
+        with use_backend(backend), explain() as choices:
+            cost = None if machine.obstacle else costs.count(costs.step(ours, call))
+            of_ours = _figures(ours, call, machine, cost)
+
+        if machine.interprets and counted.matmul_flops > MOST_INTERPRETED_FLOPS:
+            backend = "reference"
+            notes.append(
+                "These inputs are too large to interpret, so agreement is judged on the PyTorch "
+                "reference. Pass smaller ones to judge the kernels."
+            )
+        judged = judged or call
+        notes += _make_deterministic(ours, stock, judged)
+        whole = [part.name for part in parts if part.is_fused]
+        has_relu = any("relu" in name for name in counted.launches)
+        with use_backend(backend):
+            judgement = judge_models(ours, stock, judged, _survey(stock, judged), whole, has_relu)
+
+    if judgement.skips_padding:
+        notes.append("Outputs over the padding are left out, since unpadding changes them.")
+    unpads = any(choice.op == "unpad" for choice in choices) or options.get("unpad") is False
+    could_unpad = not unpads and any(part.can_unpad for part in parts)
+    handovers = (c for c in choices if c.backend == "reference" and "be called" not in c.reason)
+    return Comparison(
+        notes=notes,
+        parts=parts,
+        handovers=[] if machine.obstacle else sorted(set(handovers)),
+        agreements={"dropout off": judgement.agreements},
+        origin=judgement.origin,
+        stock=of_stock,
+        ours=of_ours,
+        advice=list(advise(ours, call, survey, of_ours, options, could_unpad)),
+    )
+
+
+def _copies(model: nn.Module, call: Call, options: dict[str, Any]) -> tuple[nn.Module, nn.Module]:
+    """A model that is converted already keeps its settings, unless there are new ones."""
+    if name := next((name for name, p in model.named_parameters() if p.is_meta), None):
+        raise ValueError(f"model has {name} on meta: compare needs its weights loaded")
+    try:
+        ours = copy.deepcopy(model).train(call.train)
+    except Exception as error:
+        raise TypeError(f"compare works on copies, but model can't be copied: {error}") from error
+    ours.zero_grad()
+    stock = revert(copy.deepcopy(ours))
+    if options or not any(part.is_converted for part in coverage(ours)):
+        quietly_converted(ours, **options)
+    return ours, stock
+
+
+def _machine(device: torch.device) -> Machine:
+    if device.type == "cuda" or (device.type == "cpu" and not torch.cuda.is_available()):
+        return prepare()
+    return Machine(device.type, f"the model is on {device}")
+
+
+def _introduction(machine: Machine) -> Iterator[str]:
+    if machine.on_gpu:
+        yield f"GPU: {describe(machine)['gpu']}"
+    if machine.obstacle:
+        yield f"No kernel runs, because {machine.obstacle}: fastattn takes its PyTorch reference."
+    elif machine.interprets:
+        yield "No GPU: the kernels run in Triton's interpreter, which is slow. Nothing is timed."
+
+
+def _survey(stock: nn.Module, call: Call) -> Survey:
+    with surveying(stock) as survey, use_backend("reference"), _blaming_the_inputs():
+        call.copied().forward(stock)
+    return survey
+
+
+@contextmanager
+def _blaming_the_inputs() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(
+            f"the stock model itself fails on these args and kwargs: {type(error).__name__}: {error}"
+        ) from error
+
+
+def _figures(model: nn.Module, call: Call, machine: Machine, cost: Any) -> Figures:
+    figures = Figures()
+    if not machine.obstacle:
+        figures = Figures(cost.launches.total(), cost.saved_bytes if call.train else None)
+    if machine.on_gpu:
+        timed = costs.time(costs.step(model, call))
+        figures = figures._replace(wall=timed.wall, gpu=timed.gpu, peak_bytes=timed.peak_bytes)
+    return figures
+
+
+def _make_deterministic(ours: nn.Module, stock: nn.Module, call: Call) -> list[str]:
+    """The kernels draw other dropout masks than torch. Returns a note if eval mode was needed."""
+    for module in (*ours.modules(), *stock.modules()):
+        for name, value in vars(module).items():
+            is_rate = "drop" in name or (name == "p" and "Drop" in type(module).__name__)
+            if is_rate and isinstance(value, float):
+                setattr(module, name, 0.0)
+    outputs = []
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        with use_backend("reference"):
+            outputs.append([each.detach() for each in call.copied().forward(stock).outputs.values()])
+    pairs = zip(*outputs, strict=False)
+    if not call.train or all(a.is_nested or torch.equal(a, b) for a, b in pairs):
+        return []
+    ours.eval(), stock.eval()
+    return ["The model is random even with its dropout rates at 0, so it is judged in eval mode."]
