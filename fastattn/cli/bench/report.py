@@ -9,7 +9,8 @@ from rich.text import Text
 
 from fastattn.cli.bench.flags import Point, Request, spelled
 from fastattn.cli.bench.trials import Row
-from fastattn.cli.terminal import UsageError, new_console, outcome, table
+from fastattn.cli.terminal import UsageError, new_console
+from fastattn.testing.tables import outcome, table
 from fastattn.testing.bench.contenders import KERNELS, OURS
 from fastattn.testing.machine import Machine
 

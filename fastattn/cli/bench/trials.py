@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from fastattn.backend import Backend, Choice, explain, use_backend
 from fastattn.cli.bench.flags import DTYPES, Point, spelled
-from fastattn.cli.terminal import UsageError, working, worst
+from fastattn.cli.terminal import UsageError, working
+from fastattn.testing.tables import worst
 from fastattn.testing import timing
 from fastattn.testing.accuracy import Verdict
 from fastattn.testing.bench import figures
