@@ -11,7 +11,7 @@ PACKAGE = Path(fastattn.__file__).parent
 # A part may import those before it.
 ORDER = (
     "backend casting reference plans checks kernels ops functional fusion nn models integrations "
-    "plot testing cli"
+    "conversion plot testing comparison cli"
 ).split()
 KEPT_APART = {
     "reference": {"backend", "casting"},

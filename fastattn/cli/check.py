@@ -15,10 +15,10 @@ from rich.text import Text
 
 from fastattn.backend import use_backend
 from fastattn.cli.terminal import UsageError, new_console, positive
-from fastattn.testing.tables import outcome, table, worst
 from fastattn.testing.accuracy import Verdict
 from fastattn.testing.launches import recorded_launches
 from fastattn.testing.machine import Machine, describe, prepare
+from fastattn.testing.tables import outcome, table, worst
 
 SUMMARY = "Check every kernel against its reference on this machine."
 

@@ -1,13 +1,13 @@
 """Is my model faster, and still right? `compare` runs it converted, stock and in float64.
 
-    call       a model's inputs, and one pass over them
-    survey     what a stock pass shows: the order of the modules, masks, and missing hints
-    judging    the accuracy rule on every output and gradient, and where a difference begins
-    relu       keeps ReLU's kink out of that judgement
-    costs      launches, memory and time
-    advice     what would gain more
-    measuring  runs all of those
-    report     the result, and its tables
+call       a model's inputs, and one pass over them
+survey     what a stock pass shows: the order of the modules, masks, and missing hints
+judging    the accuracy rule on every output and gradient, and where a difference begins
+relu       keeps ReLU's kink out of that judgement
+costs      launches, memory and time
+advice     what would gain more
+measuring  runs all of those
+report     the result, and its tables
 """
 
 from collections.abc import Mapping, Sequence

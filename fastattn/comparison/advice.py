@@ -10,6 +10,7 @@ from fastattn.comparison.call import Call
 from fastattn.comparison.report import Figures
 from fastattn.comparison.survey import Survey
 from fastattn.functional.handovers import allows_tf32
+from fastattn.nn.coverage import some
 
 WORTHWHILE_PADDING = 0.1
 
@@ -41,4 +42,4 @@ def advise(
 
 
 def _some(names: list[str]) -> str:
-    return (names[0] or "the model") + f" and {len(names) - 1} more" * (len(names) > 1)
+    return some([name or "the model" for name in names])

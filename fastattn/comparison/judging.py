@@ -57,7 +57,9 @@ def judge_models(
         if trio.ours.is_floating_point():
             noise = torch.randn(trio.ours.shape, generator=generator, device="cpu")
             incoming[name] = noise.to(trio.ours) * real
-    trios = {name: Trio(*(_masked(t, real) for t in trio)) for name, (trio, real) in results.items()}
+    trios = {
+        name: Trio(*(_masked(t, real) for t in trio)) for name, (trio, real) in results.items()
+    }
     if call.train:
         trios |= _gradients(passes, incoming)
     agreements = _agreements(trios)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastattn import conversion
 from fastattn.backend import explain, use_backend
 from fastattn.comparison import costs
 from fastattn.comparison.advice import advise
@@ -15,7 +16,6 @@ from fastattn.comparison.call import Call, device_of
 from fastattn.comparison.judging import judge_models
 from fastattn.comparison.report import Comparison, Figures
 from fastattn.comparison.survey import Survey, surveying
-from fastattn.conversion import coverage, quietly_converted, revert
 from fastattn.testing.machine import Machine, describe, prepare
 
 # A pass of more matmul FLOPs than this would take the interpreter over ten minutes or so.
@@ -29,7 +29,7 @@ def measure(
     device = device_of(model, call)
     ours, stock = _copies(model, call, options)
     machine = _machine(device)
-    notes, parts = list(_introduction(machine)), coverage(ours)
+    notes, parts = list(_introduction(machine)), conversion.parts(ours)
     backend: Any = "triton" if machine.interprets else "auto"
     with torch.random.fork_rng(range(torch.cuda.device_count())):
         with use_backend("reference"):
@@ -79,9 +79,9 @@ def _copies(model: nn.Module, call: Call, options: dict[str, Any]) -> tuple[nn.M
     except Exception as error:
         raise TypeError(f"compare works on copies, but model can't be copied: {error}") from error
     ours.zero_grad()
-    stock = revert(copy.deepcopy(ours))
-    if options or not any(part.is_converted for part in coverage(ours)):
-        quietly_converted(ours, **options)
+    stock = conversion.revert(copy.deepcopy(ours))
+    if options or not conversion.is_converted(ours):
+        conversion.change_modules(ours, **options)
     return ours, stock
 
 
@@ -139,7 +139,9 @@ def _make_deterministic(ours: nn.Module, stock: nn.Module, call: Call) -> list[s
     for seed in (0, 1):
         torch.manual_seed(seed)
         with use_backend("reference"):
-            outputs.append([each.detach() for each in call.copied().forward(stock).outputs.values()])
+            outputs.append(
+                [each.detach() for each in call.copied().forward(stock).outputs.values()]
+            )
     pairs = zip(*outputs, strict=False)
     if not call.train or all(a.is_nested or torch.equal(a, b) for a, b in pairs):
         return []

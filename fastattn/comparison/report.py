@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from fastattn.backend import Choice
-    from fastattn.conversion import Part
+    from fastattn.nn.coverage import Part
     from fastattn.testing.accuracy import Verdict
 
 HOST_BOUND = 1.15  # wall time over the GPU's
@@ -159,7 +159,9 @@ def _costs(stock: Figures, ours: Figures) -> Iterator[Any]:
     for field, (label, show) in rows.items():
         before, after = getattr(stock, field), getattr(ours, field)
         if after is not None:
-            result.add_row(label, show(before), show(after), f"{before / after:.2f}" if after else "")
+            result.add_row(
+                label, show(before), show(after), f"{before / after:.2f}" if after else ""
+            )
     if ours.pace is not None:
         result.add_row("the pace is set by", f"the {stock.pace}", f"the {ours.pace}")
     if result.row_count:

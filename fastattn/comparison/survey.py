@@ -81,7 +81,9 @@ def surveying(model: nn.Module) -> Iterator[Survey]:
 
 
 def hookable(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [pair for pair in model.named_modules() if not isinstance(pair[1], torch.jit.ScriptModule)]
+    return [
+        pair for pair in model.named_modules() if not isinstance(pair[1], torch.jit.ScriptModule)
+    ]
 
 
 def _by_name(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:

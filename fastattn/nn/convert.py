@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 
 from fastattn.fusion.guards import inherits
 from fastattn.fusion.layer import MEMO
+from fastattn.nn import coverage
 from fastattn.nn.transformer.model import DROP_INS, Transformer
 from fastattn.nn.transformer.stacks import TransformerDecoder, TransformerEncoder
 from fastattn.nn.transformer.unpad import check_unpad
@@ -30,36 +31,19 @@ _OVERWRITTEN = "_fastattn_overwritten"
 def convert(model: Model, *, unpad: bool | None = None, token_budget: int | None = None) -> Model:
     """Put every `torch.nn` attention and Transformer module of `model` on the kernels, in place.
 
-    A subclass keeps its class, and the modules inside it are converted. Each module that is skipped
-    is a warning, with the reason, on the "fastattn" logger.
-
-    Args:
-        model: Any module. It is also what is returned.
-        unpad: True makes encoders and decoders skip their padding, and False makes them compute
-            it. With None an encoder skips it where torch's would. See `TransformerEncoder`.
-        token_budget: The most real tokens in a batch, on each side. It implies `unpad=True`, with
-            static shapes and no host sync, so that compiled and captured code skips padding too.
+    `fastattn.convert` has the same arguments, and takes transformers' models too.
     """
     change_modules(model, unpad, token_budget)
-    if not has_drop_ins(model):
-        logger.warning(
-            "convert found no torch.nn attention or Transformer module in %s. For a Hugging Face "
-            "model, call fastattn.convert",
-            type(model).__name__,
-        )
+    coverage.report(model, list(coverage.parts(model)))
     return model
 
 
-def has_drop_ins(model: nn.Module) -> bool:
-    return any(isinstance(module, tuple(DROP_INS)) for module in model.modules())
-
-
 def change_modules(model: nn.Module, unpad: bool | None, token_budget: int | None) -> None:
-    """`convert`, which says nothing if there is nothing to change."""
+    """`convert`, which says nothing of what stays unfused."""
     _check_model(model)
     check_unpad(unpad, token_budget)
     unpad = unpad if token_budget is None else True
-    _change_classes(model, DROP_INS, "convert")
+    _change_classes(model, DROP_INS)
     for module in model.modules():
         _restore(module)
         # In eval, a stock layer's forward would bypass its attention, and a stock encoder's would
@@ -86,7 +70,9 @@ def revert(model: Model) -> Model:
                 f"{name or 'model'} has window={module.window}, which torch's class would ignore: "
                 "set its window to None and pass a mask"
             )
-    _change_classes(model, _STOCK, "revert")
+        if (reason := _why_not_reverted(module)) is not None:
+            logger.warning("revert skipped %s: %s", name or "the model itself", reason)
+    _change_classes(model, _STOCK)
     for module in model.modules():
         _restore(module)
         vars(module).pop(MEMO, None)
@@ -114,36 +100,31 @@ def _check_model(model: nn.Module) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
-def _change_classes(model: nn.Module, classes: dict[type, type], verb: str) -> None:
-    for name, module in model.named_modules():
+def _change_classes(model: nn.Module, classes: dict[type, type]) -> None:
+    for module in model.modules():
         kind = parametrize.type_before_parametrizations(module)
-        if (reason := _obstacle(module, kind, classes)) is not None:
-            logger.warning("%s skipped %s: %s", verb, name or "the model itself", reason)
-        elif kind is type(module) and kind in classes:
+        if kind not in classes or "forward" in vars(module):
+            continue
+        if kind is type(module):
             module.__class__ = classes[kind]
-        elif kind in classes:
+        else:
             # A parametrized module has a class made for it, which its deep copies share.
             made = type(module)
             module.__class__ = type(made.__name__, (classes[kind],), dict(vars(made)))
 
 
-def _obstacle(module: nn.Module, kind: type, classes: dict[type, type]) -> str | None:
-    """Why a module that is related to `classes` has to keep its own."""
+def _why_not_reverted(module: nn.Module) -> str | None:
+    kind = parametrize.type_before_parametrizations(module)
     if isinstance(module, torch.jit.ScriptModule):
-        scripted = getattr(module, "original_name", None)
-        if any(scripted == source.__name__ for source in classes):
+        if (scripted := module.original_name) in (ours.__name__ for ours in _STOCK):
             return f"this {scripted} is TorchScript, whose code is fixed"
-    elif kind in classes:
+    elif kind in _STOCK:
         if "forward" in vars(module):
             return "its forward is set on the instance. The modules inside it are not skipped"
-    elif issubclass(kind, tuple(classes)) and (
-        classes is _STOCK or not issubclass(kind, tuple(_STOCK))
-    ):
-        base = next(base for base in kind.__mro__ if base in classes)
-        library = "torch.nn" if classes is _STOCK else "fastattn.nn"
+    elif base := next((base for base in kind.__mro__ if base in _STOCK), None):
         return (
             f"{kind.__name__} is a subclass, so it keeps its code: derive it from "
-            f"{library}.{base.__name__}. The modules inside it are not skipped"
+            f"torch.nn.{base.__name__}. The modules inside it are not skipped"
         )
     return None
 

@@ -30,7 +30,7 @@ class Binding(NamedTuple):
         _, check, alignments = self
         if not check(*tensors):
             return False
-        for index, alignment in alignments:  # noqa: SIM110  (a generator takes twice as long)
+        for index, alignment in alignments:
             if tensors[index].data_ptr() % 16 != alignment:
                 return False
         return True

@@ -36,7 +36,11 @@ def settings(family, width, heads, layers, dropout):
         "dropout": dropout, "attention_dropout": dropout, "initializer_range": width**-0.5,
     }  # fmt: skip
     sound = {"num_mel_bins": 4, "max_source_positions": 6, "begin_suppress_tokens": None}
-    gated = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_heads": heads + 1}
+    gated = {
+        "feed_forward_proj": "gated-gelu",
+        "tie_word_embeddings": False,
+        "num_heads": heads + 1,
+    }
     return {
         "bert": ("MaskedLM", "bert", TOKENS | bert),
         "roberta": ("MaskedLM", "roberta", TOKENS | bert),
@@ -82,7 +86,9 @@ def batch(model, source=(7, 3), target=(2, 5), left=False):
     generator, config = torch.Generator().manual_seed(2), model.config
 
     def words(mask, fill):
-        return torch.randint(3, VOCABULARY, mask.shape, generator=generator).masked_fill(~mask, fill)
+        return torch.randint(3, VOCABULARY, mask.shape, generator=generator).masked_fill(
+            ~mask, fill
+        )
 
     mask = real(source).flip(1) if left else real(source)
     inputs = {"input_ids": words(mask, PAD), "attention_mask": mask.long()}

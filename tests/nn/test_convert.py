@@ -138,15 +138,39 @@ def test_what_is_skipped_is_reported_with_the_reason(caplog):
     fastattn.revert(fastattn.convert(nn.ModuleDict(parts)))
     fastattn.convert(nn.Linear(2, 2))
     beginnings = [
-        "convert skipped own: OwnAttention is a subclass",
-        "convert skipped wrapped: its forward is set on the instance",
-        "convert skipped traced: this MultiheadAttention is TorchScript",
+        "convert wholly fused 1 of 4 layers and attentions. own: OwnAttention is a subclass, so it "
+        "keeps its code (derive it from fastattn.nn.MultiheadAttention). wrapped: its forward is "
+        "set on the instance. traced: this MultiheadAttention is TorchScript",
         "revert skipped traced: this MultiheadAttention is TorchScript",
         "revert skipped ours: Ours is a subclass",
         "convert found no torch.nn attention or Transformer module in Linear",
     ]
     for message, beginning in zip(caplog.messages, beginnings, strict=True):
         assert message.startswith(beginning)
+
+
+def test_hand_written_blocks_are_one_line(caplog):
+    def block():  # as DETR's
+        return nn.ModuleDict({"attn": nn.MultiheadAttention(4, 1), "norm": nn.LayerNorm(4)})
+
+    fastattn.convert(nn.ModuleList([block(), block(), nn.TransformerEncoderLayer(4, 1, 8)]))
+    assert caplog.messages == [
+        "convert wholly fused 1 of 3 layers and attentions. 0 and 1 more: ModuleDict is "
+        "hand-written, so only its attention is fused"
+    ]
+
+
+def test_a_part_that_has_to_be_called_is_named(caplog):
+    layer = nn.TransformerEncoderLayer(4, 1, 8)
+    layer.linear1.register_forward_hook(lambda *_: None)
+    fastattn.convert(layer)
+    (message,) = caplog.messages
+    assert "0 of 1" in message and "the model itself: linear1 has to be called" in message
+
+
+def test_a_subclass_that_is_fused_inside_is_no_warning(caplog):
+    model = fastattn.convert(type("Own", (nn.Transformer,), {})(4, 1, 1, 1, 8, batch_first=True))
+    assert type(model.encoder) is fastattn.nn.TransformerEncoder and not caplog.records
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

@@ -64,7 +64,7 @@ def test_a_model_that_was_offloaded_first_keeps_torchs_code(caplog):
         expected = model(*inputs)
         fastattn.convert(offloaded(model, "whole layers", None))
         assert_close(model(*inputs), expected)
-    assert "skipped layers.0: its forward is set on the instance" in caplog.text
+    assert "layers.0 and 1 more: its forward is set on the instance" in caplog.text
 
 
 def test_a_wrapped_encoder_that_unpads_takes_two_copies_of_one_mask():

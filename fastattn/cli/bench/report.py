@@ -10,9 +10,9 @@ from rich.text import Text
 from fastattn.cli.bench.flags import Point, Request, spelled
 from fastattn.cli.bench.trials import Row
 from fastattn.cli.terminal import UsageError, new_console
-from fastattn.testing.tables import outcome, table
 from fastattn.testing.bench.contenders import KERNELS, OURS
 from fastattn.testing.machine import Machine
+from fastattn.testing.tables import outcome, table
 
 FORMAT = 1
 PASS_NAMES = {"forward": "forward", "backward": "backward", "training": "forward and backward"}

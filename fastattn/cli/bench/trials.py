@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map_only
 from fastattn.backend import Backend, Choice, explain, use_backend
 from fastattn.cli.bench.flags import DTYPES, Point, spelled
 from fastattn.cli.terminal import UsageError, working
-from fastattn.testing.tables import worst
 from fastattn.testing import timing
 from fastattn.testing.accuracy import Verdict
 from fastattn.testing.bench import figures
@@ -32,6 +31,7 @@ from fastattn.testing.bench.counts import counts
 from fastattn.testing.bench.problem import Draw, Problem
 from fastattn.testing.machine import Machine
 from fastattn.testing.operations.entry import Operation
+from fastattn.testing.tables import worst
 
 INTERPRETED_STEPS = 64  # some seconds
 

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,14 +12,14 @@ from fastattn.fusion.sharded import is_sharded, original_type
 from fastattn.integrations.transformers import heads, layers, stacks
 from fastattn.integrations.transformers.classes import Converted, Options, is_converted, subclass
 from fastattn.integrations.transformers.families import Head, Layer, Stack, row_of
+from fastattn.nn.coverage import Part, fused_part
 
 logger = logging.getLogger("fastattn")
 
 _FORWARDS = {Layer: layers.forward, Stack: stacks.forward, Head: heads.forward}
 
 
-def convert(model: nn.Module, options: Options) -> bool:
-    """Returns whether `model` has any layer of transformers', converted or not."""
+def convert(model: nn.Module, options: Options) -> None:
     revert(model)
     for module in model.modules():
         kind, row = type(module), row_of(type(module))
@@ -33,17 +32,6 @@ def convert(model: nn.Module, options: Options) -> bool:
         _keep_padded_where_scored(model)
     if options.fused_loss:
         _report_heads(model)
-
-    skipped = defaultdict(list)
-    found = list(named_layers(model))
-    for name, layer in found:
-        if obstacle := why_unfused(layer):
-            skipped[obstacle].append(name or "the model itself")
-    for (part, reason), names in skipped.items():
-        others = f" and {len(names) - 1} more like it" if len(names) > 1 else ""
-        cause = f"{part} has to be called: {reason}" if part else reason
-        logger.warning("convert skipped %s%s: %s", names[0], others, cause)
-    return bool(found)
 
 
 def revert(model: nn.Module) -> None:
@@ -59,22 +47,25 @@ def new_converted(stock: type) -> nn.Module:
     return object.__new__(_converted(stock))
 
 
-def named_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Of any family. A model that has one has imported their base class."""
-    base = getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ())
-    return ((name, module) for name, module in model.named_modules() if isinstance(module, base))
+def parts(model: nn.Module) -> Iterator[Part]:
+    """The layers of any family. A model that has one has imported their base class."""
+    bases = sys.modules.get("transformers.modeling_layers")
+    for name, module in model.named_modules():
+        if isinstance(module, getattr(bases, "GradientCheckpointingLayer", ())):
+            yield _part(name, module)
 
 
-def why_unfused(layer: Any) -> tuple[str, str] | None:
-    """The module within the layer, if one is the cause, and the reason."""
+def _part(name: str, layer: Any) -> Part:
     if not isinstance(layer, Converted):
-        return "", _why_kept(layer) or "it is not converted"
+        return Part(name, _why_kept(layer) or "it is not converted")
     found = layers.describe(layer, remember=False)
     if obstacle := layers.why_unfused(layer, found):
-        return obstacle
+        module, reason = obstacle
+        return Part(name, f"{module} has to be called: {reason}" if module else reason)
     config = layer.get_submodule(layer._fastattn_row.attention).config
-    reason = layers.why_not_this_call(config, {})
-    return None if reason is None else ("", reason)
+    if (refusal := layers.why_not_this_call(config, {})) is not None:
+        return Part(name, refusal)
+    return fused_part(name, found.opaque, can_unpad=True)
 
 
 def _converted(stock: type) -> type:
