@@ -243,7 +243,6 @@ def _backward_epilogue(
     ACTIVATION: tl.constexpr,
 ) -> None:
     """From the gradient of a tile of `hidden`."""
-    ROWS: tl.constexpr = grad.shape[0]
     COLUMNS: tl.constexpr = grad.shape[1]
     columns = first_column + tl.arange(0, COLUMNS)
     inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]

@@ -1,4 +1,4 @@
-"""`fastattn compare`: `fastattn.compare` on a Transformer of our own, or on a transformers model."""
+"""`fastattn compare`: `fastattn.compare` on a Transformer of ours, or on a transformers model."""
 
 import argparse
 import dataclasses

@@ -81,7 +81,7 @@ def _forward(models: Trio, call: Call, signs: list[Tensor]) -> Trio:
 
 
 def _outputs(passes: Trio, paddings: list[Tensor]) -> dict[str, tuple[Trio, Any]]:
-    """Those that all three have, each with a mask of what isn't padding. A fused loss has no logits."""
+    """Those that all three have (a fused loss has no logits), with masks of the real tokens."""
     trios = {
         name: Trio(*(_dense(each.outputs[name].detach()) for each in passes))
         for name in passes.ours.outputs

@@ -114,7 +114,7 @@ def _blaming_the_inputs() -> Iterator[None]:
         raise
     except Exception as error:
         raise ValueError(
-            f"the stock model itself fails on these args and kwargs: {type(error).__name__}: {error}"
+            f"the stock model itself fails on these inputs: {type(error).__name__}: {error}"
         ) from error
 
 
