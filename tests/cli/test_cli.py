@@ -16,10 +16,13 @@ import fastattn
 from fastattn import backend
 from fastattn.cli import agreement, check, compare, main, sentences
 from fastattn.cli.translator import ours_and_stock
+from fastattn.comparison import costs, measuring
+from fastattn.comparison.call import Call
 from fastattn.kernels import attention, feed_forward, layer_norm
 from fastattn.kernels.attention import call
 from fastattn.kernels.common.device import Gpu, gpu
 from fastattn.plans.plan import forget
+from fastattn.testing import count_work
 from fastattn.testing.machine import Machine
 from fastattn.testing.operations import attention as attention_entry
 from tests import fake_gpu
@@ -68,7 +71,7 @@ def test_compare_in_a_fresh_process(tmp_path):
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"2 x 6 tokens, 17% padding, from {text}" in done.stdout
-    assert "The output and all 37 gradients agree, with dropout off and on" in done.stdout
+    assert "The outputs and all 37 gradients agree, with dropout off and on" in done.stdout
     stock, ours, _ = figures("launches", done.stdout)
     assert ours < stock
     assert ("interpreter" in done.stdout) == (DEVICE.type == "cpu")
@@ -91,6 +94,16 @@ def test_compare_reports_a_gradient_off_by_a_thousandth(run, kernels, monkeypatc
     assert re.search("feed-forward gradients.*ok", output)
 
 
+def test_compare_a_transformers_folder(run, kernels, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "image_size": 8, "patch_size": 4}
+    config = transformers.ViTConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path)
+    status, output = run("compare", "--model", tmp_path, "--dtype", "float32", "--batch", 2)
+    assert status == 0 and "a ViTForImageClassification" in output, output
+    assert figures("launches", output)[2] > 1.5 and "layer_norm_backward" in kernels
+
+
 def test_compare_without_triton(run, monkeypatch):
     monkeypatch.setattr(backend, "HAS_TRITON", False)
     with fastattn.explain() as choices:
@@ -108,7 +121,8 @@ def test_compare_prints_a_gpus_figures(run, monkeypatch):
 
     fake_gpu.install(monkeypatch)
     monkeypatch.setattr(compare, "prepare", lambda: PlayedGpu("cpu"))
-    monkeypatch.setattr(compare, "describe", lambda machine: {"gpu": "played"})
+    monkeypatch.setattr(measuring, "prepare", lambda: PlayedGpu("cpu"))
+    monkeypatch.setattr(measuring, "describe", lambda machine: {"gpu": "played"})
     status, output = run(*TINY, "--batch", 70)
     assert status == 0, output
     assert "bfloat16" in output and "judged on the first 64" in output
@@ -136,7 +150,7 @@ def test_compare_reports_a_fault_that_needs_dropout(run, kernels, monkeypatch):
     monkeypatch.setattr(attention, "backward", spoiled)
     status, output = run(*TINY, "--dtype", "float32")
     off, on = output.split("Error against float64, dropout 0.1")
-    assert status == 1 and "DISAGREE" in on and "FAIL" not in off
+    assert status == 1 and "disagrees" in on and "FAIL" not in off
     assert re.search("attention gradients.*FAIL", on) and re.search("output .*ok", on)
 
 
@@ -175,9 +189,11 @@ def test_a_relu_may_differ_only_within_rounding_of_zero(kernels, distance, agree
 @pytest.mark.interpreter
 def test_counts_are_those_of_a_step_that_computes(kernels):
     ours, _, batch = translators()
-    with compare.count_work.count() as cost:
-        ours.step(batch)
-    assert compare._count(ours, batch) == (cost.launches.total(), cost.saved_bytes)
+    step = costs.step(ours, Call((batch,), {}))
+    with count_work.count() as cost:
+        step()
+    counted = costs.count(step)
+    assert (counted.launches, counted.saved_bytes) == (cost.launches, cost.saved_bytes)
 
 
 @pytest.mark.parametrize(
@@ -199,6 +215,8 @@ def test_counts_are_those_of_a_step_that_computes(kernels):
         ("compare --text .", "can't read .: Is a directory"),
         ("compare --text blank.txt", "blank.txt holds no text"),
         ("compare --text latin.txt", "latin.txt, line 2: byte 0xe9 is not valid UTF-8"),
+        ("compare --model ./absent", "can't load --model ./absent"),
+        ("compare --model . --layers 2", "--layers is for the built-in model"),
         ("check --only convolution", "no case has the words 'convolution'"),
     ],
 )

@@ -1,0 +1,161 @@
+"""`fastattn.compare` on models of a user's own."""
+
+import copy
+import dataclasses
+import re
+from collections import namedtuple
+
+import pytest
+import torch
+from torch import nn
+
+import fastattn
+from fastattn.comparison import measuring
+from fastattn.kernels import feed_forward, layer_norm
+from fastattn.plans.plan import forget
+from tests.helpers import DEVICE, randn
+
+WIDTH = 32
+
+
+class Tagger(nn.Module):
+    def __init__(self, wrap=lambda x: x, layers=2, dropout=0.1):
+        super().__init__()
+        self.wrap, self.embed = wrap, nn.Linear(4, WIDTH)
+        layer = nn.TransformerEncoderLayer(WIDTH, 1, 48, dropout, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
+        self.head = nn.Linear(WIDTH, 3)
+        self.to(DEVICE)
+
+    def forward(self, x, padding=None, mask=None):
+        return self.wrap(self.head(self.encoder(self.embed(x), mask, padding)))
+
+
+class Block(nn.Module):
+    """As DETR's."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention, self.norm = nn.MultiheadAttention(WIDTH, 1), nn.LayerNorm(WIDTH)
+        self.to(DEVICE)
+
+    def forward(self, x):
+        return self.norm(x + self.attention(x, x, x)[0])
+
+
+@dataclasses.dataclass
+class Scores:
+    logits: torch.Tensor
+    note: str = "no tensor"
+
+
+def inputs():
+    padding = torch.arange(8, device=DEVICE) >= torch.tensor([[8], [3]], device=DEVICE)
+    return randn(2, 8, 4).detach(), padding
+
+
+def names(comparison):
+    return [each.ours.name for each in comparison.agreements["dropout off"]]
+
+
+def test_a_model_agrees_and_is_left_untouched(kernels):
+    model, (x, padding) = Tagger().eval(), inputs()
+    model.head.bias.grad = torch.ones_like(model.head.bias)
+    before, state = copy.deepcopy(model), torch.get_rng_state()
+    result = fastattn.compare(model, (x.requires_grad_(), padding))
+    assert result.agrees and "layer_norm_backward" in kernels
+    assert len(names(result)) == 2 + len(list(model.parameters()))
+    assert result.ours.launches < result.stock.launches
+    assert result.ours.saved_bytes < result.stock.saved_bytes
+    assert (result.ours.wall is None) == (DEVICE.type == "cpu")
+    assert re.search(r"encoder.layers.\* +2 +fused", str(result))
+    assert "unpad=True, to skip the 31%" in str(result) and "autocast" in result.advice[0]
+
+    assert [type(m) for m in model.modules()] == [type(m) for m in before.modules()]
+    assert not model.training and model.encoder.layers[0].dropout.p == 0.1
+    assert x.grad is None and model.embed.weight.grad is None and model.head.bias.grad.eq(1).all()
+    assert torch.equal(state, torch.get_rng_state())
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+
+
+def test_outputs_are_found_in_any_container():
+    pair = namedtuple("Pair", "scores best")
+    model = Tagger(lambda x: {"a": [None, pair(Scores(x), x.argmax(-1))], "b": 3}, layers=1)
+    result = fastattn.compare(model, inputs()[0], train=False)
+    assert result.agrees and names(result) == ["output.a[1].scores.logits", "output.a[1].best"]
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_unpadding_is_judged_on_the_real_tokens(autocast):
+    result = fastattn.compare(Tagger(layers=1), inputs(), autocast=autocast, unpad=True)
+    assert result.agrees and "Outputs over the padding are left out" in str(result)
+    assert not any("unpad" in line for line in result.advice)
+
+
+def test_a_half_converted_model_is_told_apart():
+    result = fastattn.compare(nn.Sequential(Block(), Block()), randn(5, 2, WIDTH).detach())
+    assert result.agrees
+    assert re.search(r"\* +2 +Block is hand-written, so only its attention is fused", str(result))
+    assert "need_weights=False to 0.attention and 1 more" in result.advice[-1]
+
+
+def test_a_causal_mask_without_its_hint_is_advice():
+    mask = torch.ones(8, 8, dtype=torch.bool, device=DEVICE).triu(1)
+    result = fastattn.compare(Tagger(layers=1), inputs()[0], {"mask": mask}, train=False)
+    assert "Pass is_causal=True to encoder" in result.advice[-1]
+
+
+def test_stock_is_counted_as_a_gpu_would_run_it():
+    """The CPU's attention stores its scores where there is dropout."""
+    layer = nn.TransformerEncoderLayer(WIDTH, 1, 48, batch_first=True).to(DEVICE)
+    step = measuring.costs.step(layer, measuring.Call((randn(1, 512, WIDTH).detach(),), {}))
+    assert measuring.costs.count(step, as_on_gpu=DEVICE.type == "cpu").saved_bytes < 512 * 512 * 4
+
+
+def test_a_wrong_output_is_traced_to_its_module(kernels, monkeypatch):
+    """Only the second layer is 64 wide inside, and only there is the kernel wrong."""
+    model, real = Tagger(layers=3), feed_forward.forward
+    model.encoder.layers[1] = nn.TransformerEncoderLayer(WIDTH, 1, 64, batch_first=True).to(DEVICE)
+
+    def spoiled(x, w1, *others, **options):
+        return real(x, w1 * 1.01 if len(w1) == 64 else w1, *others, **options)
+
+    monkeypatch.setattr(feed_forward, "forward", spoiled)
+    forget()
+    result = fastattn.compare(model, inputs(), train=False)
+    assert not result.agrees and result.origin == "the output of encoder.layers.1"
+    assert "disagrees" in str(result)
+
+
+def test_a_wrong_gradient_is_traced_to_its_module(kernels, monkeypatch):
+    real = layer_norm.sum_columns
+    monkeypatch.setattr(layer_norm, "sum_columns", lambda parts, *out: real(parts * 1.001, *out))
+    forget()
+    result = fastattn.compare(Tagger(), inputs())
+    assert not result.agrees and result.origin == "the backward pass of encoder.layers.1"
+
+
+def test_a_model_with_noise_of_its_own_is_judged_in_eval_mode():
+    model = nn.Sequential(nn.RReLU(), Block())
+    result = fastattn.compare(model, randn(5, 2, WIDTH).detach())
+    assert result.agrees and "judged in eval mode" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("given", "error", "message"),
+    [
+        ({"model": "t5-small"}, TypeError, "model must be a torch.nn.Module, got str"),
+        ({"args": {"x": 1}}, TypeError, "pass keyword arguments as kwargs"),
+        ({"kwargs": [1]}, TypeError, "kwargs must be a dict"),
+        ({"args": ()}, ValueError, "the stock model itself fails on these inputs: TypeError"),
+        ({"train": "yes"}, TypeError, "train"),
+        ({"autocast": True}, ValueError, "autocast must be torch.bfloat16"),
+        ({"unpadd": True}, TypeError, "unpadd"),
+        ({"token_budget": 0}, ValueError, "token_budget"),
+        ({"model": nn.Linear(4, 4, device="meta")}, ValueError, "weight on meta"),
+        ({"model": Tagger(lambda x: None, 1)}, ValueError, "returned no tensor"),
+    ],
+)
+def test_bad_input(given, error, message):
+    with pytest.raises(error, match=message):
+        fastattn.compare(**{"model": Tagger(layers=1), "args": inputs()} | given)
