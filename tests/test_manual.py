@@ -21,7 +21,7 @@ from tests.distributed.ranks import LOOPBACK
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/*.md"))
-PAGES = ["README.md", *MANUAL, "benchmarks/results/README.md"]
+PAGES = ["README.md", "CONTRIBUTING.md", *MANUAL, "benchmarks/results/README.md"]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 INLINE_COMMAND = re.compile(r"`((?:make|python3?|fastattn c\w+|pip|\S+\.sh) [^`]+)`")
 EXTRAS = {

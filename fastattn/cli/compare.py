@@ -157,7 +157,8 @@ def _measure(
     autocast = getattr(torch, options.dtype) if options.autocast else None
     call, judged = call._replace(autocast=autocast), judged._replace(autocast=autocast)
     with working("Running the model converted, stock and in float64"):
-        result = measuring.measure(model, call, {"unpad": True} if options.unpad else {}, judged)
+        settings = {"unpad": True} if options.unpad else {}
+        result = measuring.measure(model, call, settings, judged, options.model is not None)
     if options.batch > JUDGED_SENTENCES:
         result.notes.append(f"Agreement is judged on the first {JUDGED_SENTENCES} sentences.")
     return result

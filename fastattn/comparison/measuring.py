@@ -20,12 +20,18 @@ from fastattn.testing.machine import Machine, describe, prepare
 
 # A pass of more matmul FLOPs than this would take the interpreter over ten minutes or so.
 MOST_INTERPRETED_FLOPS = 10**11
+# Dropout is compiled in or out. This rate takes the kernels that training takes, and drops nothing.
+IDLE_RATE = 1e-30
 
 
 def measure(
-    model: nn.Module, call: Call, options: dict[str, Any], judged: Call | None = None
-) -> Comparison:
-    """Agreement is `judged` on those inputs, if `call`'s are too large for float64."""
+    model: nn.Module, call: Call, options: dict[str, Any], judged: Call | None = None,
+    idles_dropout: bool = True,
+) -> Comparison:  # fmt: skip
+    """Agreement is `judged` on those inputs, if `call`'s are too large for float64.
+
+    A caller that judges dropout itself turns `idles_dropout` off, for the kernels without it.
+    """
     device = device_of(model, call)
     ours, stock = _copies(model, call, options)
     machine = _machine(device)
@@ -47,7 +53,9 @@ def measure(
                 "reference. Pass smaller ones to judge the kernels."
             )
         judged = judged or call
-        notes += _make_deterministic(ours, stock, judged)
+        on_kernels = backend != "reference" and not machine.obstacle
+        idle = [part.name for part in parts if part.is_fused and not part.obstacle]
+        notes += _make_deterministic(ours, stock, judged, idle * (idles_dropout and on_kernels))
         whole = [part.name for part in parts if part.is_fused]
         has_relu = any("relu" in name for name in counted.launches)
         with use_backend(backend):
@@ -114,7 +122,7 @@ def _blaming_the_inputs() -> Iterator[None]:
         raise
     except Exception as error:
         raise ValueError(
-            f"the stock model itself fails on these inputs: {type(error).__name__}: {error}"
+            f"the stock model itself fails on these args and kwargs: {type(error).__name__}: {error}"
         ) from error
 
 
@@ -128,22 +136,40 @@ def _figures(model: nn.Module, call: Call, machine: Machine, cost: Any) -> Figur
     return figures
 
 
-def _make_deterministic(ours: nn.Module, stock: nn.Module, call: Call) -> list[str]:
-    """The kernels draw other dropout masks than torch. Returns a note if eval mode was needed."""
-    for module in (*ours.modules(), *stock.modules()):
+def _make_deterministic(
+    ours: nn.Module, stock: nn.Module, call: Call, idle: list[str]
+) -> Iterator[str]:
+    """The kernels draw other masks than torch, so nothing is dropped. Yields notes on how.
+
+    In the modules named in `idle`, dropout still runs.
+    """
+    rates = [rate for name in idle for rate in _dropout_rates(ours.get_submodule(name))]
+    for module, name in (*_dropout_rates(ours), *_dropout_rates(stock)):
+        setattr(module, name, 0.0)
+    if not call.train:
+        return
+    if _is_random(stock, call):
+        ours.eval(), stock.eval()
+        yield "The model is random even with its dropout rates at 0, so it is judged in eval mode."
+    elif rates:
+        for module, name in rates:
+            setattr(module, name, IDLE_RATE)
+        yield "The judged kernels have dropout compiled in, at a rate that drops nothing."
+
+
+def _dropout_rates(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The attributes that hold a rate above 0."""
+    for module in model.modules():
         for name, value in vars(module).items():
             is_rate = "drop" in name or (name == "p" and "Drop" in type(module).__name__)
-            if is_rate and isinstance(value, float):
-                setattr(module, name, 0.0)
+            if is_rate and isinstance(value, float) and value > 0:
+                yield module, name
+
+
+def _is_random(stock: nn.Module, call: Call) -> bool:
     outputs = []
     for seed in (0, 1):
         torch.manual_seed(seed)
         with use_backend("reference"):
-            outputs.append(
-                [each.detach() for each in call.copied().forward(stock).outputs.values()]
-            )
-    pairs = zip(*outputs, strict=False)
-    if not call.train or all(a.is_nested or torch.equal(a, b) for a, b in pairs):
-        return []
-    ours.eval(), stock.eval()
-    return ["The model is random even with its dropout rates at 0, so it is judged in eval mode."]
+            outputs.append([t.detach() for t in call.copied().forward(stock).outputs.values()])
+    return not all(a.is_nested or torch.equal(a, b) for a, b in zip(*outputs, strict=False))

@@ -24,7 +24,8 @@ def total(stream: Stream) -> Tensor:
     residual, branch, dropout_p = stream[:3]
     if branch is None:
         return residual
-    return residual + (F.dropout(branch, dropout_p) if dropout_p else branch)
+    # At a rate that rounds away, torch's dropout would still zero one element in 2^25 on a GPU.
+    return residual + (F.dropout(branch, dropout_p) if 1 - dropout_p < 1 else branch)
 
 
 def normalize(

@@ -45,7 +45,7 @@ class KeepsGraph(nn.Module):
     """A model that frees its graph when it goes back to training, or is moved or cast."""
 
     def train(self: Model, mode: bool = True) -> Model:
-        if mode and not torch.compiler.is_compiling():
+        if mode is True and not torch.compiler.is_compiling():
             _kept.pop(self, None)
         return super().train(mode)
 

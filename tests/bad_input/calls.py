@@ -41,7 +41,15 @@ def operation(name):
 
 
 def convert():
-    return Call(fastattn.convert, {"model": _drop_in(torch.nn, "Transformer"), "unpad": True})
+    options = {"unpad": True, "token_budget": 16, "fused_loss": False}
+    return Call(fastattn.convert, {"model": _drop_in(torch.nn, "Transformer")} | options)
+
+
+def compare():
+    model = torch.nn.Linear(2, 2, device=DEVICE)
+    arguments = {"args": (floats(2),), "kwargs": {}, "train": False, "autocast": None}
+    takes = {"args": "tensor"}
+    return Call(fastattn.compare, {"model": model} | arguments, takes)
 
 
 def revert():
@@ -219,7 +227,7 @@ def transformer_config(method=None):
     arguments = SHARED | {
         "nhead": 2, "num_encoder_layers": 1, "num_decoder_layers": 1, "dim_feedforward": 8,
         "activation": "relu", "norm_first": False, "attention_dropout": 0.1,
-        "activation_dropout": 0.1, "window": 2, "unpad": True,
+        "activation_dropout": 0.1, "window": 2, "unpad": True, "token_budget": 16,
     }  # fmt: skip
     return Call(models.Seq2SeqTransformerConfig, arguments, ANY_ID | {"window": "zero"})
 
@@ -265,7 +273,7 @@ def _calls():
     """Yields a name, which is public up to its first space, and how to make its call."""
     for name in OPERATIONS:
         yield name, operation, name
-    for function in (convert, revert, use_backend, plot_attention):
+    for function in (convert, revert, compare, use_backend, plot_attention):
         yield function.__name__, function
 
     for kind in ("MultiheadAttention", "TransformerEncoderLayer", "TransformerDecoderLayer"):
@@ -273,7 +281,7 @@ def _calls():
         yield f"{kind}.forward", drop_in_forward, kind, True
         yield f"{kind}.forward in inference", drop_in_forward, kind, False
     for kind in ("TransformerEncoder", "TransformerDecoder", "Transformer"):
-        yield kind, lambda kind=kind: drop_in(kind, unpad=True)
+        yield kind, lambda kind=kind: drop_in(kind, unpad=True, token_budget=16)
         yield f"{kind}.forward", drop_in_forward, kind, True
         yield f"{kind}.forward in inference", drop_in_forward, kind, False
         yield f"{kind}.forward unpadded", lambda kind=kind: drop_in_forward(kind, True, unpad=True)
@@ -298,6 +306,8 @@ def _calls():
     for name in ("forward", "loss", "logits", "generate"):
         yield f"Seq2SeqTransformer.{name}", model_method, "post-norm", name
         yield f"Seq2SeqRNN.{name}", model_method, "luong", name
+    for name, kind in (("Seq2SeqTransformer", "post-norm"), ("Seq2SeqRNN", "luong")):
+        yield f"{name}.train", lambda kind=kind: Call(tiny_model(kind).train, {"mode": False})
     yield "WarmupLR", schedule
 
 

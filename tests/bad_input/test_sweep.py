@@ -41,7 +41,7 @@ def test_every_public_name_is_swept():
     for package in (fastattn, fastattn.functional, fastattn.nn, fastattn.models):
         for name in package.__all__:
             thing = getattr(package, name)
-            is_result = inspect.isclass(thing) and issubclass(thing, tuple)
+            is_result = inspect.isclass(thing) and issubclass(thing, (tuple, fastattn.Comparison))
             if callable(thing) and _parameters(thing) and not is_result:
                 public.add(name)
             for method, function in inspect.getmembers(thing) if inspect.isclass(thing) else ():
@@ -129,4 +129,5 @@ def _random_state():
 
 def _parameters(function):
     parameters = inspect.signature(function).parameters.items()
-    return {name: p for name, p in parameters if name != "self" and p.kind != p.VAR_KEYWORD}
+    public = {name: p for name, p in parameters if name != "self" and name[0] != "_"}
+    return {name: p for name, p in public.items() if p.kind != p.VAR_KEYWORD}

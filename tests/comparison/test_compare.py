@@ -11,7 +11,7 @@ from torch import nn
 
 import fastattn
 from fastattn.comparison import measuring
-from fastattn.kernels import feed_forward, layer_norm
+from fastattn.kernels import attention, feed_forward, layer_norm
 from fastattn.plans.plan import forget
 from tests.helpers import DEVICE, randn
 
@@ -135,6 +135,20 @@ def test_a_wrong_gradient_is_traced_to_its_module(kernels, monkeypatch):
     assert not result.agrees and result.origin == "the backward pass of encoder.layers.1"
 
 
+def test_a_fault_that_needs_dropout_is_found(kernels, monkeypatch):
+    real = attention.backward
+
+    def spoiled(call, *arguments):
+        real(call, *arguments)
+        if call.dropout_p > 0:
+            arguments[-1].value[:, :, 1].zero_()
+
+    monkeypatch.setattr(attention, "backward", spoiled)
+    result = fastattn.compare(Tagger(layers=1), inputs())
+    assert not result.agrees and "dropout compiled in" in str(result)
+    assert fastattn.compare(Tagger(layers=1, dropout=0.0), inputs()).agrees
+
+
 def test_a_model_with_noise_of_its_own_is_judged_in_eval_mode():
     model = nn.Sequential(nn.RReLU(), Block())
     result = fastattn.compare(model, randn(5, 2, WIDTH).detach())
@@ -147,7 +161,11 @@ def test_a_model_with_noise_of_its_own_is_judged_in_eval_mode():
         ({"model": "t5-small"}, TypeError, "model must be a torch.nn.Module, got str"),
         ({"args": {"x": 1}}, TypeError, "pass keyword arguments as kwargs"),
         ({"kwargs": [1]}, TypeError, "kwargs must be a dict"),
-        ({"args": ()}, ValueError, "the stock model itself fails on these inputs: TypeError"),
+        (
+            {"args": ()},
+            ValueError,
+            "the stock model itself fails on these args and kwargs: TypeError",
+        ),
         ({"train": "yes"}, TypeError, "train"),
         ({"autocast": True}, ValueError, "autocast must be torch.bfloat16"),
         ({"unpadd": True}, TypeError, "unpadd"),
