@@ -121,9 +121,8 @@ def _blaming_the_inputs() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        raise ValueError(
-            f"the stock model itself fails on these args and kwargs: {type(error).__name__}: {error}"
-        ) from error
+        cause = f"{type(error).__name__}: {error}"
+        raise ValueError(f"the stock model fails on these args and kwargs: {cause}") from error
 
 
 def _figures(model: nn.Module, call: Call, machine: Machine, cost: Any) -> Figures:

@@ -164,7 +164,7 @@ def test_a_model_with_noise_of_its_own_is_judged_in_eval_mode():
         (
             {"args": ()},
             ValueError,
-            "the stock model itself fails on these args and kwargs: TypeError",
+            "the stock model fails on these args and kwargs: TypeError",
         ),
         ({"train": "yes"}, TypeError, "train"),
         ({"autocast": True}, ValueError, "autocast must be torch.bfloat16"),
