@@ -44,7 +44,7 @@ def far_apart(tensor, axis):
 
 @contextmanager
 def tf32_everywhere():
-    """TF32 as on a GPU, where torch's products, and so the formula's, take it too."""
+    """TF32 as on a GPU, where torch's matmuls, and so the formula's, take it too."""
     with tf32(), nullcontext() if DEVICE.type == "cuda" else _ProductsInTF32():
         yield
 

@@ -30,10 +30,10 @@ def every_length():
         training_pass(rows, "relu", 0.1)
 
 
-def check_products(kernels, arch, large=True):
-    products = [kernel for kernel in kernels if "feed_forward" in kernel.name]
-    assert len(products) == 2
-    for kernel in products:
+def check_matmuls(kernels, arch, large=True):
+    matmuls = [kernel for kernel in kernels if "feed_forward" in kernel.name]
+    assert len(matmuls) == 2
+    for kernel in matmuls:
         (loop,) = kernel.matrix_loops()
         assert dry_launch.spills(loop) == 0, kernel.name
         assert loop["UTMALDG" if large and arch >= 90 else "LDGSTS"], (
@@ -47,18 +47,18 @@ def check_products(kernels, arch, large=True):
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize(("dropout_p", "dtype"), [(0.0, torch.float16), (0.1, torch.bfloat16)])
 def test_relu_fits_and_its_loops_do_not_spill(arch, dropout_p, dtype):
-    check_products(dry_launch.compiled(arch, training_pass, 4096, "relu", dropout_p, dtype), arch)
+    check_matmuls(dry_launch.compiled(arch, training_pass, 4096, "relu", dropout_p, dtype), arch)
 
 
 def test_the_longest_epilogue_fits_the_register_allowance():
-    check_products(dry_launch.compiled(90, training_pass, 4096, "gelu", 0.1), 90)
+    check_matmuls(dry_launch.compiled(90, training_pass, 4096, "gelu", 0.1), 90)
 
 
 @pytest.mark.portable
 def test_every_length_shares_its_kernels():
     kernels = dry_launch.compiled(90, every_length)
     assert [kernel.launches for kernel in kernels] == [200] * 3
-    check_products(kernels, 90, large=False)
+    check_matmuls(kernels, 90, large=False)
 
 
 def test_more_programs_than_a_grids_second_axis_holds():

@@ -8,7 +8,7 @@ import torch
 from fastattn import gated_feed_forward
 from fastattn.testing import dry_launch
 from tests.helpers import ARCHITECTURES
-from tests.kernels.test_feed_forward_dry import check_products, unmultiplied
+from tests.kernels.test_feed_forward_dry import check_matmuls, unmultiplied
 
 pytestmark = pytest.mark.dry
 
@@ -30,7 +30,7 @@ def every_length():
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_it_fits_without_spills(arch):
     kernels = dry_launch.compiled(arch, training_pass, 4096)
-    check_products(kernels, arch)
+    check_matmuls(kernels, arch)
     assert not any(each.stack for each in kernels), dry_launch.report(kernels)
     if arch == 90:
         assert all(each.programs_per_sm(arch) == 2 for each in kernels), dry_launch.report(kernels)
@@ -40,4 +40,4 @@ def test_it_fits_without_spills(arch):
 def test_every_length_shares_its_kernels():
     kernels = dry_launch.compiled(90, every_length)
     assert [kernel.launches for kernel in kernels] == [130] * 2
-    check_products(kernels, 90, large=False)
+    check_matmuls(kernels, 90, large=False)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import fastattn
+from fastattn.fusion.layer import MEMO
 from fastattn.nn.transformer.model import DROP_INS
 from tests.helpers import DEVICE, randn
 from tests.nn.helpers import (
@@ -51,7 +52,11 @@ def snapshot(model):
     return [
         (
             type(module),
-            {name: v if isinstance(v, int) else None for name, v in vars(module).items()},
+            {
+                name: value if isinstance(value, int) else None
+                for name, value in vars(module).items()
+                if name != MEMO
+            },
         )
         for module in model.modules()
     ]
@@ -67,6 +72,7 @@ def test_every_stock_module_changes_class_in_place_and_back(caplog):
     assert snapshot(bystander) == before[1:-1]
     for _ in range(2):
         assert fastattn.revert(model) is model and snapshot(model) == before
+    assert not any(MEMO in vars(module) for module in model.modules())
     assert not caplog.records
 
 

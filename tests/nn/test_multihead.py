@@ -108,16 +108,16 @@ def test_causality_and_padding_reach_the_kernel_apart(kernels):
 @pytest.mark.interpreter
 @pytest.mark.parametrize("batch_first", [True, False])
 @pytest.mark.parametrize("cross", [False, True])
-def test_one_product_for_each_input_and_no_copies(kernels, batch_first, cross):
+def test_one_matmul_for_each_input_and_no_copies(kernels, batch_first, cross):
     ours = build(fastattn.nn, KIND, batch_first=batch_first)
     x = randn(3, 3, WIDTH)
     memory, gradient = (randn(3, 3, WIDTH) if cross else x), torch.randn_like(x)
     with count_work.count() as cost:
         ours(x, memory, memory, need_weights=False)[0].backward(gradient)
     ran = {name: n for name, n in cost.launches.items() if not name.startswith("triton:")}
-    products = 3 if cross else 2
-    joins = {"cat": 2} if cross else {}  # the gradients of the two parts of `in_proj`
-    assert ran == {"addmm": products, "mm": 2 * products, "sum": products, **joins}
+    matmuls = 3 if cross else 2
+    # Attention's backward kernel gives `in_proj_bias` its gradient, so only `out_proj` sums.
+    assert ran == {"addmm": matmuls, "mm": 2 * matmuls, "sum": 1}
 
 
 def test_out_proj_is_read_and_not_called_as_in_torch(backend):

@@ -255,7 +255,7 @@ def test_each_mask_costs_one_read_and_none_with_lengths(kernels):
 
 @pytest.mark.interpreter
 def test_half_padding_takes_at_most_62_percent_of_the_flops():
-    # With dropout the CPU's attention is made of products that are counted.
+    # With dropout the CPU's attention is made of matmuls that are counted.
     stock = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, batch_first=True), 1)
     ours = fastattn.convert(copy.deepcopy(stock), unpad=True)
     x, mask, flops = randn(2, 128, 512), padding([120, 8], 128), []

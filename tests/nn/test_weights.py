@@ -64,7 +64,7 @@ def test_a_model_that_was_offloaded_first_keeps_torchs_code(caplog):
         expected = model(*inputs)
         fastattn.convert(offloaded(model, "whole layers", None))
         assert_close(model(*inputs), expected)
-    assert "layers.0 and 1 more: its forward is set on the instance" in caplog.text
+    assert "layers.0: its forward is set on the instance" in caplog.text
 
 
 def test_a_wrapped_encoder_that_unpads_takes_two_copies_of_one_mask():
@@ -97,8 +97,8 @@ def test_a_parameter_that_is_left_on_meta_is_named(backend, kind, options):
     inputs = arguments(kind, MASK[:1])
     for name, _ in model.named_parameters():
         local = re.sub(r"^(layers\.0\.)?(\w+_attn\.)?", "", name)
-        if backend == "triton" or not re.match("linear|norm", local):  # or the module is called
-            with pytest.raises(ValueError, match=rf"^{local} of a \w+ is on meta"):
+        if backend == "triton" or not name.startswith("norm."):  # a stack's, which is called
+            with pytest.raises(ValueError, match=rf"^(\w+_attn\.)?{local} of a \w+ is on meta"):
                 with_one_on_meta(model, name)(*inputs)
 
 
@@ -107,7 +107,7 @@ def test_a_parameter_that_is_left_on_meta_is_named(backend, kind, options):
 def test_the_cpus_fast_path_reads_no_parameter_on_meta(name, monkeypatch):
     model = build(fastattn.nn, "TransformerEncoderLayer", device="cpu").eval()
     monkeypatch.delattr(torch, "_transformer_encoder_layer_fwd")
-    with pytest.raises(RuntimeError, match="device meta"):  # from the module itself, as in torch
+    with pytest.raises(ValueError, match=f"^{name} of a TransformerEncoderLayer is on meta"):
         with_one_on_meta(model, name)(torch.randn(1, 3, model.linear1.in_features))
 
 
