@@ -5,11 +5,15 @@ import torch
 
 import fastattn
 from tests.integrations import tiny
-from tests.integrations.tiny import assert_as_stock, batch, build, called, converted, packed_stacks
-
-
-def stacks_with_padding(family):
-    return {"vit": 0, "whisper": 1}.get(family, 1 if family in tiny.MASKED else 2)
+from tests.integrations.tiny import (
+    assert_as_stock,
+    batch,
+    build,
+    called,
+    converted,
+    packed_stacks,
+    stacks_with_padding,
+)
 
 
 @pytest.mark.parametrize("unpad", [False, True], ids=["padded", "unpadded"])

@@ -51,7 +51,8 @@ def test_lora_trains_infers_and_merges_as_on_a_stock_model(backend, kind, target
     with fastattn.explain() as choices:
         fused = results(ours, inputs, incoming)
     unfused, exact = results(stock, inputs, incoming), results(wide.double(), inputs, incoming)
-    assert ("attention", backend) in [choice[:2] for choice in choices] and len(exact) > 4
+    attentions = {choice.backend for choice in choices if "attention" in choice.op.lower()}
+    assert attentions == {backend} and len(exact) > 4
     verdicts = [judge(name, fused[name], unfused[name], exact[name]) for name in exact]
     assert not [str(verdict) for verdict in verdicts if not verdict.ok]
 

@@ -23,7 +23,7 @@ def convert(model: nn.Module, options: Options) -> None:
     revert(model)
     for module in model.modules():
         kind, row = type(module), row_of(type(module))
-        is_needed = not isinstance(row, Head) or options.unpad or options.fused_loss
+        is_needed = not isinstance(row, Head) or row.decodes or options.unpad or options.fused_loss
         if row is not None and is_needed and _why_kept(module) is None:
             module.__class__ = _converted(kind)
         if isinstance(module, Converted) and not isinstance(module._fastattn_row, Layer):

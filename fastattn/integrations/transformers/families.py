@@ -37,6 +37,10 @@ class Head(NamedTuple):
     skipped: tuple[str, ...] = ()  # the modules around those, which a fused loss doesn't call
     bias: str = ""  # a buffer that is added to the logits
 
+    @property
+    def decodes(self) -> bool:
+        return self.stack != self.body
+
 
 def bert(read: Reader) -> Block:
     def attending(path: str, kind: str, cross: bool) -> Sublayer:

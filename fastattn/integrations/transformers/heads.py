@@ -10,13 +10,15 @@ from fastattn.functional.cross_entropy import linear_cross_entropy
 from fastattn.fusion.guards import why_called
 from fastattn.fusion.packing import pack
 from fastattn.fusion.weights import attribute
-from fastattn.integrations.transformers.classes import Arguments, Converted, call_stock
+from fastattn.integrations.transformers.classes import Arguments, Converted, cache_of, call_stock
 from fastattn.integrations.transformers.reader import why_unlike
 from fastattn.integrations.transformers.stacks import LOSS, Loss
 
 
 def forward(model: Any, arguments: Arguments) -> Any:
     labels = arguments.get("labels")
+    if model._fastattn_row.decodes and _needs_no_cache(model, arguments):
+        arguments["use_cache"] = False
     if not isinstance(labels, Tensor):
         return call_stock(model, arguments)
     loss = Loss(attribute(model, model._fastattn_row.stack), labels)
@@ -28,6 +30,15 @@ def forward(model: Any, arguments: Arguments) -> Any:
             return _with_fused_loss(model, arguments, loss)
         note("linear_cross_entropy", "reference", reason or "the labels are too long")
     return call_stock(model, arguments)
+
+
+def _needs_no_cache(model: Any, arguments: Arguments) -> bool:
+    """BART keeps none beside labels. T5, Whisper and M2M-100 would fill one that nobody reads."""
+    if arguments.get("use_cache") is not None or cache_of(arguments) is not None:
+        return False
+    if arguments.get("labels") is None:
+        return model.training and not model.config.use_cache  # T5's decoder has its own config
+    return model.training or model._fastattn_options.unpad
 
 
 def why_unfused(model: Any) -> str | None:
@@ -57,8 +68,7 @@ def _with_fused_loss(model: Any, arguments: Arguments, loss: Loss) -> Any:
     row, home = model._fastattn_row, sys.modules[model._fastattn_stock.__module__]
     labels, as_dict = arguments.pop("labels"), arguments.get("return_dict")
     arguments["return_dict"] = True
-    decodes = row.stack != row.body
-    if decodes and all(
+    if row.decodes and all(
         arguments.get(name) is None for name in ("decoder_input_ids", "decoder_inputs_embeds")
     ):
         arguments["decoder_input_ids"] = _shifted(model, home, labels)
@@ -76,7 +86,7 @@ def _with_fused_loss(model: Any, arguments: Arguments, loss: Loss) -> Any:
     bias = attribute(model, row.bias)[0] if row.bias else linear.bias
     value = linear_cross_entropy(x, linear.weight, labels, bias)
 
-    if decodes:
+    if row.decodes:
         rest = {name: each for name, each in outputs.items() if name != "last_hidden_state"}
         result = home.Seq2SeqLMOutput(loss=value, **rest)
     else:

@@ -46,9 +46,6 @@ def forward(stack: Any, arguments: Arguments) -> Any:
     loss, options = arguments.pop(LOSS, None), stack._fastattn_options
     causal = stack._fastattn_row.causal
     causal = bool(stack.config.is_decoder) if causal is None else causal
-    if causal and arguments.get("use_cache") is None and cache_of(arguments) is None:
-        if stack.training or (options.unpad and loss is not None):
-            arguments["use_cache"] = False  # T5, Whisper and M2M-100 would fill one for nothing
 
     members = list(attribute(stack, stack._fastattn_row.layers))
     found = _why_not_this_call(stack, arguments, causal) or _described(members, arguments, causal)
@@ -89,10 +86,7 @@ def _why_not_this_call(stack: Any, arguments: Arguments, causal: bool) -> str | 
         return reason
     if getattr(config, "is_causal", None) is not None:
         return "its config has is_causal"
-    caches = arguments.get("use_cache")
-    if cache_of(arguments) is not None or (
-        causal and (config.use_cache if caches is None else caches)
-    ):
+    if cache_of(arguments) is not None or (causal and _starts_cache(stack, arguments)):
         return "the call fills a cache"
     mask = arguments.get("attention_mask") if stack._fastattn_row.masked else None
     if mask is None and arguments.get("position_ids") is not None:
@@ -103,6 +97,14 @@ def _why_not_this_call(stack: Any, arguments: Arguments, causal: bool) -> str | 
     ):
         return "a mask is not (batch, length), beside tokens of that shape"
     return None
+
+
+def _starts_cache(stack: Any, arguments: Arguments) -> bool:
+    checkpoints = getattr(stack, "gradient_checkpointing", False)
+    if checkpoints and stack.training and torch.is_grad_enabled():  # transformers then keeps none
+        return False
+    asked = arguments.get("use_cache")
+    return stack.config.use_cache if asked is None else asked
 
 
 def _is_batch(tokens: Any) -> bool:
