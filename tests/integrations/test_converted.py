@@ -103,6 +103,23 @@ def test_a_later_hook_runs_from_the_next_call_until_it_is_removed(path):
     assert packed_stacks(assert_as_stock(ours, stock, inputs)) == 1
 
 
+def test_a_loop_of_the_users_own_gets_tensors_and_transformers_masks():
+    class Summing(nn.Module):
+        def __init__(self, layers):
+            super().__init__()
+            self.layers = layers
+
+        def forward(self, x, attention_mask, **_):
+            for layer in self.layers:
+                x = x + layer(x, attention_mask)
+            return transformers.modeling_outputs.BaseModelOutputWithPastAndCrossAttentions(x)
+
+    stock = build("bert", layers=2)
+    stock.bert.encoder = Summing(stock.bert.encoder.layer)
+    (reason,) = called(assert_as_stock(converted(stock, unpad=True), stock, batch(stock)))
+    assert reason.startswith("the stack runs padded: encoder has to be called")
+
+
 def test_another_family_is_left_alone_and_told_so(caplog):
     config = transformers.GPT2Config(n_embd=8, n_head=1, n_layer=1, **tiny.TOKENS)
     model = transformers.GPT2LMHeadModel(config)

@@ -95,12 +95,23 @@ def test_labels_on_padding_keep_a_stack_padded_or_break_its_budget():
             converted(stock, token_budget=9)(**batch(stock))
 
 
-def test_a_loss_that_reads_padding_stays_padded(caplog):
-    stock = build("bert", task="QuestionAnswering")
-    inputs = batch(stock)
-    inputs["start_positions"] = inputs["end_positions"] = inputs.pop("labels")[:, 0] % 3
+@pytest.mark.parametrize("family", ["bert", "xlm_roberta", "distilbert", "t5"])
+def test_a_token_classifier_packs_unless_its_padding_has_labels(family):
+    stock = build(family, task="TokenClassification", classifier_dropout=0.0)
+    ours, inputs = converted(stock, unpad=True), batch(stock)
+    for fill, packed in ((-100, 1), (0, 0)):
+        inputs["labels"] = torch.where(inputs["attention_mask"] == 1, inputs["input_ids"] % 2, fill)
+        assert packed_stacks(assert_as_stock(ours, stock, inputs)) == packed
+
+
+@pytest.mark.parametrize("task", ["QuestionAnswering", "CausalLM"])
+def test_a_loss_that_reads_padding_stays_padded(caplog, task):
+    stock = build("bert", task=task, is_decoder=task == "CausalLM")
+    inputs = batch(stock, left=True)
+    if task == "QuestionAnswering":
+        inputs["start_positions"] = inputs["end_positions"] = inputs.pop("labels")[:, -1] % 3
     assert not packed_stacks(assert_as_stock(converted(stock, unpad=True), stock, inputs))
-    assert "its loss reads the outputs at padding" in caplog.text
+    assert "its loss can read the outputs at padding" in caplog.text
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager", "fastattn"])
@@ -121,7 +132,9 @@ def test_bert_as_a_decoder_with_cross_attention():
     inputs = batch(stock)
     inputs["encoder_hidden_states"] = torch.randn(2, 4, 16, device=tiny.DEVICE)
     inputs["encoder_attention_mask"] = tiny.real((2, 4)).to(tiny.DEVICE)
-    choices = assert_as_stock(converted(stock, unpad=True), stock, inputs)
+    ours = converted(stock)
+    fastattn.convert(ours.bert, unpad=True)
+    choices = assert_as_stock(ours, stock, inputs)
     assert packed_stacks(choices) == 1 and not called(choices)
 
 

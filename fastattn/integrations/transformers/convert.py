@@ -11,7 +11,7 @@ from fastattn.fusion.layer import MEMO
 from fastattn.fusion.sharded import is_sharded, original_type
 from fastattn.integrations.transformers import heads, layers, stacks
 from fastattn.integrations.transformers.classes import Converted, Options, is_converted, subclass
-from fastattn.integrations.transformers.families import Head, Layer, Stack, row_of
+from fastattn.integrations.transformers.families import SCORE_PADDING, Head, Layer, Stack, row_of
 from fastattn.nn.coverage import Part, fused_part
 
 logger = logging.getLogger("fastattn")
@@ -91,11 +91,11 @@ def _why_kept(module: nn.Module) -> str | None:
 
 
 def _keep_padded_where_scored(model: nn.Module) -> None:
-    """An answer's span comes from a softmax over all positions, padding included."""
     for name, module in model.named_modules():
-        if "ForQuestionAnswering" in type(module).__name__:
+        scores = any(word in type(module).__name__ for word in SCORE_PADDING)
+        if scores and any(isinstance(part, Converted) for part in module.modules()):
             logger.warning(
-                "convert left %s padded, since its loss reads the outputs at padding",
+                "convert left %s padded, since its loss can read the outputs at padding",
                 name or "the model",
             )
             for part in module.modules():
@@ -107,7 +107,9 @@ def _report_heads(model: nn.Module) -> None:
     found = [
         module
         for module in model.modules()
-        if isinstance(module, Converted) and isinstance(module._fastattn_row, Head)
+        if isinstance(module, Converted)
+        and isinstance(module._fastattn_row, Head)
+        and module._fastattn_row.linear
     ]
     if not found:
         logger.warning(

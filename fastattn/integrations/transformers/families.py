@@ -32,7 +32,7 @@ class Head(NamedTuple):
 
     stack: str  # the path of that stack
     body: str  # of the module that takes the model's arguments. T5 has its two stacks instead
-    linear: str
+    linear: str  # without one, the loss stays unfused, and only the stack hears of the labels
     features: Callable[[Any, Tensor], Tensor] | None = None  # what comes before `linear`
     skipped: tuple[str, ...] = ()  # the modules around those, which a fused loss doesn't call
     bias: str = ""  # a buffer that is added to the logits
@@ -160,11 +160,16 @@ def _t5_features(model: Any, x: Tensor) -> Tensor:
     return x * model.model_dim**-0.5 if model.config.scale_decoder_outputs else x
 
 
+def _labelling(stack: str) -> Head:
+    return Head(stack, stack, linear="")
+
+
 def _like_bert(prefix: str, head: Head) -> dict[str, Any]:
     return {
         f"{prefix}Layer": Layer(bert, prefix, "attention.self", "crossattention.self"),
         f"{prefix}Model": Stack("encoder.layer", causal=None),
         f"{prefix}ForMaskedLM": head,
+        f"{prefix}ForTokenClassification": _labelling(head.stack),
     }
 
 
@@ -187,7 +192,7 @@ _ROBERTA_HEAD = Head("roberta", "roberta", "lm_head.decoder", _roberta_features,
 
 # By the folder in `transformers.models`, and then by class.
 FAMILIES: dict[str, dict[str, Layer | Stack | Head]] = {
-    "bert": _like_bert("Bert", _BERT_HEAD),
+    "bert": _like_bert("Bert", _BERT_HEAD) | {"BertForPreTraining": _labelling("bert")},
     "roberta": _like_bert("Roberta", _ROBERTA_HEAD),
     "xlm_roberta": _like_bert("XLMRoberta", _ROBERTA_HEAD),
     "distilbert": {
@@ -196,6 +201,7 @@ FAMILIES: dict[str, dict[str, Layer | Stack | Head]] = {
         "DistilBertForMaskedLM": Head(
             "distilbert", "distilbert", "vocab_projector", _distilbert_features
         ),
+        "DistilBertForTokenClassification": _labelling("distilbert"),
     },
     "vit": {"ViTLayer": Layer(vit, "ViT", "attention"), "ViTModel": Stack("layers")},
     "bart": _like_bart("Bart", False, bias="final_logits_bias"),
@@ -207,8 +213,12 @@ FAMILIES: dict[str, dict[str, Layer | Stack | Head]] = {
         "T5Block": Layer(t5, "T5", "layer.0.SelfAttention", "layer.1.EncDecAttention", is_t5=True),
         "T5Stack": Stack("block", causal=None),
         "T5ForConditionalGeneration": Head("decoder", "", "lm_head", _t5_features),
+        "T5ForTokenClassification": _labelling("transformer.encoder"),
     },
 }
+# Their losses can read the outputs at padding: an answer's span comes from a softmax over all
+# positions, and the last of a row's left padding predicts its first token.
+SCORE_PADDING = "ForQuestionAnswering", "ForCausalLM", "LMHeadModel"
 
 
 def row_of(kind: type) -> Layer | Stack | Head | None:

@@ -24,7 +24,7 @@ def forward(model: Any, arguments: Arguments) -> Any:
     loss = Loss(attribute(model, model._fastattn_row.stack), labels)
     if isinstance(loss.stack, Converted):
         arguments[LOSS] = loss
-    if model._fastattn_options.fused_loss and model.training:
+    if model._fastattn_options.fused_loss and model.training and model._fastattn_row.linear:
         reason = why_unfused(model)
         if reason is None and labels.shape[-1] <= getattr(model, "max_target_positions", 2**62):
             return _with_fused_loss(model, arguments, loss)
@@ -43,6 +43,8 @@ def _needs_no_cache(model: Any, arguments: Arguments) -> bool:
 
 def why_unfused(model: Any) -> str | None:
     row, home = model._fastattn_row, model._fastattn_stock.__module__
+    if model._fastattn_stock.forward.__module__ != home:
+        return "its class has been given another forward"
     for path in row.skipped:
         module = attribute(model, path)
         if reason := why_unlike(module, home, type(module).__name__):

@@ -27,7 +27,7 @@ from fastattn.integrations.transformers.classes import (
     is_converted,
 )
 from fastattn.integrations.transformers.layers import ROUTE, Route
-from fastattn.integrations.transformers.reader import is_recorder
+from fastattn.integrations.transformers.reader import is_recorder, why_unlike
 
 LOSS = "fastattn_loss"  # the keyword under which a head hands its stacks a `Loss`
 COUNTED = "a label other than -100 lies on a position that the attention mask calls padding"
@@ -47,8 +47,9 @@ def forward(stack: Any, arguments: Arguments) -> Any:
     causal = stack._fastattn_row.causal
     causal = bool(stack.config.is_decoder) if causal is None else causal
 
-    members = list(attribute(stack, stack._fastattn_row.layers))
-    found = _why_not_this_call(stack, arguments, causal) or _described(members, arguments, causal)
+    reason = _why_another_loop(stack) or _why_not_this_call(stack, arguments, causal)
+    members = [] if reason else list(attribute(stack, stack._fastattn_row.layers))
+    found = reason or _described(members, arguments, causal)
     if isinstance(found, str):
         if options.unpad:
             note("unpad", "reference", f"the stack runs padded: {found}")
@@ -78,6 +79,18 @@ def _tokens(arguments: Arguments) -> Any:
     """What gives the batch and the length. Images and sound have nothing of the kind."""
     tokens = arguments.get("input_ids")
     return arguments.get("inputs_embeds") if tokens is None else tokens
+
+
+def _why_another_loop(stack: Any) -> str | None:
+    """Only transformers' own loop over the layers is known to pass a `Route` and a `Stream` on."""
+    home = stack._fastattn_stock.__module__
+    if stack._fastattn_stock.forward.__module__ != home:
+        return "its class has been given another forward"
+    if path := stack._fastattn_row.layers.rpartition(".")[0]:
+        loop = attribute(stack, path)
+        if reason := why_unlike(loop, home, type(loop).__name__):
+            return f"{path} has to be called: {reason}"
+    return None
 
 
 def _why_not_this_call(stack: Any, arguments: Arguments, causal: bool) -> str | None:
