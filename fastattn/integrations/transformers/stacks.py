@@ -27,7 +27,7 @@ from fastattn.integrations.transformers.classes import (
     is_converted,
 )
 from fastattn.integrations.transformers.layers import ROUTE, Route
-from fastattn.integrations.transformers.reader import is_recorder
+from fastattn.integrations.transformers.reader import is_recorder, why_unlike
 
 LOSS = "fastattn_loss"  # the keyword under which a head hands its stacks a `Loss`
 COUNTED = "a label other than -100 lies on a position that the attention mask calls padding"
@@ -46,12 +46,10 @@ def forward(stack: Any, arguments: Arguments) -> Any:
     loss, options = arguments.pop(LOSS, None), stack._fastattn_options
     causal = stack._fastattn_row.causal
     causal = bool(stack.config.is_decoder) if causal is None else causal
-    if causal and arguments.get("use_cache") is None and cache_of(arguments) is None:
-        if stack.training or (options.unpad and loss is not None):
-            arguments["use_cache"] = False  # T5, Whisper and M2M-100 would fill one for nothing
 
-    members = list(attribute(stack, stack._fastattn_row.layers))
-    found = _why_not_this_call(stack, arguments, causal) or _described(members, arguments, causal)
+    reason = _why_another_loop(stack) or _why_not_this_call(stack, arguments, causal)
+    members = [] if reason else list(attribute(stack, stack._fastattn_row.layers))
+    found = reason or _described(members, arguments, causal)
     if isinstance(found, str):
         if options.unpad:
             note("unpad", "reference", f"the stack runs padded: {found}")
@@ -83,16 +81,25 @@ def _tokens(arguments: Arguments) -> Any:
     return arguments.get("inputs_embeds") if tokens is None else tokens
 
 
+def _why_another_loop(stack: Any) -> str | None:
+    """Only transformers' own loop over the layers is known to pass a `Route` and a `Stream` on."""
+    home = stack._fastattn_stock.__module__
+    if stack._fastattn_stock.forward.__module__ != home:
+        return "its class has been given another forward"
+    if path := stack._fastattn_row.layers.rpartition(".")[0]:
+        loop = attribute(stack, path)
+        if reason := why_unlike(loop, home, type(loop).__name__):
+            return f"{path} has to be called: {reason}"
+    return None
+
+
 def _why_not_this_call(stack: Any, arguments: Arguments, causal: bool) -> str | None:
     config, tokens = stack.config, _tokens(arguments)
     if reason := layers.why_not_this_call(config, arguments):
         return reason
     if getattr(config, "is_causal", None) is not None:
         return "its config has is_causal"
-    caches = arguments.get("use_cache")
-    if cache_of(arguments) is not None or (
-        causal and (config.use_cache if caches is None else caches)
-    ):
+    if cache_of(arguments) is not None or (causal and _starts_cache(stack, arguments)):
         return "the call fills a cache"
     mask = arguments.get("attention_mask") if stack._fastattn_row.masked else None
     if mask is None and arguments.get("position_ids") is not None:
@@ -103,6 +110,14 @@ def _why_not_this_call(stack: Any, arguments: Arguments, causal: bool) -> str | 
     ):
         return "a mask is not (batch, length), beside tokens of that shape"
     return None
+
+
+def _starts_cache(stack: Any, arguments: Arguments) -> bool:
+    checkpoints = getattr(stack, "gradient_checkpointing", False)
+    if checkpoints and stack.training and torch.is_grad_enabled():  # transformers then keeps none
+        return False
+    asked = arguments.get("use_cache")
+    return stack.config.use_cache if asked is None else asked
 
 
 def _is_batch(tokens: Any) -> bool:
