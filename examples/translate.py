@@ -4,6 +4,7 @@
     python examples/translate.py translate model.safetensors news.en > news.de
     python examples/translate.py score model.safetensors test.en test.de
     python examples/translate.py plot model.safetensors "A dog runs." alignment.png
+    python examples/translate.py export model.safetensors en-de
     torchrun --nproc-per-node 8 examples/translate.py train train.en train.de model.safetensors
 
 It needs `pip install '.[examples]'`. Running `train` again resumes from the checkpoint.
@@ -22,11 +23,11 @@ from typing import Any
 import torch
 
 import fastattn
-from fastattn.cli.text_files import read_lines
+from fastattn.cli.text_files import lines_of, read_lines
 
 try:
     from sacrebleu import BLEU
-    from translation import checkpoint, corpus, decoding, flags
+    from translation import checkpoint, corpus, decoding, exported, flags
     from translation.files import prepare_to_write, write_whole
     from translation.presets import PRESETS, changed
     from translation.ranks import joined, launched
@@ -116,8 +117,14 @@ def check_resumable(path: Path, state: Any, config: Any, training: dict[str, Any
 
 
 def translate(args: argparse.Namespace) -> None:
-    lines = read_lines(args.source)
-    translations = translated(args, lines)
+    state = loaded(args)
+    if args.source != "-":
+        source, lines = Path(args.source), read_lines(args.source)
+    elif sys.stdin is None:
+        raise ValueError("standard input is closed: give a file's name in place of -")
+    else:
+        source, lines = Path("/dev/stdin"), lines_of(sys.stdin.buffer.read(), "standard input")
+    translations = translated(args, state, lines, source)
     if not args.output:
         sys.stdout.buffer.write(as_file(translations))
 
@@ -125,7 +132,8 @@ def translate(args: argparse.Namespace) -> None:
 def score(args: argparse.Namespace) -> None:
     lines, references = corpus.read_aligned(args.source, args.target)
     metric = BLEU()
-    print(metric.corpus_score(translated(args, lines), [references]))
+    translations = translated(args, loaded(args), lines, args.source, args.target)
+    print(metric.corpus_score(translations, [references]))
     print(metric.get_signature())
 
 
@@ -143,10 +151,13 @@ def plot(args: argparse.Namespace) -> None:
     sys.stdout.buffer.write(as_file([state.vocabulary.decode(tokens[0].tolist())]))
 
 
-def translated(args: argparse.Namespace, lines: list[str]) -> list[str]:
-    state = loaded(args)
+def export(args: argparse.Namespace) -> None:
+    exported.save(checkpoint.load(args.checkpoint), args.folder, args.checkpoint)
+
+
+def translated(args: argparse.Namespace, state: Any, lines: list[str], *inputs: Path) -> list[str]:
     if args.output:
-        prepare_to_write(args.output, args.checkpoint, args.source, vars(args).get("target"))
+        prepare_to_write(args.output, args.checkpoint, *exported.files(args.checkpoint), *inputs)
     translations = decoding.translate_lines(state, lines, **search(args))
     if args.output:
         write_whole(args.output, as_file(translations))
@@ -154,7 +165,7 @@ def translated(args: argparse.Namespace, lines: list[str]) -> list[str]:
 
 
 def loaded(args: argparse.Namespace) -> Any:
-    state = checkpoint.load(args.checkpoint)
+    state = (exported if args.checkpoint.is_dir() else checkpoint).load(args.checkpoint)
     state.model.to(args.device)
     return state
 
@@ -176,12 +187,15 @@ def make_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(run.__name__, help=summary, description=summary)
         sub.set_defaults(run=run)
         add = sub.add_argument
+        types: dict[str, Any] = {"sentence": flags.sentence, "picture": flags.picture}
+        if run is translate:
+            types["source"] = str  # a Path would turn ./- into -
         for name in files:
-            add(name, type={"sentence": flags.sentence, "picture": flags.picture}.get(name, Path))
+            add(name, type=types.get(name, Path))
         add("--device", type=flags.device, default="cuda" if torch.cuda.is_available() else "cpu")
         add("--backend", choices=["auto", "triton", "reference"], default="auto")
         add("--threads", type=flags.positive(int, 1024), help="CPU threads")
-        if run is not train:
+        if run not in (train, export):
             add(
                 "--beams",
                 type=flags.positive(int, 1024),
@@ -214,9 +228,10 @@ def make_parser() -> argparse.ArgumentParser:
     add("--graph", action="store_true", help="replay each step as a CUDA graph, on one GPU")
     add("--save-every", type=count, default=1000, metavar="STEPS", help="besides each epoch")
     add("--stop-at", type=count, metavar="STEP", help="save and stop early, to resume later")
-    command(translate, "translate a file, line for line", "checkpoint", "source")
+    command(translate, "translate a file, or - for standard input", "checkpoint", "source")
     command(score, "print the BLEU of a file's translation", "checkpoint", "source", "target")
     command(plot, "draw one sentence's alignment", "checkpoint", "sentence", "picture")
+    command(export, "write a folder that from_pretrained opens", "checkpoint", "folder")
     return parser
 
 

@@ -83,7 +83,7 @@ def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add a matmul to a float32 total, without rounding it to its factors' dtype first."""
     if left.dtype == torch.float32:
         torch.addmm(total, left, right, out=total)
-    elif left.is_cuda:
+    elif not left.is_cpu:  # a GPU, or the meta device on which its launches are counted
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:  # the CPU has no `out_dtype`, so widen a slab at a time
         wide = right.float()

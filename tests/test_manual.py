@@ -79,7 +79,7 @@ WITH_RANKS = "docs/distributed.md"
 
 
 def downloads(block):
-    return "from_pretrained" in block
+    return re.search(r"(?<!Seq2SeqTransformer)\.from_pretrained", block)
 
 
 def run(page, sources):

@@ -97,6 +97,11 @@ def load(path: Path) -> Checkpoint:
         training = json.loads(metadata["training"])
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from None
+    check_usable(model, vocabulary, path)
+    return Checkpoint(model, vocabulary, training, group("optimizer."), group("random."))
+
+
+def check_usable(model: Any, vocabulary: SentencePieceProcessor, path: Path) -> None:
     if (pieces := len(vocabulary)) != model.config.vocab_size:
         raise ValueError(
             f"{path} is damaged: its vocabulary has {pieces:,} pieces, but its model has "
@@ -104,7 +109,6 @@ def load(path: Path) -> Checkpoint:
         )
     if name := first_not_finite(model.state_dict()):
         raise ValueError(f"{path} is damaged: model.{name} holds NaN or infinity")
-    return Checkpoint(model, vocabulary, training, group("optimizer."), group("random."))
 
 
 def check_training_state(checkpoint: Checkpoint, path: Path) -> None:

@@ -26,7 +26,12 @@ def read_lines(path: str | PathLike[str]) -> list[str]:
     become one space, or none at a line's ends. Raises OSError if the file can't be opened, and
     ValueError, naming the file, if it isn't such text.
     """
-    text = _decoded(_unpacked(Path(path).read_bytes(), path), path)
+    return lines_of(Path(path).read_bytes(), path)
+
+
+def lines_of(data: bytes, path: str | PathLike[str]) -> list[str]:
+    """`read_lines` for bytes that are at hand, such as a pipe's. Errors call them `path`."""
+    text = _decoded(_unpacked(data, path), path)
     if "\0" in text:
         line = len(_split(text[: text.index("\0")]))
         raise ValueError(f"{path}, line {line}: a NUL byte. This isn't text: save it as UTF-8")

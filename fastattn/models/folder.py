@@ -75,6 +75,11 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return settings, tensors
 
 
+def model_name(folder: Path) -> object:
+    """The class that config.json names."""
+    return _parsed((folder / CONFIG).read_bytes(), folder / CONFIG).get("model")
+
+
 def _parsed(text: bytes | str, path: Path) -> dict[str, Any]:
     try:
         settings = json.loads(text)  # which tells UTF-8, -16 and -32 apart, and skips a BOM

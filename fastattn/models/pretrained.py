@@ -83,8 +83,9 @@ class Pretrained(nn.Module):
             raise ValueError(f"{path / CONFIG} is invalid: {error}") from None
 
         # Names that are assigned one Parameter share it.
+        parameters = dict(model.named_parameters(remove_duplicate=False))
         weights: dict[str, Tensor] = {
-            name: nn.Parameter(tensor, False) if name in dict(model.named_parameters()) else tensor
+            name: nn.Parameter(tensor, False) if name in parameters else tensor
             for name, tensor in tensors.items()
         }
         weights |= {name: weights[owner] for name, owner in tied.items()}

@@ -31,6 +31,7 @@ Outputs = tuple[Tensor, State, Tensor | None]  # and the (batch, length, source)
 class Seq2SeqRNN(Seq2Seq):
     """An LSTM or GRU with attention, from token ids to a loss or a translation."""
 
+    config_class = Seq2SeqRNNConfig
     config: Seq2SeqRNNConfig
 
     def __init__(self, config: Seq2SeqRNNConfig) -> None:

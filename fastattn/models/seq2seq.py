@@ -18,6 +18,7 @@ from fastattn.models import replay
 from fastattn.models.config import Seq2SeqConfig
 from fastattn.models.evaluation import evaluating
 from fastattn.models.kept import KeepsGraph, keep, key_of, take
+from fastattn.models.pretrained import Pretrained
 from fastattn.models.replicas import check_not_bypassing_ddp, watch_for_wrappers
 from fastattn.models.search import BeamSearch, Decoding, Generation, Sampler, Search, SingleSearch
 from fastattn.nn.decoding.cache import KeyValueCache
@@ -28,7 +29,7 @@ FIRST_CAPACITY = 32  # the tokens that a search has room for, until it doubles t
 FIRST_REPLAYED_CAPACITY = 256  # more, as each doubling costs a CUDA graph a new capture
 
 
-class Seq2Seq(KeepsGraph):
+class Seq2Seq(KeepsGraph, Pretrained):
     """Sentences are (batch, length) token ids, padded on the right with `config.pad_id`.
 
     A target ends with `eos_id` and has no `bos_id`: the model shifts it. One matrix embeds the

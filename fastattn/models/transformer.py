@@ -30,6 +30,7 @@ class Seq2SeqTransformer(Seq2Seq):
     Its alignments are the last decoder layer's weights over the source, averaged over the heads.
     """
 
+    config_class = Seq2SeqTransformerConfig
     config: Seq2SeqTransformerConfig
 
     def __init__(self, config: Seq2SeqTransformerConfig) -> None:
