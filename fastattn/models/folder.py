@@ -20,6 +20,7 @@ import os
 import shutil
 import sys
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -81,9 +82,15 @@ def model_name(folder: Path) -> object:
 
 
 def _parsed(text: bytes | str, path: Path) -> dict[str, Any]:
+    def each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for name, count in Counter(name for name, _ in pairs).items():
+            if count > 1:
+                raise ValueError(f"{path} is damaged: it gives {name} twice")
+        return dict(pairs)
+
     try:
-        settings = json.loads(text)  # which tells UTF-8, -16 and -32 apart, and skips a BOM
-    except (ValueError, RecursionError) as error:
+        settings = json.loads(text, object_pairs_hook=each_once)  # in any UTF, with a BOM or none
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: it isn't valid JSON ({error})") from None
     if not isinstance(settings, dict) or settings.get("format") != FORMAT:
         raise ValueError(f'{path} wasn\'t written by fastattn: it has no "format": "{FORMAT}"')

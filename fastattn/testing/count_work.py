@@ -85,7 +85,9 @@ class _Operators(TorchDispatchMode):
             name == "index" and any(t.dtype == torch.bool for t in inputs[1:])
         )
         if formula := self.formulas.get(getattr(torch.ops.aten, SAME_MATMUL.get(name, name))):
-            self.cost.matmul_flops += formula(*args, **kwargs, out_val=result)
+            # Torch's formulas have no place for the `out_dtype` that a GPU's matmuls can take.
+            operands = (each for each in args if not isinstance(each, torch.dtype))
+            self.cost.matmul_flops += formula(*operands, **kwargs, out_val=result)
         elif "attention" not in name:
             if "out" in kwargs:
                 inputs = [t for t in inputs if t is not kwargs["out"]]

@@ -98,6 +98,56 @@ def assert_compares_kernels(output):
     assert int(ours) < int(stock)
 
 
+SHAPES = {
+    "add_layer_norm": "4,16",
+    "add_rms_norm": "4,16",
+    "additive_attention": "1,2,3,16",
+    "attention": "1,1,8,16",
+    "feed_forward": "4,16,16",
+    "gated_feed_forward": "4,16,16",
+    "linear_cross_entropy": "4,16,10",
+    "scaled_dot_product_attention": "1,1,8,16",
+    "varlen_attention": "2,1,8,16",
+}
+A_USERS_SCRIPT = f"""
+import torch, fastattn
+from fastattn.cli import main
+from fastattn.models import Seq2SeqRNN, Seq2SeqRNNConfig
+
+for name in fastattn.functional.__all__:
+    assert main(["bench", name, "--shape", {SHAPES}[name], "--against", "pytorch"]) == 0
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.TransformerEncoderLayer(16, 1, 16, batch_first=True)
+        self.head = torch.nn.Linear(16, 3)
+
+    def forward(self, x):
+        return dict(tags=self.head(self.layer(x)))
+
+
+comparison = fastattn.compare(Tagger(), (torch.randn(1, 4, 16),))
+assert comparison.agrees, comparison
+print(comparison)
+
+Seq2SeqRNN(config := Seq2SeqRNNConfig(8, d_model=4)).save_pretrained("saved")
+assert Seq2SeqRNN.from_pretrained("saved").config == config
+"""
+
+
+@needs_triton
+def test_from_the_wheel_a_user_benches_compares_and_saves(tmp_path, wheel):
+    environment = Environment(tmp_path, wheel)
+    output = environment.run("python", "-c", A_USERS_SCRIPT)
+    assert output.count("fastattn agrees with float64 in every check") == len(SHAPES)
+    stock, ours = re.search(r"launches +(\d+) +(\d+)", output).groups()
+    assert int(ours) < int(stock)
+    output = environment.run("fastattn", "bench", "attention", "--plot", "a.png", status=2)
+    assert "--plot needs matplotlib" in output
+
+
 BESIDE_HUGGING_FACE = """
 import importlib, pkgutil, sys
 import torch, fastattn

@@ -2,6 +2,7 @@
 
 import errno
 import gzip
+import io
 import json
 import os
 import random
@@ -78,6 +79,44 @@ def test_version_1_translates_and_resumes(model, run, example):
     run(f"train en de old {MODELS[model]} {VERSION_1_RECIPE} --vocab-size 4000")
     assert example("translation.checkpoint").load(Path("old")).training["step"] == 300
     assert run("translate old en --beams 1").splitlines() == TARGETS
+
+
+@pytest.mark.parametrize("model", ["small", "luong"])
+def test_an_exported_folder_translates_and_opens_in_the_library(model, run, example):
+    shutil.copy(VERSION_1 / f"{model}-1.safetensors", "old")
+    for _ in range(2):  # as after more training
+        run("export old new/folder")
+    assert run("translate new/folder en").splitlines() == TARGETS
+    trained = example("translation.checkpoint").load(Path("old")).model
+    opened = type(trained).from_pretrained("new/folder")
+    torch.testing.assert_close(opened.state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+
+def test_an_exported_folder_is_never_mixed_or_written_over(run, capsys):
+    refused = partial(assert_refused, run, capsys)
+    run("export trained folder")
+    refused("translate folder en --output folder/config.json", "is also an input")
+    refused("train en de folder", "folder is a folder")
+    Path("folder/sentencepiece.model").write_text("another")
+    refused("export trained folder", "sentencepiece.model belongs to another model")
+    refused("translate folder en", "sentencepiece.model is damaged")
+    shutil.copy("trained", "model.safetensors")
+    refused("export model.safetensors .", "model.safetensors is also an input")
+    refused("export trained .", "model.safetensors belongs to another model")
+
+
+def test_a_dash_is_standard_input_and_is_read_as_a_file_is(run, capsys, monkeypatch):
+    def pipe(data):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+    pipe(gzip.compress(f"{SOURCES[1]}\r\n\r\n{SOURCES[2]}\r\n".encode("utf-16")))
+    assert run("translate trained -").splitlines() == [TARGETS[1], "", TARGETS[2]]
+    pipe(b"")
+    assert run("translate trained -") == ""
+    pipe("the dog\nläuft".encode("cp1252"))
+    assert_refused(run, capsys, "translate trained -", "standard input, line 2: byte 0xe4")
+    monkeypatch.setattr(sys, "stdin", None)
+    assert_refused(run, capsys, "translate trained -", "standard input is closed")
 
 
 def test_a_new_model_learns_and_is_scored_and_plotted(run):
@@ -273,7 +312,10 @@ def test_batches_hold_every_sentence_once_within_the_budget(example):
         ("train en de new --set d_model=-4", "d_model"),
         (f"train en de new --set d_model={2**64}", "d_model must be below"),
         ("translate absent en", "absent"),
-        ("translate . en", "Is a directory"),
+        ("translate . en", "No such file or directory: 'config.json'"),
+        ("translate trained ./-", "No such file or directory: '-'"),
+        ("export cut folder", "cut is damaged"),
+        ("export trained en", "can't write en/sentencepiece.model in the folder"),
         ("translate empty en", "empty is damaged"),
         ("translate trained trained", "trained, line 1"),
         ("translate trained en --beams 0", "--beams: must be above 0"),
@@ -401,10 +443,14 @@ def test_output_goes_through_a_link_or_to_a_device(run):
 
 def assert_refused(run, capsys, command, message):
     """The last line says why, and every file is as it was."""
-    before = {path: path.read_bytes() for path in Path().iterdir()}
+
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+    before = files()
     with pytest.raises(SystemExit, match="2"):
         run(command)
     printed = capsys.readouterr().err
     last = printed.splitlines()[-1]
     assert ": error: " in last and message in last and "usage" not in printed
-    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+    assert files() == before

@@ -42,5 +42,8 @@ def run(options: argparse.Namespace) -> int:
         for point in request.points:
             report.add(point, trials.run(point), trials.ceilings)
     if request.plot:
-        plot.draw(request, report.rows, report.facts["gpu"]).savefig(request.plot)
+        try:
+            plot.draw(request, report.rows, report.facts["gpu"]).savefig(request.plot)
+        except OSError as error:
+            raise UsageError(f"can't write {request.plot}: {error.strerror}") from None
     return report.conclude()

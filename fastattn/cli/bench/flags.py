@@ -69,6 +69,8 @@ def parse(operation: Operation, words: Sequence[str]) -> Request:
     dtypes = flags.dtype or ["float32" if flags.tf32 else "bfloat16"]
     if flags.tf32 and "float32" not in dtypes:
         parser.error("--tf32 needs --dtype float32")
+    if flags.json and flags.plot and flags.json.resolve() == flags.plot.resolve():
+        parser.error("--json and --plot name the same file")
     given = {n: v for n, each in options.items() if (v := getattr(flags, n)) != each.default}
     more = {name: given.pop(name) for name in sizes if name in given}
     swept, values = flags.sweep or (None, [None])

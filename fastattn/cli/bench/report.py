@@ -38,6 +38,7 @@ class Report:
         self.request, self.machine, self.facts = request, machine, facts
         self.rows: list[Row] = []
         self.console = new_console()
+        self.console.width = max(self.console.width, 120)  # or a narrow one would cut figures short
         self.say = partial(self.console.print, soft_wrap=True)
         self._told: set[str] = set()
 
@@ -99,7 +100,7 @@ class Report:
     def _table(self, rows: list[Row]) -> Table:
         known = TIMED if self.machine.on_gpu else COUNTED
         columns = {name: each for name, each in known.items() if any(name in row for row in rows)}
-        result = table("", "error/limit", *(heading for heading, _ in columns.values()))
+        result = table("", "err/limit", *(heading for heading, _ in columns.values()))
         result.collapse_padding = True  # to fit in 80 columns
         for row in rows:
             share = f"{row['error'] / row['allowed']:.2f} " if row["outcome"] == "passed" else ""

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastattn.reference.attention import Window, additive_mask
-from fastattn.testing.bench.contenders import Contender, Unavailable, compiled, installed, refuse
+from fastattn.testing.bench.contenders import Contender, compiled, installed, refuse
 
 Forward = Callable[[], Any]
 
@@ -214,8 +214,11 @@ def jagged(
 ) -> Forward:  # fmt: skip
     """`scaled_dot_product_attention` on nested tensors."""
     refuse(**others, key_heads=query.shape[1] != key.shape[1])
-    if query.is_meta:
-        raise Unavailable("nested tensors need their lengths' values")
+    if query.is_meta:  # where nothing can nest, so count the kernel that a GPU would end in
+        return lambda: torch.ops.aten._efficient_attention_forward(
+            query[None], key[None], value[None], None, offsets, offsets, longest, longest,
+            dropout_p, int(causal), query.requires_grad,
+        )[0].squeeze(0)  # fmt: skip
     offsets = offsets.long()
     lengths: dict[str, Any] = {"min_seqlen": int(offsets.diff().min()), "max_seqlen": longest}
 
@@ -257,8 +260,7 @@ def packed_stock(**inputs: Any) -> Forward:
     """Nested tensors, if they can express the call."""
     grouped = inputs["query"].shape[1] != inputs["key"].shape[1]
     nests = not (grouped or inputs.keys() & {"window", "softcap", "sinks", "need_lse"})
-    # On the CPU they take no causal mask.
-    nests &= not (inputs.get("causal") and inputs["query"].is_cpu)
+    nests &= not inputs["query"].is_cpu  # which has no kernel for them, and takes no causal mask
     return jagged(**inputs) if nests else padded(**inputs)
 
 

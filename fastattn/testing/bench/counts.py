@@ -55,7 +55,12 @@ def _fused_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None,
     dropout_p: float = 0.0, is_causal: bool = False, **_: Any,
 ) -> Tensor:  # fmt: skip
-    """The memory-efficient kernel, which takes every dtype and mask."""
+    """The memory-efficient kernel takes every dtype and mask, and the flash one grouped heads."""
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        if attn_mask is None and value.shape == key.shape:
+            flash = torch.ops.aten._scaled_dot_product_flash_attention
+            return flash(query, key, value, dropout_p, is_causal)[0]
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     if attn_mask is not None:
         if attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, query.new_empty(()), -torch.inf)

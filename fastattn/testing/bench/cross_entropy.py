@@ -33,6 +33,10 @@ def build(
         "weight": draw.random(vocabulary, width, scale=width**-0.5),
         "target": torch.randint(vocabulary, (tokens,), device=draw.device),
     }
+    # A mean over no token is NaN, so the first one always counts.
+    inputs["target"][0] = first = int(options.get("ignore_index") == 0)
+    if first == vocabulary:
+        raise ValueError("ignore_index is the vocabulary's only word")
     if bias:
         inputs["bias"] = draw.random(vocabulary)
     if class_weight:
