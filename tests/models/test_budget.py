@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import fastattn
+from tests.models.replays import assert_fresh_masks_with_their_own_gradients
 from tests.models.test_unpad import loss_and_gradients
 from tests.models.tiny import PAD, TRANSFORMERS, build, sentences
 
@@ -64,20 +65,20 @@ def test_a_batch_over_the_budget_is_refused():
         build("window", token_budget=0)
 
 
-def step(model, source, target):
-    with torch.autocast("cuda", torch.bfloat16):
+def step(model, source, target, autocast=True):
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
         loss = model(source, target)
     return loss.detach(), torch.autograd.grad(loss, list(model.parameters()))
 
 
-def captured(model, batch):
+def captured(model, batch, autocast=True):
     """A function that replays one graph of the step on any batch of this one's shape."""
     static, stream, graph = [t.clone() for t in batch], torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        step(model, *static)
+        step(model, *static, autocast)
     with torch.cuda.graph(graph, stream=stream), fastattn.explain() as log:
-        loss, gradients = step(model, *static)
+        loss, gradients = step(model, *static, autocast)
     assert [c.reason for c in log if c.op == "unpad"] == ["the stack runs packed"] * 2
 
     def replay(*batch):
@@ -106,6 +107,15 @@ def test_each_replay_draws_fresh_dropout_masks(kernels, dropout):
     model.dropout.p = 0.0  # the embeddings', which is torch's own
     replay = captured(model, batch)
     assert len({float(replay(*batch)[0]) for _ in range(3)}) == 3
+
+
+@pytest.mark.gpu
+def test_a_replays_gradients_are_those_of_its_own_masks(kernels):
+    rates = dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0.3)
+    model, (first, other, _) = pair("pre-norm", layers=1, nhead=1, **rates)[1], batches()
+    model.dropout.p = 0.0
+    replay = captured(model, first, autocast=False)
+    assert_fresh_masks_with_their_own_gradients(model, lambda: replay(*other))
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from fastattn.testing.launches import recorded_launches
+from tests.models.replays import assert_fresh_masks_with_their_own_gradients
 from tests.models.tiny import PAD, build, sentences
 
 pytestmark = pytest.mark.gpu
@@ -20,7 +21,7 @@ def batch(sources, targets):
 def step(model, source, target, autocast):
     with torch.autocast("cuda", torch.bfloat16, enabled=autocast, cache_enabled=False):
         loss = model(source, target)
-    return loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))
+    return loss.detach(), torch.autograd.grad(loss, list(model.parameters()))
 
 
 def captured(model, autocast=False):
@@ -31,14 +32,14 @@ def captured(model, autocast=False):
         step(model, *inputs, autocast)
     torch.cuda.current_stream().wait_stream(stream)
     with recorded_launches() as names, torch.cuda.graph(graph):
-        results = step(model, *inputs, autocast)
+        loss, gradients = step(model, *inputs, autocast)
     assert names.count("factors_gather") == 1
 
     def replay(*sides):
         for static, side in zip(inputs, sides, strict=True):
             static.copy_(side)
         graph.replay()
-        return [result.clone() for result in results]
+        return loss.clone(), tuple(gradient.clone() for gradient in gradients)
 
     return replay
 
@@ -55,11 +56,7 @@ def test_a_replay_on_other_lengths_gives_eagers_gradients(kind, autocast):
         assert_close(replay(*sides), step(model, *sides, autocast))
 
 
-def test_each_replay_draws_the_dropout_masks_that_eager_would():
+def test_each_replay_has_fresh_dropout_masks_and_their_gradients():
     model, sides = build("luong", layers=1, dropout=0.5), batch((3, 4), (4, 2))
     replay = captured(model)
-    torch.cuda.manual_seed(1)
-    first, second = replay(*sides), replay(*sides)
-    assert first[0] != second[0]
-    torch.cuda.manual_seed(1)
-    assert_close([first, second], [step(model, *sides, False) for _ in range(2)])
+    assert_fresh_masks_with_their_own_gradients(model, lambda: replay(*sides))
