@@ -194,7 +194,7 @@ def _in_float32(value: Any) -> Any:
     if isinstance(value, torch.dtype):
         return torch.float32
     if isinstance(value, torch.nn.Parameter):
-        return torch.nn.Parameter(value.detach().float())
+        return torch.nn.Parameter(value.detach().float(), value.requires_grad)
     if isinstance(value, Tensor) and value.is_floating_point():
         return value.detach().float().requires_grad_(value.requires_grad)
     return value

@@ -43,6 +43,7 @@ def test_rehearsal(tmp_path):
     repeats = "_4k or _8k or _16k or encoding_bucketed or (causal_ and flex)"
     repeats += " or step_25000 or step_bucketed or reduce-overhead"
     repeats += " or (compiled and (test_attention or test_model or decoder or multihead or _long))"
+    repeats += " or (compiled and test_transformers)"
     done = on_gpu(tmp_path, "a run", BUDGET="5000", PYTEST_ADDOPTS=f"-k 'not ({repeats})'")
     assert done.returncode == 0, done.stdout + done.stderr
     stages = ("check", "tests", "compile", "headline", "compare", "benchmarks")

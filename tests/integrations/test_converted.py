@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 import fastattn
+from benchmarks.families import FAMILIES, batch
 from tests.integrations import tiny
-from tests.integrations.tiny import assert_as_stock, batch, build, called, converted, packed_stacks
+from tests.integrations.tiny import assert_as_stock, build, called, converted, packed_stacks
 
 transformers = tiny.transformers
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_only_classes_change_and_stock_loads_what_is_saved(tmp_path, caplog, family):
     model = build(family).eval()
     stock, parameters, inputs = copy.deepcopy(model), list(model.parameters()), batch(model)
@@ -44,7 +45,8 @@ def test_a_copy_is_converted_with_the_same_options(clone):
     stock = build("t5")
     model, inputs = converted(stock, unpad=True, fused_loss=True), batch(stock)
     model(**inputs)
-    assert packed_stacks(assert_as_stock(model := clone(model), stock, inputs)) == 2
+    model = clone(model)
+    assert packed_stacks(assert_as_stock(model, stock, inputs)) == 2
     assert model(**inputs).logits is None
 
 
@@ -121,7 +123,9 @@ def test_a_loop_of_the_users_own_gets_tensors_and_transformers_masks():
 
 
 def test_another_family_is_left_alone_and_told_so(caplog):
-    config = transformers.GPT2Config(n_embd=8, n_head=1, n_layer=1, **tiny.TOKENS)
+    config = transformers.GPT2Config(
+        n_embd=8, n_head=1, n_layer=1, vocab_size=8, bos_token_id=0, eos_token_id=0
+    )
     model = transformers.GPT2LMHeadModel(config)
     kinds = [type(module) for module in model.modules()]
     assert [type(module) for module in fastattn.convert(model, fused_loss=True).modules()] == kinds

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import fastattn
+from benchmarks import families
+from benchmarks.families import FAMILIES, MASKED, PAD, SEQ2SEQ, batch
 from tests.integrations import tiny
 from tests.integrations.tiny import (
     assert_as_stock,
-    batch,
     build,
     called,
     converted,
@@ -17,7 +18,7 @@ from tests.integrations.tiny import (
 
 
 @pytest.mark.parametrize("unpad", [False, True], ids=["padded", "unpadded"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_on_the_kernels(kernels, family, unpad):
     stock = build(family, layers=2 if family in ("bert", "t5") else 1)
     choices = assert_as_stock(converted(stock, unpad=unpad), stock, batch(stock))
@@ -36,7 +37,7 @@ def test_under_autocast_with_a_fused_loss(kernels, family):
 
 
 @pytest.mark.parametrize("options", [{}, {"unpad": True}, {"token_budget": 12}], ids=str)
-@pytest.mark.parametrize("family", tiny.MASKED + tiny.SEQ2SEQ)
+@pytest.mark.parametrize("family", MASKED + SEQ2SEQ)
 def test_on_the_reference_with_a_fused_loss(family, options):
     stock = build(family, layers=2)
     ours, inputs = converted(stock, fused_loss=True, **options), batch(stock)
@@ -50,7 +51,7 @@ def test_on_the_reference_with_a_fused_loss(family, options):
 def test_t5_with_a_token_budget_below_the_padded_length(kernels):
     stock = build("t5")
     inputs = batch(stock, (3, 2), (2, 3))
-    for name, fill in (("input_ids", tiny.PAD), ("attention_mask", 0), ("labels", -100)):
+    for name, fill in (("input_ids", PAD), ("attention_mask", 0), ("labels", -100)):
         inputs[name] = torch.nn.functional.pad(inputs[name], (0, 5), value=fill)
     assert packed_stacks(assert_as_stock(converted(stock, token_budget=6), stock, inputs)) == 2
 
@@ -131,7 +132,7 @@ def test_bert_as_a_decoder_with_cross_attention():
     stock = build("bert", task="CausalLM", is_decoder=True, add_cross_attention=True)
     inputs = batch(stock)
     inputs["encoder_hidden_states"] = torch.randn(2, 4, 16, device=tiny.DEVICE)
-    inputs["encoder_attention_mask"] = tiny.real((2, 4)).to(tiny.DEVICE)
+    inputs["encoder_attention_mask"] = families.real((2, 4)).to(tiny.DEVICE)
     ours = converted(stock)
     fastattn.convert(ours.bert, unpad=True)
     choices = assert_as_stock(ours, stock, inputs)
@@ -145,10 +146,10 @@ def test_layerdrop_skips_the_same_layers():
     assert any(p.grad is None for p in stock.model.encoder.layers.parameters())
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_dropout_is_where_stock_has_it(family):
     """On a CPU both draw from the generator in the same order, and so drop the same units."""
-    extra = {"activation_dropout": 0.2} if family in tiny.SEQ2SEQ and "t5" not in family else {}
+    extra = {"activation_dropout": 0.2} if family in SEQ2SEQ and "t5" not in family else {}
     stock = build(family, dropout=0.3, **extra).cpu()
     inputs = {name: tensor.cpu() for name, tensor in batch(stock).items()}
     torch.testing.assert_close(

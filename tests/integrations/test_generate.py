@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import fastattn
+from benchmarks.families import batch
 from tests.integrations import tiny
-from tests.integrations.tiny import batch, build, called, converted
+from tests.integrations.tiny import build, called, converted
 
 WAYS = {
     "dynamic": {},

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import fastattn
+from benchmarks.families import batch
 from tests.integrations import tiny
-from tests.integrations.tiny import assert_as_stock, batch, build, called, converted, packed_stacks
+from tests.integrations.tiny import assert_as_stock, build, called, converted, packed_stacks
 
 transformers = tiny.transformers
 

@@ -1,0 +1,96 @@
+"""A random transformers model of each family that `convert` knows, at any size, and its batches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+PAD = 1
+MASKED = ["bert", "roberta", "xlm_roberta", "distilbert"]
+SEQ2SEQ = ["bart", "marian", "mbart", "m2m_100", "whisper", "t5", "flan_t5"]
+FAMILIES = [*MASKED, "vit", *SEQ2SEQ]
+
+
+def _settings(
+    family: str, width: int, heads: int, layers: int, dropout: float
+) -> tuple[str, str, dict[str, Any]]:
+    """The task, the model type and its config."""
+    tokens = {"vocab_size": 40, "pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": 2}
+    bert = {
+        "hidden_size": width, "num_attention_heads": heads, "intermediate_size": 4 * width,
+        "num_hidden_layers": layers, "hidden_dropout_prob": dropout,
+        "attention_probs_dropout_prob": dropout, "initializer_range": width**-0.5,
+    }  # fmt: skip
+    bart = tokens | {"d_model": width, "dropout": dropout, "attention_dropout": dropout}
+    bart |= {"decoder_start_token_id": 2, "init_std": width**-0.5, "forced_eos_token_id": None}
+    for side in ("encoder", "decoder"):
+        bart |= {f"{side}_layers": layers, f"{side}_attention_heads": heads}
+        bart |= {f"{side}_ffn_dim": 4 * width, f"{side}_layerdrop": 0.0}
+    t5 = tokens | {
+        "d_model": width, "num_heads": heads, "d_kv": width // heads, "d_ff": 4 * width,
+        "num_layers": layers, "dropout_rate": dropout, "decoder_start_token_id": PAD,
+    }  # fmt: skip
+    distilbert = tokens | {
+        "dim": width, "n_heads": heads, "hidden_dim": 4 * width, "n_layers": layers,
+        "dropout": dropout, "attention_dropout": dropout, "initializer_range": width**-0.5,
+    }  # fmt: skip
+    sound = {"num_mel_bins": 4, "max_source_positions": 6, "begin_suppress_tokens": None}
+    gated = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+    return {
+        "bert": ("MaskedLM", "bert", tokens | bert),
+        "roberta": ("MaskedLM", "roberta", tokens | bert),
+        "xlm_roberta": ("MaskedLM", "xlm-roberta", tokens | bert),
+        "distilbert": ("MaskedLM", "distilbert", distilbert),
+        "vit": ("ImageClassification", "vit", bert | {"image_size": 4, "patch_size": 2}),
+        "bart": ("Seq2SeqLM", "bart", bart),
+        "marian": ("Seq2SeqLM", "marian", bart | {"activation_function": "swish"}),
+        "mbart": ("Seq2SeqLM", "mbart", bart),
+        "m2m_100": ("Seq2SeqLM", "m2m_100", bart),
+        "whisper": ("SpeechSeq2Seq", "whisper", bart | sound),
+        "t5": ("Seq2SeqLM", "t5", t5),
+        "flan_t5": ("Seq2SeqLM", "t5", t5 | gated | {"num_heads": heads + 1}),  # wider inside
+    }[family]
+
+
+def build(
+    family: str, layers: int = 1, width: int = 16, heads: int = 2, dropout: float = 0.0,
+    task: str | None = None, attention: str = "sdpa", **changes: Any,
+) -> Any:  # fmt: skip
+    """In training mode. `changes` go into its config."""
+    import transformers  # late: it imports Triton
+
+    default, name, sizes = _settings(family, width, heads, layers, dropout)
+    config = transformers.AutoConfig.for_model(name, **sizes | changes)
+    auto = getattr(transformers, f"AutoModelFor{task or default}")
+    return auto.from_config(config, attn_implementation=attention).train()
+
+
+def real(lengths: Sequence[int]) -> Tensor:
+    return torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+
+
+def batch(
+    model: Any, source: Sequence[int] = (7, 3), target: Sequence[int] = (2, 5), left: bool = False
+) -> dict[str, Tensor]:
+    """As the collators of transformers make it: a mask for the source, and -100 in the labels."""
+    generator, config = torch.Generator().manual_seed(2), model.config
+
+    def words(mask: Tensor, fill: int) -> Tensor:
+        drawn = torch.randint(3, config.vocab_size, mask.shape, generator=generator)
+        return drawn.masked_fill(~mask, fill)
+
+    mask = real(source).flip(1) if left else real(source)
+    if config.model_type == "vit":
+        shape = len(source), 3, config.image_size, config.image_size
+        inputs = {"pixel_values": torch.randn(shape, generator=generator)}
+    elif config.model_type == "whisper":
+        shape = len(source), config.num_mel_bins, 2 * config.max_source_positions
+        inputs = {"input_features": torch.randn(shape, generator=generator)}
+    else:
+        inputs = {"input_ids": words(mask, PAD), "attention_mask": mask.long()}
+    if type(model).__name__.endswith(("ImageClassification", "SequenceClassification")):
+        inputs["labels"] = torch.arange(len(source)) % 2
+    else:
+        inputs["labels"] = words(real(target) if config.is_encoder_decoder else mask, -100)
+    return {name: tensor.to(model.device) for name, tensor in inputs.items()}

@@ -1,0 +1,54 @@
+"""A converted layer's launches and saved bytes beside "sdpa"'s, under autocast.
+
+`pytest -s tests/integrations/test_work.py` prints the figures.
+"""
+
+import copy
+
+import pytest
+import torch
+
+import fastattn
+from benchmarks.families import batch, build
+from fastattn.comparison import costs
+
+pytest.importorskip("transformers")
+pytestmark = pytest.mark.interpreter
+
+WIDTH, HALF_PADDING = 128, (64, 40, 16, 8)
+LONGER = {"vit": {"image_size": 16}, "whisper": {"max_source_positions": 64}}
+
+
+def cost(model, copies):
+    inputs = batch(model, HALF_PADDING * copies, HALF_PADDING * copies)
+    inputs |= {"use_cache": False} if model.config.is_encoder_decoder else {}
+
+    def step():
+        model.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(**inputs).loss
+        loss.backward()
+
+    return costs.count(step, as_on_gpu=not fastattn.conversion.is_converted(model))
+
+
+def of_one_more_layer(models):
+    """Its launches, and the bytes that it saves for more tokens, which leaves out the weights'."""
+    (few, more), (deep_few, deep_more) = ([cost(m, copies) for copies in (1, 2)] for m in models)
+    saved = deep_more.saved_bytes - deep_few.saved_bytes - more.saved_bytes + few.saved_bytes
+    return deep_few.launches.total() - few.launches.total(), saved
+
+
+@pytest.mark.parametrize(
+    "family", ["bert", "distilbert", "vit", "bart", "m2m_100", "whisper", "t5", "flan_t5"]
+)
+def test_a_layer_takes_a_share_of_sdpas_launches_and_bytes(family):
+    sizes = {"width": WIDTH, "dropout": 0.0 if family in LONGER else 0.1} | LONGER.get(family, {})
+    stock = [build(family, layers, **sizes) for layers in (2, 3)]
+    ours = [fastattn.convert(copy.deepcopy(model), unpad=True) for model in stock]
+    launches_of_stock, bytes_of_stock = of_one_more_layer(stock)
+    with fastattn.use_backend("triton"):
+        launches, saved = of_one_more_layer(ours)
+    print(f"\n{family}: {launches_of_stock} -> {launches}, bytes {saved / bytes_of_stock:.2f}")
+    assert 10 < launches <= 0.4 * launches_of_stock
+    assert 0 < saved <= (0.85 if family in LONGER else 0.7) * bytes_of_stock
