@@ -42,7 +42,7 @@ test-tritons: $(VENV)/installed $(TRITONS)
 # The transformers integration, on the oldest version that it supports.
 test-transformers: $(VENV)/installed .venvs/transformers-oldest/transformers
 	PYTHONPATH=.venvs/transformers-oldest $(BIN)/python $(PYTEST) -p no:huggingface_hub \
-		tests/integrations/test_transformers.py -k "not register"
+		tests/integrations -m "not download" -k "not register"
 
 # Every test on torch 2.11 and its Triton 3.6. The environment takes several GB.
 test-oldest: $(OLDEST)/installed

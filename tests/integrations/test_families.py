@@ -30,7 +30,7 @@ def test_on_the_kernels(kernels, family, unpad):
 
 @pytest.mark.parametrize("family", ["bert", "whisper", "flan_t5"])
 def test_under_autocast_with_a_fused_loss(kernels, family):
-    stock = build(family, layers=2 if family == "bert" else 1)
+    stock = build(family, layers=2 if family == "bert" else 1, width=64)
     ours = converted(stock, unpad=True, fused_loss=True)
     choices = assert_as_stock(ours, stock, batch(stock, (9, 4, 6), (5, 8, 3)), torch.bfloat16)
     assert ("linear_cross_entropy", "triton") in [choice[:2] for choice in choices]

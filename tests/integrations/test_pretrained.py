@@ -1,0 +1,57 @@
+"""Converted pretrained models give stock's tokens and embeddings."""
+
+import pytest
+import torch
+
+import fastattn
+from tests.helpers import DEVICE
+from tests.integrations.tiny import called, converted, packed_stacks, transformers
+
+pytestmark = pytest.mark.download
+
+TEXTS = ["translate English to German: A dog runs on the beach.", "summarize: Good morning"]
+
+
+def load(auto, name):
+    try:
+        return getattr(transformers, auto).from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"can't download the model: {error}")
+
+
+def assert_generates_as_stock(stock, inputs, packed):
+    options = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+    expected = stock.to(DEVICE).generate(**inputs.to(DEVICE), **options)
+    with fastattn.explain() as choices:
+        outputs = fastattn.convert(stock, unpad=True).generate(**inputs, **options)
+    assert choices and not called(choices) and packed_stacks(choices) == packed
+    assert torch.equal(outputs.sequences, expected.sequences) and len(outputs.logits) > 1
+    torch.testing.assert_close(outputs.logits, expected.logits, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+def test_t5_generates_stocks_tokens(name):
+    inputs = load("AutoTokenizer", name)(TEXTS, padding=True, return_tensors="pt")
+    assert_generates_as_stock(load("AutoModelForSeq2SeqLM", name), inputs, packed=1)
+
+
+def test_whisper_generates_stocks_tokens():
+    name, chirp = "openai/whisper-tiny", (torch.arange(16_000) / 300).square().sin().numpy()
+    inputs = load("AutoFeatureExtractor", name)(chirp, sampling_rate=16_000, return_tensors="pt")
+    stock = load("AutoModelForSpeechSeq2Seq", name)
+    stock.generation_config.language = "en"  # detecting it would run the encoder twice
+    assert_generates_as_stock(stock, inputs, packed=0)
+
+
+def test_minilm_gives_its_embeddings():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    inputs = load("AutoTokenizer", name)(TEXTS, padding=True, return_tensors="pt").to(DEVICE)
+    stock = load("AutoModel", name).to(DEVICE)
+
+    def embed(model):
+        states = model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]
+        return torch.nn.functional.normalize(states.sum(1))
+
+    with fastattn.explain() as choices:
+        torch.testing.assert_close(embed(converted(stock, unpad=True)), embed(stock))
+    assert packed_stacks(choices) == 1
