@@ -62,8 +62,8 @@ def _decoded(data: bytes, path: str | PathLike[str]) -> str:
     )
     for match in matches:
         # Almost any bytes are valid UTF-16, so without a mark it needs spaces or line ends in it.
-        ascii_share = len(re.findall("[\n\r -~]", text := str(match))) / max(len(text), 1)
-        if match.bom or "16" not in match.encoding or ascii_share >= 1 / 20:
+        latin_share = len(re.findall("[\t-\xff]", text := str(match))) / max(len(text), 1)
+        if match.bom or "16" not in match.encoding or latin_share >= 1 / 16:
             return text
     good = re.split("[\udc80-\udcff]", data.decode(errors="surrogateescape"), maxsplit=1)[0]
     raise ValueError(

@@ -50,7 +50,8 @@ def test_every_public_name_is_swept():
                 )
                 if ours and (method[0] != "_" or method == "__call__") and _parameters(function):
                     public.add(f"{name}.{method}")
-    assert public == {name.split()[0] for name in CALLS}
+    on_disk = {name for name in public if name.endswith("_pretrained")}  # see test_pretrained.py
+    assert public - on_disk == {name.split()[0] for name in CALLS}
 
 
 def _faults(make):

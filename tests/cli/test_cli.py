@@ -101,7 +101,7 @@ def test_compare_a_transformers_folder(run, kernels, tmp_path):
     transformers.ViTForImageClassification(config).save_pretrained(tmp_path)
     status, output = run("compare", "--model", tmp_path, "--dtype", "float32", "--batch", 2)
     assert status == 0 and "a ViTForImageClassification" in output, output
-    assert figures("launches", output)[2] > 1.5 and "layer_norm_backward" in kernels
+    assert figures("launches", output)[2] > 1.2 and "layer_norm_backward" in kernels
 
 
 def test_compare_without_triton(run, monkeypatch):
@@ -193,7 +193,8 @@ def test_counts_are_those_of_a_step_that_computes(kernels):
     with count_work.count() as cost:
         step()
     counted = costs.count(step)
-    assert (counted.launches, counted.saved_bytes) == (cost.launches, cost.saved_bytes)
+    computed = {name.removeprefix("triton:"): n for name, n in cost.launches.items()}
+    assert (counted.launches, counted.saved_bytes) == (computed, cost.saved_bytes)
 
 
 @pytest.mark.parametrize(

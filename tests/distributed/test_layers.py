@@ -173,9 +173,9 @@ def test_kernels_wait_for_inputs_and_gradients_that_collectives_are_still_fillin
     [
         ("in_proj_weight", "in_proj_weight"),
         ("out_proj", "out_proj.weight"),
-        ("norm", "a norm's weight"),
-        ("norm with a local output", "a norm's weight"),
-        ("input", "query"),
+        ("norm", "norm1.weight"),
+        ("norm with a local output", "norm1.weight"),
+        ("input", "the input"),
     ],
 )
 def test_other_tensor_parallelism_is_refused(part, culprit, backend):

@@ -122,7 +122,7 @@ def test_every_submodule_may_be_sharded_on_its_own(kind):
         assert_as_alone(model, lambda model: sharded(model, *names), step, kernels)
     if kind not in tiny.RNNS:
         unfused = {op for op, _, reason in choices if "has to be called" in reason}
-        assert unfused == {"feed_forward", "add_layer_norm", "unpad"}
+        assert unfused == {"feed_forward", "add_layer_norm", "sublayer", "unpad"}
 
 
 @on_ranks

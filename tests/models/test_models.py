@@ -113,7 +113,7 @@ def test_a_source_of_padding_alone_stays_finite(kind):
 
 @pytest.mark.parametrize(
     ("kind", "kernel"),
-    [("pre-norm", "attention"), ("bahdanau", "backward"), ("luong", "attention")],
+    [("pre-norm", "attention"), ("bahdanau", "backward"), ("luong", "window_backward")],
 )
 def test_twenty_steps_on_the_kernels_follow_the_reference(kind, kernel):
     start = build(kind, layers=1, **({"nhead": 1} if kind == "pre-norm" else {}))

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import (
 )
 
 from fastattn.models import seq2seq
+from fastattn.models.transformer import _CachedDecoding
 from fastattn.nn import CachedDecoder
 from fastattn.testing import count_work
 from tests.helpers import DEVICE, randn
@@ -40,12 +41,13 @@ def test_generate_names_non_finite_logits_and_their_weight(kind, options):
 def test_one_non_finite_logit_in_one_step_is_enough(value, options, backend, monkeypatch):
     model, steps = lively("post-norm", layers=1, dtype=torch.float32), []
 
-    def project(states):
-        steps.append(logits := states @ model.embedding.weight.T)
-        logits[-1, 7] = value if len(steps) == 1 else 0.0
-        return logits
+    def spoiled(*arguments, step=_CachedDecoding.step):
+        logits, weights = step(*arguments)
+        logits[-1, 7] = 0.0 if steps else value
+        steps.append(logits)
+        return logits, weights
 
-    monkeypatch.setattr(model, "_project", project)
+    monkeypatch.setattr(_CachedDecoding, "step", spoiled)
     with pytest.raises(ValueError, match=r"non-finite logits .* overflowed"):
         model.generate(sentences(4, 2), max_length=3, cuda_graph=False, **options)
 

@@ -13,7 +13,7 @@ from fastattn.fusion.block import Attention, Block, FeedForward, Linear, Opaque,
 from fastattn.fusion.guards import inherits, is_plain, why_called
 from fastattn.fusion.masks import as_floats, spelled_out
 from fastattn.fusion.parts import describe_dropout, describe_norm, dropout_rate
-from fastattn.fusion.sharded import is_sharded
+from fastattn.fusion.sharded import check_not_split, is_sharded
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -93,6 +93,7 @@ def _project(prefix: str, owner: nn.Module, heads: Tensor) -> Tensor:
     if is_sharded(out_proj) or out_proj.weight.is_meta:
         return out_proj(heads)
     check_loaded(owner, out_proj, heads)
+    check_not_split(f"{prefix}out_proj.weight", out_proj.weight)
     return F.linear(heads, out_proj.weight, out_proj.bias)
 
 

@@ -5,6 +5,8 @@ import torch
 
 import fastattn
 from fastattn.checks import values
+from fastattn.reference.attention import unfused_attention
+from fastattn.testing.accuracy import assert_accurate
 from tests.functional.attention.oracle import (
     as_float,
     assert_identical,
@@ -159,8 +161,14 @@ def test_nan_under_padding_has_no_effect(backend, name):
     "shape", [(2, 2, 20, 40), (2, 20, 40), (2, 1, 20, 40), (2, 2, 1, 40), (20, 1), (40,), ()]
 )
 def test_a_bias_gets_a_gradient_of_its_own_shape(kernels, shape):
+    """Heavy sinks make a shift of a whole row count. One number's error is luck, so it takes 12."""
+
+    def with_each_bias(function):
+        return lambda bias, **rest: torch.stack([function(**rest, bias=each) for each in bias])
+
     inputs = qkv(20, 40, batch=2, heads=2, grad=False)
-    check(inputs, bias=randn(*shape), sinks=randn(2, grad=False))  # sinks make every shift count
+    inputs |= {"bias": randn(1 if shape else 12, *shape), "sinks": randn(2, grad=False) + 5}
+    assert_accurate(*map(with_each_bias, (fastattn.attention, unfused_attention)), inputs)
 
 
 def test_a_small_bias_shares_its_sum_among_programs(kernels):
