@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn.reference.tracing import exports_onnx
+
 # Autocast runs torch's RMSNorm in float32 on these. In torch 2.11 it does so nowhere.
 _RMS_AUTOCAST_DEVICES = tuple(
     device.lower()
@@ -109,9 +111,13 @@ def _layer_norm(total: Tensor, weight: Tensor | None, bias: Tensor | None, eps: 
 
 
 def _rms_norm(total: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
+    wide = torch.promote_types(total.dtype, torch.float32)
+    if exports_onnx():  # the TorchScript exporter has no RMSNorm
+        x, eps = total.to(wide), torch.finfo(wide).eps if eps is None else eps
+        unit = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+        return (unit if weight is None else unit * weight).to(total.dtype)
     if weight is None or weight.dtype == total.dtype:
         return torch.rms_norm(total, total.shape[-1:], weight, eps)
     # Torch takes any mixture of dtypes, but warns that it can't fuse one.
-    wide = torch.promote_types(total.dtype, torch.float32)
     normed = torch.rms_norm(total.to(wide), total.shape[-1:], weight.to(wide), eps)
     return normed if autocast_widens_rms(total) else normed.to(total.dtype)

@@ -125,7 +125,8 @@ def launch_later(trace: Trace, kernel: Any, grid: tuple, args: tuple, options: d
         is_bound = not is_profiled
     if not is_bound:  # the interpreter and Triton's launch hooks need the tensors themselves
         args = mapped(lambda leaf: _Descriptor(leaf) if _is_descriptor(leaf) else leaf, args)
-        trace.call(None, partial(_launch_unbound, kernel, trace.device, options), grid, args)
+        launch = partial(_launch_unbound, kernel, trace.device, options)
+        trace.steps.append(lambda writer: writer.call(None, launch, (grid, args), {}))
         return
     examples = [
         mapped(partial(_example, not parameter.do_not_specialize), argument)
