@@ -112,12 +112,14 @@ def _layer_norm(total: Tensor, weight: Tensor | None, bias: Tensor | None, eps: 
 
 def _rms_norm(total: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
     wide = torch.promote_types(total.dtype, torch.float32)
-    if exports_onnx():  # the TorchScript exporter has no RMSNorm
+    # On a CPU torch's takes these same steps, but one in place, which spoils a checkpoint's cache.
+    # The TorchScript exporter has no RMSNorm.
+    if total.is_cpu or exports_onnx():
         x, eps = total.to(wide), torch.finfo(wide).eps if eps is None else eps
-        unit = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
-        return (unit if weight is None else unit * weight).to(total.dtype)
-    if weight is None or weight.dtype == total.dtype:
+        normed = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+        normed = normed if weight is None else normed * weight.to(wide)
+    elif weight is None or weight.dtype == total.dtype:
         return torch.rms_norm(total, total.shape[-1:], weight, eps)
-    # Torch takes any mixture of dtypes, but warns that it can't fuse one.
-    normed = torch.rms_norm(total.to(wide), total.shape[-1:], weight.to(wide), eps)
+    else:  # torch takes any mixture of dtypes, but warns that it can't fuse one
+        normed = torch.rms_norm(total.to(wide), total.shape[-1:], weight.to(wide), eps)
     return normed if autocast_widens_rms(total) else normed.to(total.dtype)

@@ -19,6 +19,7 @@ from fastattn.testing.operations import OPERATIONS
 from fastattn.testing.operations.entry import Sample
 from tests.helpers import DEVICE, randn
 from tests.nn.helpers import WIDTH, build, tensors
+from tests.plans.helpers import op_by_op
 
 LENGTH = 5
 
@@ -133,8 +134,9 @@ def step(model, run=None):
 
 
 @cache
-def eager(name, backend="triton"):
-    with fastattn.use_backend(backend):
+def eager(name, backend="triton", planned=True):
+    """A plan's gradients are rounded less often than those of a call that a tool watches."""
+    with fastattn.use_backend(backend), nullcontext() if planned else op_by_op():
         return step(subject(name))
 
 
@@ -245,7 +247,8 @@ def test_an_overflow_reaches_the_grad_scaler(kernels, name):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(kernels, name, reentrant):
     model = subject(name)
-    assert_identical(step(model, partial(checkpoint, model, use_reentrant=reentrant)), eager(name))
+    expected = eager(name, planned=reentrant)
+    assert_identical(step(model, partial(checkpoint, model, use_reentrant=reentrant)), expected)
 
 
 def selectively(model, policy, **options):
@@ -263,7 +266,7 @@ def has_matmul(name):
 
 @every_subject
 def test_tools_that_watch_operators(backend, name):
-    expected, seen = eager(name, backend), set()
+    expected, seen = eager(name, backend, planned=False), set()
 
     def save_everything(context, operator, *_, **__):
         seen.add(operator.namespace)
@@ -336,7 +339,9 @@ def test_a_policy_that_saves_torchs_matmuls(kernels):
         return torch.autograd.grad(run(x), [x, *layer.parameters()], incoming)
 
     matmuls = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
-    assert_identical(gradients(selectively(layer, matmuls)), gradients(layer))
+    with op_by_op():
+        expected = gradients(layer)
+    assert_identical(gradients(selectively(layer, matmuls)), expected)
 
 
 def is_given_the_mask(operation):

@@ -88,15 +88,15 @@ def failure_of(check, choices):
     return None
 
 
-def replayed(made, values):
+def replayed(made, values, kind=Choices):
     """The choices `made`, on tensors with other values."""
     rest = iter([values, *(value for _, value in made[1:])])
-    return Choices(lambda options: next(rest))
+    return kind(lambda options: next(rest))
 
 
-def repeats(check, made):
+def repeats(check, made, kind=Choices):
     return sum(
-        failure_of(check, replayed(made, made[0][1] + step)) is not None
+        failure_of(check, replayed(made, made[0][1] + step, kind)) is not None
         for step in range(1, OTHER_VALUES + 1)
     )
 

@@ -5,27 +5,34 @@ change with any edit, and some would miss the accuracy rule by chance. These com
 """
 
 import random
+import re
 
 import pytest
 
 from fastattn.testing.launches import recorded_launches
 from tests.properties import drop_ins
+from tests.properties.campaign import repeats
 from tests.properties.catalogue import PROPERTIES, run_case
 from tests.properties.choices import Choices
 
-# Its two float32 sink gradients miss the rule by a hundredth, as about one such in eight does.
-UNLUCKY = {("attention", 28)}
-
 
 def run(check, cases, kind=Choices):
+    """Which case is unlucky in its rounding depends on the CPU. Two may miss the rule narrowly, if
+    they then meet the rule on most other values."""
+    unlucky = []
     for seed in range(cases):
-        if (check.__name__, seed) in UNLUCKY:
-            continue
         choices = kind(random.Random(seed).choice)
         try:
             run_case(check, choices)
         except Exception as error:
-            raise AssertionError(f"{error}, given {choices.made}") from error
+            if not is_narrow(error) or len(unlucky) == 2 or repeats(check, choices.made, kind) > 2:
+                raise AssertionError(f"{error}, given {choices.made}") from error
+            unlucky.append(seed)
+
+
+def is_narrow(error):
+    misses = re.findall(r"error (\S+), allowed ([^\s;']+)", str(error))
+    return bool(misses) and all(float(found) < 1.5 * float(allowed) for found, allowed in misses)
 
 
 @pytest.mark.parametrize("check", PROPERTIES, ids=lambda check: check.__name__)
