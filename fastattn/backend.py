@@ -78,7 +78,8 @@ def explain() -> Iterator[list[Choice]]:
 @contextmanager
 def in_private() -> Iterator[list[Choice]]:
     """Yield a list that gains this thread's choices, in place of `explain()`."""
-    _private[threading.get_ident()] = choices = []
+    choices: list[Choice] = []
+    _private[threading.get_ident()] = choices
     try:
         yield choices
     finally:

@@ -54,7 +54,7 @@ def forward(
         torch.mm(x, weights[0], out=gate)
         torch.mm(x, weights[1], out=up)
         _launch_forward(gate, (), up, epilogue, hidden)
-    return hidden, *kept
+    return hidden, kept[0], kept[1]
 
 
 def hidden_again(gate: Tensor, up: Tensor, epilogue: Epilogue) -> Tensor:

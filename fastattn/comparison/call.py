@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -94,6 +95,5 @@ def tensors_in(tree: Any, name: str) -> Iterator[tuple[str, Tensor]]:
 
 
 def device_of(model: nn.Module, call: Call) -> torch.device:
-    first = next(model.parameters(), None)
-    first = next(iter(call.inputs().values()), None) if first is None else first
+    first = next(chain(model.parameters(), call.inputs().values()), None)
     return torch.device("cpu") if first is None else first.device

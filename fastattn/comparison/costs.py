@@ -18,7 +18,8 @@ SECONDS = 0.5
 
 def step(model: nn.Module, call: Call) -> Callable[[], None]:
     """A forward pass, and in training a backward pass from the loss, or else from every output."""
-    own, incoming = call.copied(), {}
+    own = call.copied()
+    incoming: dict[str, torch.Tensor] = {}
 
     def run() -> None:
         done = own.forward(model)

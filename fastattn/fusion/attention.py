@@ -105,9 +105,10 @@ def _attend_packed(
     sequences: Sequences, bias: Tensor | None, seed: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """The output for (tokens, width) inputs, of an attention that adds no keys of its own."""
+    inputs = x, memory, memory
+    q, k, v = _project(attention, weights, owner, inputs, _split_packed, stack_query=True)
     heads = packed_attention(
-        *_project(attention, weights, owner, (x, memory, memory), _split_packed, stack_query=True),
-        *sequences[:4], causal=sequences.causal, window=attention.window, diagonal=0,
+        q, k, v, *sequences[:4], causal=sequences.causal, window=attention.window, diagonal=0,
         bias=bias, scale=attention.scale, dropout_p=attention.dropout_p, has_gaps=False, seed=seed,
     )  # fmt: skip
     return project(attention.out, weights, owner, heads.flatten(1))

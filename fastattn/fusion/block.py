@@ -29,7 +29,7 @@ class Norm(NamedTuple):
     weight: str
     bias: str | None  # None makes it an RMSNorm
     width: int
-    eps: float | None  # None is the dtype's, as in `nn.RMSNorm`
+    eps: Any  # a float, or in an RMSNorm None for the dtype's
 
 
 class Attention(NamedTuple):

@@ -17,7 +17,7 @@ def stack_projections(block: Block, weights: Weights) -> tuple[Block, Weights]:
     weights, sublayers = dict(weights), []
     for sublayer in block.sublayers:
         body: Any = sublayer.body
-        parts = body.projections if isinstance(body, Attention) else ()
+        parts: Any = body.projections if isinstance(body, Attention) else ()
         if parts and all(isinstance(part, Linear) for part in parts):
             if body.cross:
                 stacks = [parts[0], _stacked(parts[1:], weights)]

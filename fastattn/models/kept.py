@@ -37,7 +37,7 @@ class Kept(NamedTuple):
         if _layouts(fresh) != _layouts(self.buffers):
             return False
         for path, tensor in fresh.items():
-            tensor.set_(self.buffers[path].copy_(tensor))  # type: ignore[arg-type]
+            tensor.set_(self.buffers[path].copy_(tensor))  # type: ignore[call-overload]
         return True
 
 

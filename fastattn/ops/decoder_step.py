@@ -102,8 +102,8 @@ class _Step(torch.autograd.Function):
 
 # It takes the `Launches`, the operands that aren't None, a slot, and the step's own among them.
 # `Function.apply` first looks through the arguments for those of `torch.func`, which has no plans.
-decoder_step = super(torch.autograd.Function, _Step).apply  # type: ignore[misc]
-_Step._backward_cls.apply = _Step.backward  # type: ignore[attr-defined]  # with no search for `vjp`
+decoder_step = super(torch.autograd.Function, _Step).apply
+_Step._backward_cls.apply = _Step.backward  # with no search for `vjp`
 
 
 def _for_the_node(results: tuple, operands: Sequence) -> tuple:
@@ -119,8 +119,8 @@ def _call(operands: Operands, scored: Tensor, half_window: int | None) -> Any:
 
     _, _, score_weight, centres, steps, key, value, lengths, padding = operands
     sources = key, key if value is None else value
-    windows = lengths, centres, steps, 0, half_window
-    return Call(_as_rows(scored), *sources, score_weight, padding, *windows)
+    where = padding, lengths, centres, steps
+    return Call(_as_rows(scored), *sources, score_weight, *where, 0, half_window)
 
 
 def _as_rows(tensor: Any) -> Any:

@@ -111,12 +111,12 @@ class _Collect(torch.autograd.Function):
         if ctx.key is not None and (key := ctx.key()) is None:
             (key,) = ctx.saved_tensors
         needs = [ctx.needs_input_grad[0], ctx.needs_input_grad[1] and not layout.shared]
-        gather = _gather_operator if _needs_dispatcher((factors,)) else _GATHER
+        gather: Any = _gather_operator if _needs_dispatcher((factors,)) else _GATHER
         run = partial(gather, factors, key, *layout, needs)
         return *(Final.apply(NAME, run, factors, key) if torch.is_grad_enabled() else run()), None
 
 
-_collect = super(torch.autograd.Function, _Collect).apply  # type: ignore[misc]
+_collect = super(torch.autograd.Function, _Collect).apply
 
 
 class _Open(torch.autograd.Function):
@@ -151,10 +151,10 @@ def _gather(
     """The gradients of the keys and of the values."""
     from fastattn.kernels.local_attention.factors import described, gather
 
-    results = _gather_fake(factors, key, keys, span, dim, value_dim, dtype, needs)
+    grad_key, grad_value = _gather_fake(factors, key, keys, span, dim, value_dim, dtype, needs)
     layout = span, dim, value_dim, getattr(torch, dtype), additive
-    gather(described(factors, *layout), key, *results, shared)
-    return results
+    gather(described(factors, *layout), key, grad_key, grad_value, shared)
+    return grad_key, grad_value
 
 
 def _gather_fake(*arguments: Any) -> Any:

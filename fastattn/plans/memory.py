@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from torch._C._dynamo import guards
 
+guards: Any = torch._C._dynamo.guards
 reinterpret = guards._reinterpret_tensor  # (tensor, shape, strides, further offset)
 _ALLOCATORS = {"cpu": guards._empty_strided_cpu, "cuda": guards._empty_strided_cuda}
 

@@ -220,7 +220,7 @@ class _Node(torch.autograd.Function):
 
 
 # `Function.apply` first looks through the arguments for those of `torch.func`, which has no plans.
-_apply = super(torch.autograd.Function, _Node).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Node).apply
 
 
 class Final(torch.autograd.Function):

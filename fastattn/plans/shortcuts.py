@@ -125,7 +125,7 @@ class Shortcuts:
     # Offered
 
     def offer_rounded(self, result: TracedTensor) -> TracedTensor | None:
-        if (dtype := cast_dtype(result)) in (None, result.dtype):  # type: ignore[type-var]
+        if (dtype := cast_dtype(result)) in (None, result.dtype):  # type: ignore[arg-type]
             return None
         self._rounded[result.storage] = copy = result.new_empty(result.shape, dtype=dtype)
         result.storage.optional = copy.storage.optional = 1

@@ -44,10 +44,10 @@ class Facts:
     def simplified(self, terms: Terms) -> Terms:
         result: Terms = {}
         for atoms, coefficient in terms.items():
-            term = {(): coefficient}
+            term: Terms = {(): coefficient}
             for atom in atoms:
-                factor = self.simplified(self.known[atom]) if atom in self.known else {(atom,): 1}
-                term = _multiply(term, factor)
+                known = self.known.get(atom)
+                term = _multiply(term, {(atom,): 1} if known is None else self.simplified(known))
             result = _add(result, term)
         return result
 

@@ -152,7 +152,7 @@ def factors_gather(
     for step in range(first_step, last_step + 1):
         row = locate_row(factors, sentences * step + batch)
         start, end = _bounds(row)
-        vectors = row.vectors.to((grad_value if grad_key is None else grad_key).dtype)
+        vectors = row.vectors.to((grad_value if grad_key is None else grad_key).dtype)  # type: ignore[union-attr]
         seen, places = (positions >= start) & (positions < end), positions - start
         if grad_key is not None:
             grad_scores = tl.load(row.grad_scores + places, seen, other=0.0)

@@ -63,7 +63,7 @@ class Trials:
 
     def run(self, point: Point) -> list[Row]:
         work = self._problem(point, "meta")
-        common = {"sizes": point.sizes, "dtype": point.dtype, "pass": point.which}
+        common: Row = {"sizes": point.sizes, "dtype": point.dtype, "pass": point.which}
         common |= {"flops": work.flops, "bytes": work.bytes}
         rows = self._on_gpu(point) if self.machine.on_gpu else self._in_interpreter(point)
         return [common | row for row in rows]

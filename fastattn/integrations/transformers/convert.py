@@ -70,7 +70,7 @@ def _part(name: str, layer: Any) -> Part:
 
 def _converted(stock: type) -> type:
     row = row_of(stock)
-    return subclass(stock, row, _FORWARDS[type(row)])  # type: ignore[index]
+    return subclass(stock, row, _FORWARDS[type(row)])
 
 
 def _why_kept(module: nn.Module) -> str | None:
@@ -100,7 +100,7 @@ def _keep_padded_where_scored(model: nn.Module) -> None:
             )
             for part in module.modules():
                 if "_fastattn_options" in vars(part):
-                    part._fastattn_options = Options()  # type: ignore[assignment]
+                    part._fastattn_options = Options()
 
 
 def _report_heads(model: nn.Module) -> None:

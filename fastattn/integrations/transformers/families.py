@@ -181,7 +181,7 @@ def _like_bart(prefix: str, norm_first: bool, **head: Any) -> dict[str, Any]:
         f"{prefix}DecoderLayer": Layer(decoding, prefix, "self_attn", "encoder_attn"),
         f"{prefix}Encoder": Stack("layers", masked=prefix != "Whisper"),
         f"{prefix}Decoder": Stack("layers", causal=True),
-        name: Head("model.decoder", "model", **{"linear": "lm_head"} | head),
+        name: Head("model.decoder", "model", "lm_head")._replace(**head),
     }
 
 
