@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 
 from fastattn.fusion.guards import inherits
 from fastattn.fusion.layer import MEMO
+from fastattn.fusion.sharded import is_sharded, original_type
 from fastattn.nn import coverage
 from fastattn.nn.transformer.model import DROP_INS, Transformer
 from fastattn.nn.transformer.stacks import TransformerDecoder, TransformerEncoder
@@ -121,6 +122,8 @@ def _why_not_reverted(module: nn.Module) -> str | None:
     elif kind in _STOCK:
         if "forward" in vars(module):
             return "its forward is set on the instance. The modules inside it are not skipped"
+    elif is_sharded(module) and original_type(module) in _STOCK:
+        return "it is sharded: call revert before fully_shard"
     elif base := next((base for base in kind.__mro__ if base in _STOCK), None):
         return (
             f"{kind.__name__} is a subclass, so it keeps its code: derive it from "

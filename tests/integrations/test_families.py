@@ -111,8 +111,56 @@ def test_a_loss_that_reads_padding_stays_padded(caplog, task):
     inputs = batch(stock, left=True)
     if task == "QuestionAnswering":
         inputs["start_positions"] = inputs["end_positions"] = inputs.pop("labels")[:, -1] % 3
-    assert not packed_stacks(assert_as_stock(converted(stock, unpad=True), stock, inputs))
-    assert "its loss can read the outputs at padding" in caplog.text
+    stock.__class__ = type("Mine", (type(stock),), {})
+    choices = assert_as_stock(converted(stock, unpad=True), stock, inputs)
+    assert not packed_stacks(choices)
+    for told in (caplog.text, str(choices)):
+        assert "its loss can read the outputs at padding" in told
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
+def test_a_classifier_packs_unless_it_pools_padding(family):
+    stock = build(family, task="SequenceClassification", seq_classif_dropout=0.0)
+    ours = converted(stock, unpad=True)
+    assert packed_stacks(assert_as_stock(ours, stock, batch(stock))) == 1
+    assert packed_stacks(assert_as_stock(ours, stock, batch(stock, left=True))) == 0
+    if stock.device.type == "cpu":
+        with pytest.raises(ValueError, match="the head pools the first position"):
+            converted(stock, token_budget=12)(**batch(stock, left=True))
+
+
+@pytest.mark.parametrize(("family", "task"), [("bert", "TokenClassification"), ("t5", None)])
+def test_a_subclassed_head_keeps_the_stack_that_it_scores_padded(caplog, family, task):
+    stock = build(family, task=task, classifier_dropout=0.0)
+    stock.__class__ = type("Mine", (type(stock),), {})
+    inputs = batch(stock)
+    if family == "t5":
+        inputs |= {"decoder_attention_mask": inputs["labels"] != -100, "use_cache": False}
+    inputs["labels"] = inputs["labels"].clamp(0, 1)
+    choices = assert_as_stock(converted(stock, unpad=True), stock, inputs)
+    assert packed_stacks(choices) == (family == "t5") and "Mine is a subclass" in caplog.text
+
+
+def test_a_masked_start_token_still_predicts_the_first_word():
+    stock = build("t5")
+    inputs = batch(stock)
+    shifted = stock.prepare_decoder_input_ids_from_labels(inputs.pop("labels"))
+    mask = shifted != stock.config.pad_token_id
+    assert not mask[:, 0].any()
+    inputs |= {"decoder_input_ids": shifted, "decoder_attention_mask": mask, "use_cache": False}
+    padded, unpadded = (converted(stock, unpad=each)(**inputs).logits for each in (False, True))
+    torch.testing.assert_close(unpadded, padded)
+
+
+def test_a_fused_loss_beside_a_wider_buffer_or_a_config_that_asks_for_tuples():
+    stock = build("mbart")
+    for weight in stock.parameters():  # as FSDP's mixed precision leaves it
+        weight.data = weight.data.bfloat16()
+    ours, inputs = converted(stock, fused_loss=True), batch(stock)
+    expected = pytest.approx(stock(**inputs).loss.item(), rel=0.01)
+    assert ours(**inputs).logits is None and ours(**inputs).loss.item() == expected
+    ours.config.return_dict = False
+    assert ours(**inputs)[0].item() == expected
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager", "fastattn"])

@@ -20,6 +20,8 @@ class Options(NamedTuple):
     unpad: bool = False
     token_budget: int | None = None
     fused_loss: bool = False
+    is_pooled: bool = False  # a stack's first position is read, even if it is padding
+    why_padded: str = ""  # a stack's other padding may be read too
 
 
 class Converted(nn.Module):

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -11,7 +11,14 @@ from fastattn.fusion.layer import MEMO
 from fastattn.fusion.sharded import is_sharded, original_type
 from fastattn.integrations.transformers import heads, layers, stacks
 from fastattn.integrations.transformers.classes import Converted, Options, is_converted, subclass
-from fastattn.integrations.transformers.families import SCORE_PADDING, Head, Layer, Stack, row_of
+from fastattn.integrations.transformers.families import (
+    POOL_FIRST,
+    SCORE_PADDING,
+    Head,
+    Layer,
+    Stack,
+    row_of,
+)
 from fastattn.nn.coverage import Part, fused_part
 
 logger = logging.getLogger("fastattn")
@@ -20,7 +27,7 @@ _FORWARDS = {Layer: layers.forward, Stack: stacks.forward, Head: heads.forward}
 
 
 def convert(model: nn.Module, options: Options) -> None:
-    revert(model)
+    _reset(model)
     for module in model.modules():
         kind, row = type(module), row_of(type(module))
         is_needed = not isinstance(row, Head) or row.decodes or options.unpad or options.fused_loss
@@ -29,17 +36,28 @@ def convert(model: nn.Module, options: Options) -> None:
         if isinstance(module, Converted) and not isinstance(module._fastattn_row, Layer):
             module._fastattn_options = options
     if options.unpad:
-        _keep_padded_where_scored(model)
+        for name, module in model.named_modules():
+            _heed_readers_of_padding(name or "the model", module)
     if options.fused_loss:
         _report_heads(model)
 
 
 def revert(model: nn.Module) -> None:
+    _reset(model)
+    if kept := [name for name, module in model.named_modules() if isinstance(module, Converted)]:
+        logger.warning(
+            "revert left %d modules fused, %s first, and cleared their options: they are sharded, "
+            "so call revert before fully_shard", len(kept), kept[0] or "the model itself",
+        )  # fmt: skip
+
+
+def _reset(model: nn.Module) -> None:
     for module in model.modules():
-        if is_converted(type(module)):
-            module.__class__ = module._fastattn_stock  # type: ignore[assignment]
+        if isinstance(module, Converted):
             vars(module).pop("_fastattn_options", None)
             vars(module).pop(MEMO, None)
+            if is_converted(type(module)):
+                module.__class__ = module._fastattn_stock
 
 
 def new_converted(stock: type) -> nn.Module:
@@ -90,17 +108,38 @@ def _why_kept(module: nn.Module) -> str | None:
     return None
 
 
-def _keep_padded_where_scored(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        scores = any(word in type(module).__name__ for word in SCORE_PADDING)
-        if scores and any(isinstance(part, Converted) for part in module.modules()):
-            logger.warning(
-                "convert left %s padded, since its loss can read the outputs at padding",
-                name or "the model",
-            )
-            for part in module.modules():
-                if "_fastattn_options" in vars(part):
-                    part._fastattn_options = Options()
+def _heed_readers_of_padding(name: str, module: Any) -> None:
+    """Tell the stacks in `module` which of their padded positions its own code reads."""
+    names = " ".join(kind.__name__ for kind in type(module).__mro__)
+    if _is_stack(module) and getattr(module, "pooler", None) is not None:
+        _tell([module], is_pooled=True)
+    if any(word in names for word in POOL_FIRST):
+        _tell(module.children(), is_pooled=True)
+
+    reason = None
+    head = next((row for row in map(row_of, type(module).__mro__) if isinstance(row, Head)), None)
+    if any(word in names for word in SCORE_PADDING):
+        readers, reason = module.modules(), "its loss can read the outputs at padding"
+    elif head and not isinstance(module, Converted):
+        readers = [part for path, part in module.named_modules() if path == head.stack]
+        reason = f"its {head.stack} can't learn which labels count: {_why_kept(module)}"
+    if reason and _tell(readers, why_padded=f"in {name}, {reason}"):
+        logger.warning(
+            "convert left %s padded, since %s. If your loss skips the padding, convert the "
+            "stack inside it instead", name, reason,
+        )  # fmt: skip
+
+
+def _tell(modules: Iterable[Any], **options: Any) -> bool:
+    """Whether any of them is a stack."""
+    told = list(filter(_is_stack, modules))
+    for stack in told:
+        stack._fastattn_options = stack._fastattn_options._replace(**options)
+    return bool(told)
+
+
+def _is_stack(module: Any) -> bool:
+    return isinstance(module, Converted) and isinstance(module._fastattn_row, Stack)
 
 
 def _report_heads(model: nn.Module) -> None:

@@ -219,6 +219,8 @@ FAMILIES: dict[str, dict[str, Layer | Stack | Head]] = {
 # Their losses can read the outputs at padding: an answer's span comes from a softmax over all
 # positions, and the last of a row's left padding predicts its first token.
 SCORE_PADDING = "ForQuestionAnswering", "ForCausalLM", "LMHeadModel"
+# Over a BERT of any kind they read the first position, as a stack's own `pooler` does.
+POOL_FIRST = "ForSequenceClassification", "ForMultipleChoice"
 
 
 def row_of(kind: type) -> Layer | Stack | Head | None:

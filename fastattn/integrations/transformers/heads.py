@@ -45,6 +45,8 @@ def why_unfused(model: Any) -> str | None:
     row, home = model._fastattn_row, model._fastattn_stock.__module__
     if model._fastattn_stock.forward.__module__ != home:
         return "its class has been given another forward"
+    if not model.config.return_dict:  # some bodies then return a tuple, whatever the call asks
+        return "its config has return_dict=False"
     for path in row.skipped:
         module = attribute(model, path)
         if reason := why_unlike(module, home, type(module).__name__):
@@ -85,7 +87,9 @@ def _with_fused_loss(model: Any, arguments: Arguments, loss: Loss) -> Any:
         x, labels = pack(x, loss.tokens), pack(labels, loss.tokens, fill=-100)
     x = x if row.features is None else row.features(model, x)
     linear = attribute(model, row.linear)
-    bias = attribute(model, row.bias)[0] if row.bias else linear.bias
+    bias = linear.bias
+    if row.bias:  # a buffer, which FSDP's mixed precision doesn't cast
+        bias = attribute(model, row.bias)[0].to(linear.weight.dtype)
     value = linear_cross_entropy(x, linear.weight, labels, bias)
 
     if row.decodes:
@@ -95,8 +99,7 @@ def _with_fused_loss(model: Any, arguments: Arguments, loss: Loss) -> Any:
         result = home.MaskedLMOutput(
             loss=value, hidden_states=outputs.hidden_states, attentions=outputs.attentions
         )
-    as_dict = model.config.return_dict if as_dict is None else as_dict
-    return result if as_dict else result.to_tuple()
+    return result.to_tuple() if as_dict is False else result
 
 
 def _shifted(model: Any, home: Any, labels: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from fastattn.fusion.batch import Batch
 from fastattn.fusion.block import Attention, FeedForward, Linear, Norm, Opaque
 from fastattn.fusion.guards import why_called
 from fastattn.fusion.parts import describe_dropout, describe_norm
+from fastattn.fusion.sharded import is_sharded
 from fastattn.fusion.weights import attribute
 
 ACTIVATIONS = {
@@ -41,6 +42,8 @@ def is_recorder(hook: Any) -> bool:
 def why_unlike(module: Any, home: str, name: str) -> str | None:
     """None if `module` is plain, and its class is `name` as the Python module `home` wrote it."""
     kind = type(module)
+    if is_sharded(module):
+        return "it is sharded"
     if kind.__module__ != home or kind.__name__ != name:
         return f"it is a {kind.__module__}.{kind.__name__}, not transformers' {name}"
     if kind.forward.__module__ != home:

@@ -31,6 +31,8 @@ from fastattn.integrations.transformers.reader import is_recorder, why_unlike
 
 LOSS = "fastattn_loss"  # the keyword under which a head hands its stacks a `Loss`
 COUNTED = "a label other than -100 lies on a position that the attention mask calls padding"
+POOLED = "the head pools the first position, which the attention mask calls padding"
+PREDICTS = "a decoder's position that the attention mask calls padding predicts a real token"
 
 
 class Loss:
@@ -202,9 +204,12 @@ def _choose(
         for part in each.opaque:
             if not part.tokenwise:
                 return Padded(f"{part.module} of layer {index} has to be called: {part.reason}")
-    budget, mask = stack._fastattn_options.token_budget, arguments.get("attention_mask")
+    options, mask = stack._fastattn_options, arguments.get("attention_mask")
+    if options.why_padded:
+        return Padded(options.why_padded)
+    budget = options.token_budget
     labels = loss.labels if loss is not None and loss.stack is stack else None
-    queries = _real_tokens(_tokens(arguments), mask, budget, labels, causal)
+    queries = _real_tokens(_tokens(arguments), mask, budget, labels, causal, options.is_pooled)
     if loss is not None and labels is None and mask is not None:
         loss.source = mask, queries
     if isinstance(queries, Padded):
@@ -228,25 +233,38 @@ def _choose(
 
 def _real_tokens(
     tokens: Tensor, mask: Tensor | None, budget: int | None, labels: Tensor | None = None,
-    causal: bool = False,
+    causal: bool = False, is_pooled: bool = False,
 ) -> Packing | Padded:  # fmt: skip
     """Those that `mask` keeps. In a decoder, nothing after a row's last label counts either."""
-    padding, strays = None if mask is None else mask == 0, []
     if labels is not None and labels.shape != tokens.shape[:2]:
         return Padded("the labels are not shaped as the tokens")
-    if labels is not None:
-        counted = labels.to(tokens.device) != -100
-        if padding is not None:
-            strays.append(counted & padding)
-        if causal:
-            after = counted.flip(1).cumsum(1).flip(1) == 0
-            padding = after if padding is None else padding | after
+    counted = None if labels is None else labels.to(tokens.device) != -100
+    padding = None if mask is None else mask == 0
+    read = {} if padding is None else _padding_read(padding, counted, causal, is_pooled)
+    if causal and counted is not None:
+        after = counted.flip(1).cumsum(1).flip(1) == 0
+        padding = after if padding is None else padding | after
     if padding is None:
         return whole(tokens.shape[0], tokens.shape[1], True, tokens.device)
-    packing = find_packing(padding, None, True, dense=strays, budget=budget)
-    if strays and isinstance(packing, Packing):
-        if budget is not None:
-            require(~strays[0], f"with token_budget, {COUNTED}")
-        elif not packing.is_void(strays[0]):
-            return Padded(COUNTED)
+    packing = find_packing(padding, None, True, dense=list(read.values()), budget=budget)
+    if isinstance(packing, Packing):
+        for reason, positions in read.items():
+            if budget is not None:
+                require(~positions, f"with token_budget, {reason}")
+            elif not packing.is_void(positions):
+                return Padded(reason)
     return packing
+
+
+def _padding_read(
+    padding: Tensor, counted: Tensor | None, causal: bool, is_pooled: bool
+) -> dict[str, Tensor]:
+    """Where a head would read an output that packing leaves out, by the reason."""
+    read = {}
+    if counted is not None:
+        read[COUNTED] = counted & padding
+    elif causal:  # as when T5's start token, which is its pad token, is masked
+        read[PREDICTS] = padding[:, :-1] & ~padding[:, 1:]
+    if is_pooled:
+        read[POOLED] = padding[:, 0] & ~padding.all(1)
+    return read
