@@ -25,7 +25,8 @@ def test_attention_scores_far_below_zero(kernels, queries, keys):
 
 @pytest.mark.parametrize("queries", [1, 2], ids=["step", "many"])
 def test_additive_scores_far_below_zero(kernels, queries):
-    inputs = formulas.inputs(1, queries, 3, 4, 4)
+    """Such scores are coarsely rounded, so it takes many for their errors to average out."""
+    inputs = formulas.inputs(6, queries, 13, 12, 4)
     inputs["query"].data[..., 0], inputs["score_weight"].data[0] = 30, FAR_BELOW
     assert_accurate(fastattn.additive_attention, formulas.additive, inputs)
 
