@@ -5,6 +5,7 @@ Hooks, parameters and flags change over a module's life. A `Snapshot` tells whet
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from operator import is_, itemgetter
 from typing import Any
@@ -94,7 +95,7 @@ def inherits(module: nn.Module, method: str, owner: type) -> bool:
 
 
 class Snapshot:
-    """The class and every attribute of each module in a layer, and the global hooks.
+    """The class and every attribute of each module in a layer, its methods and the global hooks.
 
     It needn't know which of them a description read, so it can't overlook one. Of a tensor it keeps
     only the class: each call fetches the weights anew, and a plan has its own guards for them.
@@ -105,6 +106,7 @@ class Snapshot:
         modules = list(layer.modules())
         self._layer, self._children = weakref.ref(layer), modules[1:]
         self._types = list(map(type, modules))
+        self._methods = dict(vars(type(layer)))
         self._parameters = [module._parameters for module in modules]
         self._empty: list[dict | set] = []
         self._weights = self._names_and_classes()
@@ -117,22 +119,26 @@ class Snapshot:
     def holds(self, layer: nn.Module) -> bool:
         modules = layer, *self._children
         states = [*map(vars, modules)]
-        return (
-            self._layer() is layer  # a shallow copy of a layer has its original's snapshot
-            and not any(self._empty)
-            and self._types == [*map(type, modules)]
-            and all(map(is_, self._parameters, map(_PARAMETERS, states)))
-            and self._states == states
-            and self._weights == self._names_and_classes()
-            and self._global_hooks == _GLOBAL_HOOKS
-        )
+        try:
+            return (
+                self._layer() is layer  # a shallow copy of a layer has its original's snapshot
+                and not any(self._empty)
+                and self._types == [*map(type, modules)]
+                and vars(type(layer)) == self._methods
+                and all(map(is_, self._parameters, map(_PARAMETERS, states)))
+                and self._states == states
+                and self._weights == self._names_and_classes()
+                and self._global_hooks == _GLOBAL_HOOKS
+            )
+        except Exception:  # a number has become an array, or the like, which has its own `==`
+            return False
 
     def _names_and_classes(self) -> list:
         tables = self._parameters
         return [*chain(*tables), *map(type, chain(*map(dict.values, tables)))]
 
     def _comparable(self, value: Any, depth: int) -> Any:
-        """What equals `value` until that changes. No `__eq__` of the user's is called."""
+        """What equals `value` until that changes, with no call of its own `__eq__`."""
         if isinstance(value, (dict, set)) and not value:  # most are, and identity is the fastest
             self._empty.append(value)
             return value
@@ -142,6 +148,8 @@ class Snapshot:
             return value.copy()
         if isinstance(value, Tensor):
             return _AnyOf(type(value))
+        if type(value) is partial:
+            return _SameCall(value, self._comparable(value.keywords, depth=1))
         is_simple = type(value) in _SIMPLE or type(value).__eq__ is object.__eq__
         return value if is_simple else _Only(value)
 
@@ -164,3 +172,13 @@ class _Only:
 
     def __eq__(self, other: object) -> bool:
         return other is self.value
+
+
+class _SameCall:
+    __slots__ = ("call", "keywords")
+
+    def __init__(self, call: partial, keywords: Any) -> None:
+        self.call, self.keywords = call, keywords
+
+    def __eq__(self, other: object) -> bool:
+        return other is self.call and self.keywords == self.call.keywords

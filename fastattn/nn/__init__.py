@@ -35,6 +35,5 @@ _MOVED = {
     "rnn_attention": LuongAttention,
     "stacks": TransformerEncoder,
 }
-sys.modules.update(
-    {f"{__name__}.{old}": sys.modules[new.__module__] for old, new in _MOVED.items()}
-)
+for _old, _new in _MOVED.items():
+    sys.modules[f"{__name__}.{_old}"] = globals()[_old] = sys.modules[_new.__module__]

@@ -138,7 +138,12 @@ class Inputs:
 
     def _weight(self, argument: str, weight: Tensor) -> TracedTensor:
         self._writer.line(f"{(name := self._trace.new_name())} = {argument}")
-        self._weights[name], shape = weight, tuple(weight.shape)
+        # The weights' one guard refuses a tensor that it is given twice.
+        if tied := next((first for first, each in self._weights.items() if each is weight), None):
+            self._require(f"{name} is {tied}")
+        else:
+            self._weights[name] = weight
+        shape = tuple(weight.shape)
         strides = layouts.dense_strides(shape) if weight.is_contiguous() else weight.stride()
         return self._located(name, shape, strides, weight)
 

@@ -86,8 +86,10 @@ class Plan(Generic[Arguments, Result]):
         if (device := device_of(arguments)) is None:
             return None, None
         program = self._trace(device, settings, arguments)
+        if (parameters := program.match(settings, arguments)) is None:  # changed by another thread
+            return None, None
         self.programs = program, *self.programs[: MOST_PROGRAMS - 1]
-        return program, program.match(settings, arguments)
+        return program, parameters
 
     def _trace(self, device: torch.device, settings: tuple, arguments: tuple) -> Program:
         trace = Trace(device, Shortcuts())

@@ -1,6 +1,7 @@
 """Run, change something, run again: what a layer fuses is right on the very next call."""
 
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
@@ -62,6 +63,8 @@ CHANGES = {
             "self_attn", lambda _: nn.MultiheadAttention(WIDTH, 4, batch_first=True).to(DEVICE)
         )
     ),
+    "tied norms": lambda layer: setattr(layer, "norm2", layer.norm1),
+    "tied biases": lambda layer: setattr(layer.linear2, "bias", layer.norm1.bias),
     "no bias": assigned("linear2.bias", lambda _: None),
     "norm_first": assigned("norm_first", lambda _: True),
     "heads": lambda layer: vars(layer.self_attn).update(num_heads=4, head_dim=WIDTH // 4),
@@ -99,8 +102,52 @@ def assert_follows(change, ours, stock, *inputs, part=""):
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_shows_on_the_kernels(kernels, change):
     ours, stock = (layer.eval() for layer in twins(LAYER, dropout=0.5, heads=1))
-    with torch.set_grad_enabled("backward" in change or "linear1.weight" in change):
+    with torch.set_grad_enabled(any(word in change for word in ("backward", "1.weight", "tied"))):
         assert_follows(CHANGES[change], ours, stock, randn(1, 4, WIDTH))
+
+
+def test_weights_that_were_tied_and_are_no_longer(kernels):
+    ours, stock = twins(LAYER)
+    for layer in (ours, stock):
+        layer.norm2.weight = layer.norm1.weight
+    assert_follows(new_parameter("norm2.weight"), ours, stock, randn(1, 4, WIDTH))
+
+
+def test_one_parameter_as_keys_and_values(kernels):
+    query, memory = randn(1, 2, 3, 16), nn.Parameter(randn(1, 2, 4, 16).detach())
+    for _ in range(2):
+        outputs = [
+            library.scaled_dot_product_attention(query, memory, memory)
+            for library in (fastattn, nn.functional)
+        ]
+        assert_close(*((y, *torch.autograd.grad(y.sin().sum(), memory)) for y in outputs))
+
+
+def test_a_number_that_becomes_a_tensor_is_only_a_change():
+    ours, stock = twins(LAYER)
+    ours.linear1.largest, ours.counts, x = 0.0, {"tokens": 0}, randn(1, 4, WIDTH)
+    ours(x)
+    ours.linear1.largest = ours.counts["tokens"] = torch.ones(3)
+    assert_same(ours, stock, x)
+
+
+def test_a_method_patched_on_our_class(monkeypatch):
+    ours, stock = twins(LAYER)
+
+    def change(layer):
+        monkeypatch.setattr(type(layer), "_ff_block", lambda self, x: x.sin())
+
+    assert_follows(change, ours, stock, randn(1, 4, WIDTH))
+
+
+def test_an_activations_keywords():
+    ours, stock = twins(LAYER)
+    for layer in (ours, stock):
+        layer.activation = partial(nn.functional.gelu, approximate="none")
+    x = randn(1, 4, WIDTH)
+    before = ours(x)
+    ours.activation.keywords["approximate"] = "tanh"
+    assert not torch.equal(ours(x), before)
 
 
 @pytest.mark.parametrize("change", [name for name in CHANGES if "backward" not in name])
