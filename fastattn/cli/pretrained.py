@@ -1,6 +1,7 @@
 """A transformers model by name or from a folder, and a batch for it."""
 
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ def load(name: str) -> nn.Module:
         import transformers
     except ImportError:
         raise UsageError("--model needs transformers: pip install 'transformers>=5.17'") from None
+    if name.startswith(("/", ".")) and not Path(name).is_dir():  # no name on the hub does
+        raise UsageError(f"can't load --model {name}: there is no such folder")
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         saved_as = (config.architectures or ["AutoModel"])[0]

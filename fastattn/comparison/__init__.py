@@ -1,6 +1,7 @@
 """Is my model faster, and still right? `compare` runs it converted, stock and in float64.
 
 call       a model's inputs, and one pass over them
+copies     of the model, and the one in float64
 survey     what a stock pass shows: the order of the modules, masks, and missing hints
 judging    the accuracy rule on every output and gradient, and where a difference begins
 relu       keeps ReLU's kink out of that judgement
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from fastattn.comparison.call import Call
 from fastattn.comparison.report import Comparison
+from fastattn.conversion import convert
 
 __all__ = ["Comparison", "compare"]
 
@@ -48,4 +50,6 @@ def compare(
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if unknown := sorted(convert_options.keys() - set(convert.__kwdefaults__ or ())):
+        raise TypeError(f"neither compare nor convert takes {unknown[0]}")
     return measure(model, Call.checked(args, kwargs, train, autocast), convert_options)

@@ -10,6 +10,7 @@ from fastattn.comparison.call import Call
 from fastattn.comparison.report import Figures
 from fastattn.comparison.survey import Survey
 from fastattn.functional.handovers import allows_tf32
+from fastattn.integrations.transformers.convert import could_fuse_loss
 from fastattn.nn.coverage import some
 
 WORTHWHILE_PADDING = 0.1
@@ -30,9 +31,8 @@ def advise(
             yield f"Convert with unpad=True, to skip the {share:.0%} of positions that are padding."
     if ours is not None and ours.pace == "host":
         yield "Use larger batches, or capture the step in a CUDA graph: see token_budget."
-    is_language_model = hasattr(model, "get_output_embeddings") and "labels" in call.kwargs
-    if is_language_model and call.train and not options.get("fused_loss"):
-        if model.get_output_embeddings() is not None:  # type: ignore[operator]
+    if call.train and "labels" in call.kwargs and not options.get("fused_loss"):
+        if any(map(could_fuse_loss, model.modules())):
             yield "Convert with fused_loss=True, so that the logits are never stored."
     for hint in sorted(set(survey.unhinted.values())):
         names = [name for name, lacked in survey.unhinted.items() if lacked == hint]

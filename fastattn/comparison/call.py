@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import random
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
@@ -74,7 +75,16 @@ class Call(NamedTuple):
             result = model(*self.args, **self.kwargs)
         leaves = dict(model.named_parameters()) | self.inputs()
         wanted = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
-        return Pass(dict(tensors_in(result, "output")), wanted)
+        return Pass({name: as_real(t) for name, t in tensors_in(result, "output")}, wanted)
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def seed_all(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
 
 
 def tensors_in(tree: Any, name: str) -> Iterator[tuple[str, Tensor]]:

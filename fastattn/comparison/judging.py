@@ -1,6 +1,5 @@
 """Holds a model's outputs and gradients to the accuracy rule, with stock as the unfused formula."""
 
-import copy
 import math
 import statistics
 from collections.abc import Iterator
@@ -12,14 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.backend import explain, use_backend
-from fastattn.comparison import relu
-from fastattn.comparison.call import Call, Pass, tensors_in
+from fastattn.comparison import copies, relu
+from fastattn.comparison.call import Call, Pass, as_real, seed_all, tensors_in
 from fastattn.comparison.report import Agreement
 from fastattn.comparison.survey import Survey, hookable
 from fastattn.testing.accuracy import Verdict, judge
 
 # Stock's error in fewer numbers than this is luck, so its usual error elsewhere stands in for it.
 FEW = 16
+# Among a model's many tensors one often misses by the luck of rounding, but not by this factor.
+NARROW_MISS = 4
+TRIES = 3
 
 
 class Trio(NamedTuple):
@@ -34,14 +36,46 @@ class Judgement(NamedTuple):
     agreements: list[Agreement]
     origin: str | None  # where the difference begins, if there is one
     skips_padding: bool
+    notes: list[str]
 
 
 def judge_models(
     ours: nn.Module, stock: nn.Module, call: Call, survey: Survey, fused: list[str], has_relu: bool
 ) -> Judgement:
-    """Neither model may draw random numbers. `fused` names the modules that run as a whole."""
-    models, signs = Trio(ours, stock, copy.deepcopy(stock).double()), []
+    """Neither model may draw random numbers. `fused` names the modules that run as a whole.
+
+    After a narrow miss the weights are scaled a little, which changes every rounding and no fault.
+    """
+    first = judgement = _judge(ours, stock, call, survey, fused, has_relu)
+    for _ in range(TRIES - 1):
+        misses = _misses(judgement)
+        if not misses or not all(each.error < NARROW_MISS * each.allowed for each in misses):
+            break
+        with torch.no_grad():
+            for weight in (*ours.parameters(), *stock.parameters()):
+                if weight.is_floating_point():
+                    weight.mul_(1 + 2**-6)
+        judgement = _judge(ours, stock, call, survey, fused, has_relu)
+    if _misses(judgement) or judgement is first:
+        return first
+    judgement.notes.append(
+        f"At first one missed narrowly ({_misses(first)[0]}). With the weights scaled a little "
+        "none did, so that was rounding. The table is of those weights."
+    )
+    return judgement
+
+
+def _misses(judgement: Judgement) -> list[Verdict]:
+    return [each.ours for each in judgement.agreements if not each.ours.ok]
+
+
+def _judge(
+    ours: nn.Module, stock: nn.Module, call: Call, survey: Survey, fused: list[str], has_relu: bool
+) -> Judgement:
+    models, signs = Trio(ours, stock, copies.widened(stock)), []
     if has_relu and call.train:
+        copies.share_buffers(stock, ours)
+        seed_all(0)
         with relu.Recorder() as recorder:
             call.copied().forward(ours)
         signs = recorder.results
@@ -65,19 +99,40 @@ def judge_models(
     agreements = _agreements(trios)
     failed = [each.ours.name for each in agreements if not each.ours.ok]
     origin = _origin(models, call, survey, fused, failed) if failed else None
-    return Judgement(agreements, origin, bool(paddings))
+    return Judgement(agreements, origin, bool(paddings), list(_doubts(call, trios, agreements)))
+
+
+def _doubts(call: Call, trios: dict[str, Trio], agreements: list[Agreement]) -> Iterator[str]:
+    """Where stock's outputs leave the rule little to go by."""
+    for (name, trio), (_, stock) in zip(trios.items(), agreements, strict=True):
+        if trio.stock.is_floating_point() and not name.endswith(" gradient"):
+            rounding = torch.finfo(call.autocast or trio.stock.dtype).eps
+            if trio.stock.isnan().any():
+                yield f"Stock's {name} has NaN. There ours only has to be NaN too."
+            elif stock.error > max(16 * rounding, 0.02):
+                yield (
+                    f"Stock's own {name} is {stock.error:.0%} away from float64, so a fault of "
+                    "that size would pass."
+                )
 
 
 def _forward(models: Trio, call: Call, signs: list[Tensor]) -> Trio:
     def run(model: nn.Module) -> Pass:
         own = call.copied(wide=model is models.exact)
-        torch.manual_seed(0)
+        seed_all(0)
         if model is models.ours:
             return own.forward(model)
         with use_backend("reference"), relu.Lender(signs) if signs else nullcontext():
             return own.forward(model)
 
-    return Trio(*map(run, models))
+    copies.share_buffers(models.stock, models.ours, models.exact)
+    ours, stock = run(models.ours), run(models.stock)
+    try:
+        return Trio(ours, stock, run(models.exact))
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ValueError(f"compare judges by float64, in which the model fails: {error}") from error
 
 
 def _outputs(passes: Trio, paddings: list[Tensor]) -> dict[str, tuple[Trio, Any]]:
@@ -140,7 +195,7 @@ def _agreements(trios: dict[str, Trio]) -> list[Agreement]:
 
 
 def _agreement(name: str, trio: Trio) -> Agreement:
-    ours, stock, exact = trio
+    ours, stock, exact = map(as_real, trio)
     if ours.shape != stock.shape or stock.shape != exact.shape:
         shapes = " and ".join(str(tuple(each.shape)) for each in (ours, stock))
         return Agreement(Verdict(f"{name} has shapes {shapes}", math.inf, 0), Verdict(name, 0, 0))

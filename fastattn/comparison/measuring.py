@@ -1,6 +1,6 @@
 """Makes the copies of a model, and runs each part of a comparison on them."""
 
-import copy
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,9 +10,9 @@ from torch import nn
 
 from fastattn import conversion
 from fastattn.backend import explain, use_backend
-from fastattn.comparison import costs
+from fastattn.comparison import copies, costs
 from fastattn.comparison.advice import advise
-from fastattn.comparison.call import Call, device_of
+from fastattn.comparison.call import Call, device_of, seed_all
 from fastattn.comparison.judging import judge_models
 from fastattn.comparison.report import Comparison, Figures
 from fastattn.comparison.survey import Survey, surveying
@@ -24,6 +24,22 @@ MOST_INTERPRETED_FLOPS = 10**11
 IDLE_RATE = 1e-30
 
 
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """Eagerly and with autograd at hand, whatever the caller is in. Its random state comes back."""
+    state = random.getstate()
+    try:
+        with (
+            torch.random.fork_rng(range(torch.cuda.device_count())),
+            torch.inference_mode(False),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            yield
+    finally:
+        random.setstate(state)
+
+
+@_isolated()
 def measure(
     model: nn.Module, call: Call, options: dict[str, Any], judged: Call | None = None,
     idles_dropout: bool = True,
@@ -33,34 +49,40 @@ def measure(
     A caller that judges dropout itself turns `idles_dropout` off, for the kernels without it.
     """
     device = device_of(model, call)
-    ours, stock = _copies(model, call, options)
     machine = _machine(device)
-    notes, parts = list(_introduction(machine)), conversion.parts(ours)
+    notes = list(_introduction(machine))
+    ours = copies.copied(model).train(call.train)
+    ours.zero_grad()
+    with copies.protecting(model):
+        stock, survey = _stock(ours, call, notes)
+    if options or not conversion.is_converted(ours):  # or it keeps its settings
+        conversion.change_modules(ours, **options)
+    parts = conversion.parts(ours)
+
     backend: Any = "triton" if machine.interprets else "auto"
-    with torch.random.fork_rng(range(torch.cuda.device_count())):
-        with use_backend("reference"):
-            survey = _survey(stock, call)
-            counted = costs.count(costs.step(stock, call), as_on_gpu=not machine.on_gpu)
-            of_stock = _figures(stock, call, machine, counted)
-        with use_backend(backend), explain() as choices:
-            cost = None if machine.obstacle else costs.count(costs.step(ours, call))
-            of_ours = _figures(ours, call, machine, cost)
+    with use_backend("reference"):
+        counted = costs.count(costs.step(stock, call), as_on_gpu=not machine.on_gpu)
+        of_stock = _figures(stock, call, machine, counted)
+    with use_backend(backend), explain() as choices:
+        cost = None if machine.obstacle else costs.count(costs.step(ours, call))
+        of_ours = _figures(ours, call, machine, cost)
 
-        if machine.interprets and counted.matmul_flops > MOST_INTERPRETED_FLOPS:
-            backend = "reference"
-            notes.append(
-                "These inputs are too large to interpret, so agreement is judged on the PyTorch "
-                "reference. Pass smaller ones to judge the kernels."
-            )
-        judged = judged or call
-        on_kernels = backend != "reference" and not machine.obstacle
-        idle = [part.name for part in parts if part.is_fused and not part.obstacle]
-        notes += _make_deterministic(ours, stock, judged, idle * (idles_dropout and on_kernels))
-        whole = [part.name for part in parts if part.is_fused]
-        has_relu = any("relu" in name for name in counted.launches)
-        with use_backend(backend):
-            judgement = judge_models(ours, stock, judged, _survey(stock, judged), whole, has_relu)
+    if machine.interprets and counted.matmul_flops > MOST_INTERPRETED_FLOPS:
+        backend = "reference"
+        notes.append(
+            "These inputs are too large to interpret, so agreement is judged on the PyTorch "
+            "reference. Pass smaller ones to judge the kernels."
+        )
+    judged = judged or call
+    on_kernels = backend != "reference" and not machine.obstacle
+    idle = [part.name for part in parts if part.is_fused and not part.obstacle]
+    notes += _make_deterministic(ours, stock, judged, idle * (idles_dropout and on_kernels))
+    whole = [part.name for part in parts if part.is_fused]
+    has_relu = any("relu" in name for name in counted.launches)
+    with use_backend(backend):
+        judgement = judge_models(ours, stock, judged, _survey(stock, judged), whole, has_relu)
 
+    notes += judgement.notes
     if judgement.skips_padding:
         notes.append("Outputs over the padding are left out, since unpadding changes them.")
     unpads = any(choice.op == "unpad" for choice in choices) or options.get("unpad") is False
@@ -78,19 +100,16 @@ def measure(
     )
 
 
-def _copies(model: nn.Module, call: Call, options: dict[str, Any]) -> tuple[nn.Module, nn.Module]:
-    """A model that is converted already keeps its settings, unless there are new ones."""
-    if name := next((name for name, p in model.named_parameters() if p.is_meta), None):
-        raise ValueError(f"model has {name} on meta: compare needs its weights loaded")
+def _stock(model: nn.Module, call: Call, notes: list[str]) -> tuple[nn.Module, Survey]:
+    """A reverted copy. A model that was written for our layers may need more than torch's have."""
     try:
-        ours = copy.deepcopy(model).train(call.train)
-    except Exception as error:
-        raise TypeError(f"compare works on copies, but model can't be copied: {error}") from error
-    ours.zero_grad()
-    stock = conversion.revert(copy.deepcopy(ours))
-    if options or not conversion.is_converted(ours):
-        conversion.change_modules(ours, **options)
-    return ours, stock
+        stock = conversion.revert(copies.copied(model))
+        return stock, _survey(stock, call)
+    except ValueError:
+        if not conversion.is_converted(model):
+            raise
+    notes.append("The model needs fastattn's layers, so stock is those on the PyTorch reference.")
+    return (stock := copies.copied(model)), _survey(stock, call)
 
 
 def _machine(device: torch.device) -> Machine:
@@ -118,7 +137,7 @@ def _survey(stock: nn.Module, call: Call) -> Survey:
 def _blaming_the_inputs() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, copies.SharedModule):
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
@@ -168,7 +187,8 @@ def _dropout_rates(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 def _is_random(stock: nn.Module, call: Call) -> bool:
     outputs = []
     for seed in (0, 1):
-        torch.manual_seed(seed)
+        seed_all(seed)
         with use_backend("reference"):
             outputs.append([t.detach() for t in call.copied().forward(stock).outputs.values()])
-    return not all(a.is_nested or torch.equal(a, b) for a, b in zip(*outputs, strict=False))
+    pairs = zip(*outputs, strict=False)
+    return not all(a.is_nested or torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)

@@ -43,13 +43,28 @@ def write(folder: Path, settings: dict[str, Any], tensors: dict[str, Tensor]) ->
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder) as sync, ExitStack() as cleanup:
         config = folder / CONFIG
-        replaces = _sha256(config.read_bytes()) if config.exists() else ""
+        replaces = ""
+        if config.exists():
+            _check_replaceable(data := config.read_bytes(), config)
+            replaces = _sha256(data)
         metadata = {"format": "pt", "config": text, "replaces": replaces}
         files = {folder / WEIGHTS: save(tensors, metadata), config: text.encode()}
         staged = {path: cleanup.enter_context(_staged(path, data)) for path, data in files.items()}
         for path, temporary in staged.items():
             os.replace(temporary, path)
             sync()  # so that a power cut can't keep the second rename and lose the first
+
+
+def _check_replaceable(data: bytes, config: Path) -> None:
+    """A damaged file may be saved over, but not another program's or a later version's."""
+    try:
+        json.loads(data)
+    except ValueError:
+        return
+    try:
+        _parsed(data, config)
+    except ValueError as error:
+        raise FileExistsError(f"won't save over {config.parent}: {error}") from None
 
 
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import random
 import re
 from collections import namedtuple
 
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 import fastattn
-from fastattn.comparison import measuring
+from fastattn.comparison import judging, measuring
 from fastattn.kernels import attention, feed_forward, layer_norm
 from fastattn.plans.plan import forget
 from tests.helpers import DEVICE, randn
@@ -177,3 +178,92 @@ def test_a_model_with_noise_of_its_own_is_judged_in_eval_mode():
 def test_bad_input(given, error, message):
     with pytest.raises(error, match=message):
         fastattn.compare(**{"model": Tagger(layers=1), "args": inputs()} | given)
+
+
+class Around(nn.Module):
+    """A layer, and what people do around one."""
+
+    def __init__(self, run, **modules):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(16, 1, 16, 0.0, batch_first=True)
+        self.run, self.more = run, nn.ModuleDict(modules)
+        self.to(DEVICE)
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+def masked(model, x):
+    mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1], x.device)
+    return model.layer(x, mask)
+
+
+def keeping(model, x):
+    model.last = model.layer(x)
+    return model.last
+
+
+HABITS = {
+    "a cast": lambda: Around(lambda m, x: m.layer(x.float())),
+    "a first state": lambda: Around(
+        lambda m, x: m.layer(m.more.rnn(x, torch.zeros(1, 20, 16, device=x.device))[0]),
+        rnn=nn.GRU(16, 16),
+    ),
+    "a float mask": lambda: Around(masked),
+    "a complex output": lambda: Around(lambda m, x: torch.fft.rfft(m.layer(x))),
+    "a kept result": lambda: Around(keeping),
+    "a spectral norm": lambda: Around(
+        lambda m, x: m.more.head(m.layer(x)), head=nn.utils.spectral_norm(nn.Linear(16, 16))
+    ),
+    "Python's random": lambda: Around(lambda m, x: m.layer(x * (1 + random.random()))),
+    "torch.compile": lambda: torch.compile(Around(lambda m, x: m.layer(x)), backend="eager"),
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_an_ordinary_model_is_judged_tightly(kernels, habit):
+    model, x, state = HABITS[habit](), randn(1, 20, 16).detach(), random.getstate()
+    with torch.inference_mode():
+        result = fastattn.compare(model, x)
+    assert result.agrees and len(names(result)) > 12 and random.getstate() == state
+    assert result.agreements["dropout off"][0].ours.allowed < 1e-5
+
+
+def test_a_model_of_our_own_layers_is_held_to_the_reference(kernels):
+    layer = fastattn.nn.TransformerEncoderLayer(16, 1, 16, batch_first=True, window=(2, 0))
+    result = fastattn.compare(layer.to(DEVICE), randn(1, 6, 16), {"is_causal": True})
+    assert result.agrees and "stock is those on the PyTorch reference" in str(result.notes)
+
+
+def test_a_copy_that_calls_the_original_is_stopped():
+    model = Around(lambda _, x: model.more.norm(model.layer(x)), norm=nn.BatchNorm1d(4))
+    with pytest.raises(TypeError, match="still calls the original's layer"):
+        fastattn.compare(model, randn(2, 4, 16))
+    assert model.more.norm.num_batches_tracked == 0
+
+
+def test_a_lazy_model_is_refused():
+    with pytest.raises(ValueError, match="yet to make weight: call it once"):
+        fastattn.compare(nn.LazyLinear(4), torch.ones(2, 4))
+
+
+def test_outputs_that_prove_little_are_pointed_out():
+    x = randn(1, 4, 16).detach()
+    notes = str(fastattn.compare(Around(lambda m, x: m.layer(x) * torch.nan), x).notes)
+    assert "output has NaN" in notes and "random" not in notes
+    by_dtype = Around(lambda m, x: m.layer(x) * x.element_size())
+    assert "50% away from float64" in str(fastattn.compare(by_dtype, x, train=False).notes)
+
+
+@pytest.mark.parametrize("unlucky", [1, 3])
+def test_a_narrow_miss_counts_if_it_comes_back_on_other_weights(monkeypatch, unlucky):
+    left, agreements = [unlucky], judging._agreements
+
+    def narrowly(trios):
+        (found,), left[0] = agreements(trios), left[0] - 1
+        miss = dataclasses.replace(found.ours, error=1.1 * found.ours.allowed)
+        return [found._replace(ours=miss) if left[0] >= 0 else found]
+
+    monkeypatch.setattr(judging, "_agreements", narrowly)
+    result = fastattn.compare(nn.Linear(4, 16, device=DEVICE), randn(2, 4), train=False)
+    assert result.agrees == ("missed narrowly" in str(result.notes)) == (unlucky == 1)

@@ -249,3 +249,14 @@ def test_a_compiled_part_is_saved_under_its_plain_names(tmp_path):
     model.save_pretrained(tmp_path)
     loaded = Seq2SeqTransformer.from_pretrained(tmp_path).to(DEVICE)
     assert_close((loaded.state_dict(), loaded.logits(source, source)), (expected, logits))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"model_type": "bert"}, {"format": "fastattn", "format_version": 2}]
+)
+def test_what_it_could_not_open_is_not_saved_over(tmp_path, saved, settings):
+    (tmp_path / CONFIG).write_text(json.dumps(settings))
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match=CONFIG):
+        saved.save_pretrained(tmp_path)
+    assert contents(tmp_path) == before

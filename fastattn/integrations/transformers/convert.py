@@ -73,6 +73,14 @@ def parts(model: nn.Module) -> Iterator[Part]:
             yield _part(name, module)
 
 
+def could_fuse_loss(module: nn.Module) -> bool:
+    """Whether `fused_loss=True` would be new to it."""
+    if isinstance(module, Converted) and module._fastattn_options.fused_loss:
+        return False
+    row = row_of(getattr(module, "_fastattn_stock", type(module)))
+    return isinstance(row, Head) and bool(row.linear)
+
+
 def _part(name: str, layer: Any) -> Part:
     if not isinstance(layer, Converted):
         return Part(name, _why_kept(layer) or "it is not converted")

@@ -1,0 +1,86 @@
+"""The converted, the stock and the float64 copy of a model."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
+
+from fastattn.comparison.call import tensors_in
+from fastattn.comparison.survey import hookable
+
+
+class SharedModule(TypeError):
+    """A copy has called a part of its original."""
+
+
+def copied(model: nn.Module) -> nn.Module:
+    """Also of a model that has kept a result, such as a spectral norm's weight."""
+    for name, parameter in model.named_parameters():
+        if is_lazy(parameter):
+            raise ValueError(f"model has yet to make {name}: call it once before compare")
+        if parameter.is_meta:
+            raise ValueError(f"model has {name} on meta: compare needs its weights loaded")
+    kept = (tensor for module in model.modules() for _, tensor in tensors_in(vars(module), ""))
+    memo = {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
+    try:
+        return copy.deepcopy(model, memo)
+    except Exception as error:
+        raise TypeError(f"compare works on copies, but model can't be copied: {error}") from error
+
+
+def widened(model: nn.Module) -> nn.Module:
+    """A copy in float64. Each module widens its arguments, as `forward` may make narrower ones.
+
+    Hooks would take torch's encoder off its fast path, whose outputs differ over the padding.
+    """
+    wide = copied(model).double()
+    for _, module in hookable(wide):
+        own = vars(module)
+        own |= {name: _wide(value) for name, value in own.items() if isinstance(value, Tensor)}
+        own["forward"] = partial(_call_wide, module.forward)
+    return wide
+
+
+def share_buffers(source: nn.Module, *others: nn.Module) -> None:
+    """The copies have run different numbers of passes, each of which may update a buffer."""
+    buffers = dict(source.named_buffers())
+    with torch.no_grad():
+        for other in others:
+            for name, buffer in other.named_buffers():
+                if name in buffers and buffers[name].shape == buffer.shape:
+                    buffer.copy_(buffers[name])
+
+
+@contextmanager
+def protecting(model: nn.Module) -> Iterator[None]:
+    """Stops a copy that calls into `model`, before that changes anything."""
+    names = {module: name for name, module in model.named_modules()}
+
+    def check(module: nn.Module, args: Any) -> None:
+        if module in names:
+            raise SharedModule(
+                f"compare works on copies, but a copy of model still calls the original's "
+                f"{names[module] or 'forward'}: use a method in place of the lambda or wrapper "
+                "that refers to it"
+            )
+
+    with register_module_forward_pre_hook(check), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*when there are global hooks")  # of `torch.compile`
+        yield
+
+
+def _call_wide(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*map(_wide, args), **{name: _wide(value) for name, value in kwargs.items()})
+
+
+def _wide(value: Any) -> Any:
+    if type(value) is tuple:  # as an LSTM's state
+        return tuple(map(_wide, value))
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
