@@ -8,14 +8,18 @@ TRITONS := .venvs/triton-oldest/triton .venvs/triton-newest/triton
 LAYOUTS := tests/compiled/test_dot_layouts.py
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal -q
 
-.PHONY: run test test-compiled test-layouts test-compiled-core test-tritons
+.PHONY: run test test-slow test-compiled test-layouts test-compiled-core test-tritons
 .PHONY: test-transformers test-oldest test-installs campaign lint bench clean
 
 run: $(VENV)/installed
 	$(BIN)/fastattn compare
 
 test: $(VENV)/installed
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "not slow"
+
+# The rest: compiling for each GPU, torch.compile, pretrained models and the benchmarks' rehearsal.
+test-slow: $(VENV)/installed
+	$(BIN)/python $(PYTEST) tests -m slow $(UNTIL:%=--skip-after %)
 
 # The kernels' PTX for one GPU, run on the CPU. TRITON=oldest takes Triton 3.6.0.
 test-compiled: $(VENV)/installed $(TRITON:%=.venvs/triton-%/triton)
@@ -42,7 +46,7 @@ test-tritons: $(VENV)/installed $(TRITONS)
 # The transformers integration, on the oldest version that it supports.
 test-transformers: $(VENV)/installed .venvs/transformers-oldest/transformers
 	PYTHONPATH=.venvs/transformers-oldest $(BIN)/python $(PYTEST) -p no:huggingface_hub \
-		tests/integrations -m "not download" -k "not register"
+		tests/integrations -m "not download and not slow" -k "not register"
 
 # Every test on torch 2.11 and its Triton 3.6. The environment takes several GB.
 test-oldest: $(OLDEST)/installed

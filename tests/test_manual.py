@@ -110,6 +110,7 @@ def test_the_python_that_downloads_runs(page):
         pytest.skip(f"can't download the model: {error}")
 
 
+@pytest.mark.slow
 def test_the_python_for_several_gpus_runs_as_one_rank_and_prints_its_table():
     Path("page.py").write_text("\n".join(block.lstrip() for block in blocks(WITH_RANKS, "python")))
     torchrun = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

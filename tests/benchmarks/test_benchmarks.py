@@ -38,6 +38,7 @@ def without_a_gpu(command, folder, **variables):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_rehearsal(tmp_path):
     # At a rehearsal's sizes these repeat another workload, or only trace PyTorch's code.
     repeats = "_4k or _8k or _16k or encoding_bucketed or (causal_ and flex)"
@@ -106,6 +107,7 @@ def test_a_second_run_goes_on_where_the_first_stopped(tmp_path):
     assert "H100" in (tmp_path / "out/earlier/progress.txt").read_text()
 
 
+@pytest.mark.slow
 def test_resuming_keeps_every_row_and_runs_the_others(tmp_path):
     def row(workload, contender):
         return {"workload": workload, "contender": contender, "outcome": "passed", "earlier": True}

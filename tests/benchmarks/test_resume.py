@@ -80,6 +80,7 @@ def interrupt(gpu):
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", [fault, fault_and_skip])
 def test_a_row_that_loses_the_context_fails_and_is_not_run_again(resume, trouble):
     status, ran, first = resume(STOCK, trouble)
@@ -175,6 +176,7 @@ def test_a_crash_outside_a_row_leaves_its_stage_unfinished(tmp_path, crash):
     ]
 
 
+@pytest.mark.slow
 def test_a_headline_that_never_ends_leaves_time_for_the_later_stages(tmp_path):
     hangs = "import time; time.sleep(60)"
     assert script(tmp_path, headline=hangs, budget="4")[0][-1] == "headline"

@@ -26,6 +26,7 @@ def test_entries_take_turns_from_their_present_rows():
         assert sum(a != b for a, b in zip(row, present, strict=True)) == 1, entry
 
 
+@pytest.mark.slow
 @pytest.mark.dry
 def test_tiles_that_overflow_shared_memory_are_pruned():
     fits, overflows = (RELU, (64, 64, 32, 4, 2, None, 0)), (RELU, (64, 64, 128, 4, 8, None, 0))
@@ -69,6 +70,7 @@ def test_no_plan_keeps_its_tiles_into_a_trial_or_out_of_it(kernels):
     assert [grid[0] for grid in grids] == [1, 4, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 @pytest.mark.parametrize(
     ("kernel", "row", "own"),
@@ -100,6 +102,7 @@ def test_a_row_changes_only_for_a_clear_gain():
     assert block == "    Tiles(256, 128, 64, 8, 3, registers=None, resident=1)  # 2.00x, of 2"
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 def test_a_rehearsal_checks_and_prints_no_time(monkeypatch, capsys):
     monkeypatch.setattr(tune, "compile_all", lambda queue, *_: dict.fromkeys(queue, tune.SPILLS))

@@ -61,6 +61,7 @@ def spoil_layer_norm_gradient(monkeypatch):
     monkeypatch.setattr(layer_norm, "sum_columns", spoiled)
 
 
+@pytest.mark.slow
 def test_compare_in_a_fresh_process(tmp_path):
     text = tmp_path / "[val].gz"
     text.write_bytes(
@@ -86,6 +87,7 @@ def test_compare_at_full_size(run, dtype):
     assert figures("peak memory, above the weights", output)[2] > 1
 
 
+@pytest.mark.slow
 def test_compare_reports_a_gradient_off_by_a_thousandth(run, kernels, monkeypatch):
     spoil_layer_norm_gradient(monkeypatch)
     status, output = run(*TINY, "--dtype", "float32")
@@ -139,6 +141,7 @@ def disagreements(*arguments):
     return [str(each.ours) for each in agreement.measure(*arguments) if not each.ours.ok]
 
 
+@pytest.mark.slow
 def test_compare_reports_a_fault_that_needs_dropout(run, kernels, monkeypatch):
     real = attention.backward
 
@@ -154,6 +157,7 @@ def test_compare_reports_a_fault_that_needs_dropout(run, kernels, monkeypatch):
     assert re.search("attention gradients.*FAIL", on) and re.search("output .*ok", on)
 
 
+@pytest.mark.slow
 def test_a_step_under_autocast_agrees_and_leaves_its_gradients(backend):
     ours, stock, batch = translators(dtype=torch.bfloat16, autocast=True)
     assert not disagreements(ours, stock, batch, 0.1)
@@ -168,6 +172,7 @@ def test_masks_are_revealed_where_pytorch_takes_some_calls(kernels, monkeypatch)
     assert "layer_norm_backward" in kernels and not any("attention" in k for k in kernels)
 
 
+@pytest.mark.slow
 def test_recording_leaves_a_step_as_it_was(backend):
     ours, stock, batch = translators()
     torch.manual_seed(1)
@@ -259,6 +264,7 @@ class EndsItsProcess(str):
         return os._exit, (1,)
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_replaced():
     name = "add_layer_norm bf16 w512"
     died, after = check._in_workers([EndsItsProcess("fatal"), name], jobs=1)

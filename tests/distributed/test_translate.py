@@ -108,6 +108,7 @@ def test_every_rank_stops_and_one_says_why(arguments, cause):
     assert not Path("model").exists()
 
 
+@pytest.mark.slow
 def test_torchrun_starts_it(tmp_path):
     write_text(tmp_path)
     launcher = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"

@@ -23,6 +23,7 @@ def run(tmp_path, monkeypatch):
     return lambda command: main(command.split())
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_it_follows_stocks_losses_and_saves_a_stock_model(run):
     try:

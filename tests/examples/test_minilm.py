@@ -11,6 +11,7 @@ from tests.helpers import DEVICE
 SCRIPT = str(Path(__file__).parents[2] / "examples" / "minilm.py")
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_minilm_gives_the_hidden_states_of_transformers(request):
     pytest.importorskip("transformers")

@@ -28,6 +28,7 @@ def test_on_the_kernels(kernels, family, unpad):
     assert ("gated_feed_forward" if family == "flan_t5" else "feed_forward") in fused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bert", "whisper", "flan_t5"])
 def test_under_autocast_with_a_fused_loss(kernels, family):
     stock = build(family, layers=2 if family == "bert" else 1, width=64)

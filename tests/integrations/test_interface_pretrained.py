@@ -36,6 +36,7 @@ def eager_and_ours(request):
     return both
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "name", "texts", "side", "tokens"),
     [
@@ -62,6 +63,7 @@ def test_generation_gives_the_same_tokens(eager_and_ours, task, name, texts, sid
     torch.testing.assert_close(ours.logits, eager.logits, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_minilm_gives_the_same_embeddings(eager_and_ours):
     def embed(model, batch):
         states = model(**batch).last_hidden_state * batch["attention_mask"][..., None]

@@ -29,6 +29,7 @@ def assert_generates_as_stock(stock, inputs, packed):
     torch.testing.assert_close(outputs.logits, expected.logits, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
 def test_t5_generates_stocks_tokens(name):
     inputs = load("AutoTokenizer", name)(TEXTS, padding=True, return_tensors="pt")

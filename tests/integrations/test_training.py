@@ -105,6 +105,7 @@ def test_lora_after_convert_trains_generates_and_merges(family, targets):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"), [("bert", {"token_budget": 12, "fused_loss": True}), ("t5", {})], ids=str
 )

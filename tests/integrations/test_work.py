@@ -39,6 +39,7 @@ def of_one_more_layer(models):
     return deep_few.launches.total() - few.launches.total(), saved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", ["bert", "distilbert", "vit", "bart", "m2m_100", "whisper", "t5", "flan_t5"]
 )

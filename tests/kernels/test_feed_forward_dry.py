@@ -9,7 +9,7 @@ from fastattn.functional.feed_forward import feed_forward
 from fastattn.testing import dry_launch
 from tests.helpers import ARCHITECTURES
 
-pytestmark = pytest.mark.dry
+pytestmark = [pytest.mark.dry, pytest.mark.slow]
 
 
 def unmultiplied(left, right, out=None):

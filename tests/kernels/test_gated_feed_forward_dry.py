@@ -10,7 +10,7 @@ from fastattn.testing import dry_launch
 from tests.helpers import ARCHITECTURES
 from tests.kernels.test_feed_forward_dry import check_matmuls, unmultiplied
 
-pytestmark = pytest.mark.dry
+pytestmark = [pytest.mark.dry, pytest.mark.slow]
 
 
 def training_pass(rows, activation="gelu_tanh", dropout_p=0.1, dtype=torch.bfloat16):

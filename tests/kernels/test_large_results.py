@@ -62,6 +62,7 @@ def differentiate(outputs, inputs):
     torch.autograd.grad(outputs, inputs, incoming)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", [fastattn.add_layer_norm, fastattn.add_rms_norm])
 def test_norms(kernels, norm):
     x = repeated(2 * BATCH, 2)

@@ -7,7 +7,7 @@ from fastattn.functional.layer_norm import add_layer_norm, add_rms_norm
 from fastattn.testing import dry_launch
 from tests.helpers import ARCHITECTURES
 
-pytestmark = pytest.mark.dry
+pytestmark = [pytest.mark.dry, pytest.mark.slow]
 
 
 def empty(*shape, dtype=torch.bfloat16):

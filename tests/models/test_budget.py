@@ -39,6 +39,7 @@ def test_logits_and_generation():
     assert_close(*(model.generate(source, beams=2, max_length=4) for model in models))
 
 
+@pytest.mark.slow
 def test_the_loss_compiles_whole_to_one_graph_that_sees_no_padding(kernels):
     torch.compiler.reset()
     (padded, budgeted), graphs = pair("window", layers=1, nhead=1), []

@@ -93,6 +93,7 @@ def test_the_memory_is_projected_once_for_all_beams_and_steps():
     assert [projected.shape[1] for projected in cached._memories] == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_cached_step_compiles_once():
     decoder, memory = decoder_of(nn), randn(4, 2, 16, grad=False)
     eager, traced = (CachedDecoder(decoder, memory, 4, beams=2) for _ in range(2))

@@ -111,6 +111,7 @@ def test_a_source_of_padding_alone_stays_finite(kind):
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "kernel"),
     [("pre-norm", "attention"), ("bahdanau", "backward"), ("luong", "window_backward")],
@@ -151,6 +152,7 @@ def test_bfloat16_by_autocast_or_by_weights(kind):
         assert found.scores.isfinite().all()
 
 
+@pytest.mark.slow
 def test_the_transformer_compiles_whole():
     model = build("window", layers=1)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")

@@ -167,6 +167,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing_in_torch_yet_an_unpickled_model_is_guarded(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     ran = subprocess.run(

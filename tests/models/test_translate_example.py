@@ -202,6 +202,7 @@ def test_captured_steps_follow_eager_ones_and_resume(model, run, example):
     torch.testing.assert_close(torch.cat([first, rest]), eager, rtol=0.02, atol=0)
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_the_middle_of_a_save_resumes_from_the_last_whole_one(run, example):
     recipe = f"{MODELS['small']} --epochs 2 --batch-tokens 1 --warmup 2 --save-every 2"
     threads = f"--threads {torch.get_num_threads()} --device cpu"

@@ -112,6 +112,7 @@ def test_long_sequences_on_the_reference(reads, monkeypatch):
         assert_close(results(budgeted, inputs), results(exact, inputs))
 
 
+@pytest.mark.slow
 def test_one_dynamic_graph_serves_shapes_on_either_side_of_the_budget():
     torch.compiler.reset()
     ours = fastattn.convert(small("TransformerEncoder"), token_budget=11)
@@ -145,6 +146,7 @@ def test_compiled_code_without_its_assertions_gives_nan_and_not_fewer_tokens():
     assert rows(sequences(5), padding([4, 3], 5)).isnan().all()
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 def test_spare_rows_cost_no_launch_and_no_host_sync(kernels):
     launches = []

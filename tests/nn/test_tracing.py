@@ -75,6 +75,7 @@ def test_make_fx_keeps_no_count_of_tokens():
     assert_close(traced(x, OTHER), stock(x, None, OTHER))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["post-norm", "luong"])
 def test_the_torchscript_exporter_takes_a_whole_model(kind):
     model, file = tiny.lively(kind), io.BytesIO()

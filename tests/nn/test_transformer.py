@@ -103,6 +103,7 @@ def test_swapping_the_class_of_a_stock_stack_fuses_all_of_it(kernels):
     assert [choice.op for choice in log] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_a_transformer_on_a_padded_batch(kernels, dtype):
     ours, stock = twins("Transformer", layers=1, dtype=dtype, activation="gelu")
@@ -246,6 +247,7 @@ def test_a_pre_norm_stack_fuses_every_sum_into_a_norm(kernels):
     assert not {"add", "native_dropout", "native_layer_norm"} & set(cost.launches)
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 @pytest.mark.parametrize(
     ("dtype", "launches", "saved", "other"),
@@ -269,6 +271,7 @@ def assert_compiled_matches(compiled, module, inputs):
     torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), leaves) for y in outputs))
 
 
+@pytest.mark.slow
 def test_a_transformer_with_an_unhinted_causal_mask_compiles_whole(backend):
     torch.compiler.reset()
     ours = twins("Transformer", layers=1, norm_first=backend == "triton")[0]
@@ -276,6 +279,7 @@ def test_a_transformer_with_an_unhinted_causal_mask_compiles_whole(backend):
     assert_compiled_matches(compiled, ours, translation())
 
 
+@pytest.mark.slow
 def test_a_stack_compiles_once_for_all_lengths(kernels):
     torch.compiler.reset()
     ours = twins("TransformerEncoder", layers=1, norm=False, heads=1)[0]

@@ -122,6 +122,7 @@ def test_a_decoder(backend, own, cross, aligned, batch_first, packs):
     assert_unpads(ours, inputs, MASKS[own], [packs])
 
 
+@pytest.mark.slow
 def test_a_transformer_under_autocast(backend):
     """With a few tokens, a bias's gradient has too few rounding errors for the rule to compare."""
     source = padding([30, 17], 32)
@@ -182,6 +183,7 @@ def test_a_mask_that_a_hook_replaces_is_read_again():
         assert_unpads(ours, inputs, inputs["tgt_key_padding_mask"], [True, True])
 
 
+@pytest.mark.slow
 def test_compiled_code_runs_padded_with_the_same_results():
     torch.compiler.reset()
     ours, inputs = small("Transformer"), translation() | {"src_lengths": [4, 2]}
@@ -266,6 +268,7 @@ def test_half_padding_takes_at_most_62_percent_of_the_flops():
     assert 0.5 * flops[0] <= flops[1] <= 0.62 * flops[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unpad", [False, True])
 def test_each_dropout_has_its_own_aligned_seed_from_one_draw_a_layer(kernels, unpad):
     ours = build(

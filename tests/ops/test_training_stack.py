@@ -162,6 +162,7 @@ COMPILED_ELSEWHERE = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in SUBJECTS if name not in COMPILED_ELSEWHERE])
 def test_one_compiled_graph_serves_every_length(kernels, name):
     model = subject(name)
@@ -173,6 +174,7 @@ def test_one_compiled_graph_serves_every_length(kernels, name):
         torch.testing.assert_close(step(model, compiled), eager(name))
 
 
+@pytest.mark.slow
 def test_inductor_compiles_a_layer(kernels):
     model = subject("TransformerEncoderLayer")
     torch.compiler.reset()

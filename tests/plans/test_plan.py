@@ -17,6 +17,7 @@ from tests.plans.helpers import assert_plans_agree, traces
 LAYER = "TransformerEncoderLayer"
 
 
+@pytest.mark.slow
 def test_layers_and_lengths_share_programs(kernels):
     stack = build(fastattn.nn, "TransformerEncoder", layers=3, heads=1, dropout=0.1, norm=False)
     with traces() as programs:
@@ -140,6 +141,7 @@ def test_an_argument_that_keeps_changing_stops_being_traced(kernels, monkeypatch
     assert len(programs) <= 8
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_decoders_plans_agree_with_its_operators(kernels, autocast):

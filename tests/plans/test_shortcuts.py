@@ -32,6 +32,7 @@ def test_torch_does_only_matmuls_in_a_stack(kernels, norm_first, autocast):
     assert cost.launches["triton:copies"] == 4 * autocast
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("searched", [False, True])
 def test_bias_gradients_from_programs_with_nothing_to_do(kernels, monkeypatch, searched):
     monkeypatch.setattr(grid, "SEARCH_GAIN", 0 if searched else 1000)

@@ -8,7 +8,7 @@ from fastattn.testing import dry_launch
 from fastattn.testing.accuracy import tf32
 from tests.helpers import ARCHITECTURES
 
-pytestmark = pytest.mark.dry
+pytestmark = [pytest.mark.dry, pytest.mark.slow]
 
 
 def blank(*shape, dtype=torch.bfloat16, grad=True):

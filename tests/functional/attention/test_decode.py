@@ -17,6 +17,7 @@ def test_split_keys(kernels, dtype):
     assert kernels == ["attention_forward", "attention_merge"]
 
 
+@pytest.mark.slow
 def test_every_option_at_once_with_gradients(kernels):
     half = {"dtype": torch.bfloat16}
     attend = torch.rand(3, 2, 520, device=DEVICE) > 0.2

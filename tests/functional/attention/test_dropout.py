@@ -35,6 +35,7 @@ def is_chance(terms):
     return abs(terms.mean()) < 4.5 / terms.numel() ** 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("p", [0.1, 0.5])
 def test_masks_are_independent_and_keep_the_right_share(kernels, p):
     mask = standardised(p)

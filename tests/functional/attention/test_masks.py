@@ -157,6 +157,7 @@ def test_nan_under_padding_has_no_effect(backend, name):
     assert_identical(results(inputs | dirty), results(inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape", [(2, 2, 20, 40), (2, 20, 40), (2, 1, 20, 40), (2, 2, 1, 40), (20, 1), (40,), ()]
 )

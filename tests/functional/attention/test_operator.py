@@ -40,6 +40,7 @@ def packed_call(length):
     return fastattn.varlen_attention, packed([length, 4], [4, length + 2]) | {"window": (3, 1)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [padded_call, drop_in_call, packed_call])
 def test_one_compiled_graph_serves_every_length(backend, make):
     torch.compiler.reset()

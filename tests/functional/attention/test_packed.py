@@ -100,6 +100,7 @@ def grids():
         yield sizes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("margin", [0, 40])
 def test_programs_that_search_for_their_sequence(kernels, small_tiles, grids, monkeypatch, margin):
     monkeypatch.setattr(grid, "SEARCH_GAIN", 0)

@@ -32,10 +32,12 @@ def dense_flops(length):
     return flops
 
 
+@pytest.mark.slow
 def test_causal_skips_the_upper_tiles():
     assert cost(1024, causal=True).matmul_flops <= 0.6 * dense_flops(1024)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [torch.Tensor.bool, as_float])
 @pytest.mark.parametrize("shift", [0, 768, 896])  # on the right, on the left, in the middle
 def test_padding_is_skipped_wherever_it_is(form, shift):
@@ -43,6 +45,7 @@ def test_padding_is_skipped_wherever_it_is(form, shift):
     assert cost(1024, key_padding_mask=padding).matmul_flops <= 0.3 * dense_flops(1024)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["attend_mask", "bias"])
 def test_dead_tiles_of_dense_masks_are_skipped(name):
     blocks = torch.arange(512) // 128
@@ -51,12 +54,14 @@ def test_dead_tiles_of_dense_masks_are_skipped(name):
     assert cost(512, **{name: mask}).matmul_flops == dense_flops(512) // 2
 
 
+@pytest.mark.slow
 def test_a_window_makes_work_and_memory_linear():
     short, long = (cost(length, causal=True, window=(64, 0)) for length in (512, 5120))
     assert long.matmul_flops <= 13 * short.matmul_flops
     assert long.peak_bytes <= 11 * short.peak_bytes
 
 
+@pytest.mark.slow
 def test_nothing_the_size_of_each_heads_scores_is_made():
     bias = randn(256, 256, dtype=torch.float16, grad=False)
     options = {"need_weights": True, "average_weights": True, "bias": bias}

@@ -8,7 +8,7 @@ from fastattn.functional.local_attention import local_attention
 from fastattn.testing import dry_launch
 from tests.helpers import ARCHITECTURES
 
-pytestmark = pytest.mark.dry
+pytestmark = [pytest.mark.dry, pytest.mark.slow]
 
 
 def operands(batch, queries, keys, dim, dtype):

@@ -96,6 +96,7 @@ def test_beam_search_reorders_the_memory(backend, variant):
     assert context.shape == (3, 3) and weights is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "variant", "single"),
     [
