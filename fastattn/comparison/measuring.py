@@ -61,11 +61,10 @@ def measure(
 
     backend: Any = "triton" if machine.interprets else "auto"
     with use_backend("reference"):
-        counted = costs.count(costs.step(stock, call), as_on_gpu=not machine.on_gpu)
+        counted = _count(stock, call, machine, as_on_gpu=not machine.on_gpu)
         of_stock = _figures(stock, call, machine, counted)
     with use_backend(backend), explain() as choices:
-        cost = None if machine.obstacle else costs.count(costs.step(ours, call))
-        of_ours = _figures(ours, call, machine, cost)
+        of_ours = _figures(ours, call, machine, _count(ours, call, machine))
 
     if machine.interprets and counted.matmul_flops > MOST_INTERPRETED_FLOPS:
         backend = "reference"
@@ -78,7 +77,7 @@ def measure(
     idle = [part.name for part in parts if part.is_fused and not part.obstacle]
     notes += _make_deterministic(ours, stock, judged, idle * (idles_dropout and on_kernels))
     whole = [part.name for part in parts if part.is_fused]
-    has_relu = any("relu" in name for name in counted.launches)
+    has_relu = counted is None or any("relu" in name for name in counted.launches)
     with use_backend(backend):
         judgement = judge_models(ours, stock, judged, _survey(stock, judged), whole, has_relu)
 
@@ -142,6 +141,11 @@ def _blaming_the_inputs() -> Iterator[None]:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise ValueError(f"the stock model fails on these args and kwargs: {cause}") from error
+
+
+def _count(model: nn.Module, call: Call, machine: Machine, as_on_gpu: bool = False) -> Any:
+    """None where no kernel can run."""
+    return None if machine.obstacle else costs.count(costs.step(model, call), as_on_gpu)
 
 
 def _figures(model: nn.Module, call: Call, machine: Machine, cost: Any) -> Figures:
