@@ -8,14 +8,13 @@ from benchmarks.families import batch
 from tests.integrations import tiny
 from tests.integrations.tiny import build, called, converted
 
+# With an offloaded cache, stock's own cross-attention fails: it reads keys that are on the CPU.
 WAYS = {
     "dynamic": {},
     "static": {"cache_implementation": "static", "disable_compile": True},
     "no cache": {"use_cache": False},
     "beams": {"num_beams": 2},
     "sampled": {"do_sample": True},
-    "offloaded": {"cache_implementation": "offloaded"},
-    "offloaded static": {"cache_implementation": "offloaded_static", "disable_compile": True},
 }
 
 
@@ -34,9 +33,7 @@ def assert_generates_as_stock(stock, tokens=3, **options):
     torch.testing.assert_close(outputs.logits, expected.logits, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "way", [pytest.param(way, marks=[pytest.mark.gpu] * ("offloaded" in way)) for way in WAYS]
-)
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", ["bart", "m2m_100", "whisper", "flan_t5"])
 def test_each_cache(family, way):
     assert_generates_as_stock(build(family, layers=2), **WAYS[way])

@@ -92,10 +92,11 @@ def test_four_weights_share_a_philox_call():
 
 @pytest.mark.portable
 def test_options_that_are_off_cost_nothing():
-    """A kernel written with no options at all takes 291 to 309, by Triton's version."""
+    """A kernel written with no options at all takes 287 to 305, by Triton's version, besides the
+    copies of K and V, whose number follows from the tiles."""
     (kernel,) = dry_launch.compiled(90, step, 512, 64, grad=False)
     plain = min(kernel.matrix_loops(), key=lambda loop: loop.total())
-    assert plain.total() <= 310
+    assert plain.total() - plain["LDGSTS"] <= 306
     assert plain["MUFU"] == 34  # for a thread's 32 scores and 2 rows
 
 
