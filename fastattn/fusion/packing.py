@@ -242,7 +242,10 @@ def unpack(packed: Tensor, packing: Packing, fill: Tensor | None = None) -> Tens
     fill = packed.new_zeros(()) if fill is None else fill.to(packed.dtype)
     if packing.spare is not None:
         packed = _overwritten(packed, packing.spare, fill)
-    padded = fill.expand(shape).index_copy(0, packing.rows, packed)
+    filled = fill.expand(shape)
+    if torch.compiler.is_compiling():  # Inductor would write every row to the one that `fill` has
+        filled = filled.contiguous()
+    padded = filled.index_copy(0, packing.rows, packed)
     leading = (batch, length) if packing.batch_first else (length, batch)
     return torch.ops.aten._unsafe_view(padded, leading + shape[1:])  # safe: nobody else holds it
 

@@ -131,6 +131,19 @@ def test_one_dynamic_graph_serves_shapes_on_either_side_of_the_budget():
                     compiled(*batch(6, 6))
 
 
+@pytest.mark.slow
+def test_inductor_gives_the_eager_results(kernels):
+    torch.compiler.reset()
+    ours = fastattn.convert(small("TransformerEncoder"), token_budget=11)
+    x, mask = randn(3, 5, WIDTH), padding([5, 1, 4], 5)
+
+    def gradients(model):
+        output = model(x, None, mask)
+        return output, torch.autograd.grad(output.sin().sum(), [x, *ours.parameters()])
+
+    assert_close(gradients(torch.compile(ours, fullgraph=True)), gradients(ours))
+
+
 def test_compiled_code_without_its_assertions_gives_nan_and_not_fewer_tokens():
     def unchecked(graph, _):
         for node in graph.graph.find_nodes(op="call_function", target=torch._assert_async):
