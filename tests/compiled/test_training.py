@@ -9,6 +9,7 @@ import tests.conftest  # noqa: F401  (it installs the emulator)
 
 # isort: split
 
+import argparse
 import sys
 
 import pytest
@@ -53,8 +54,10 @@ def test_every_gradient_of_each_step_is_right():
     assert not [program.obstacle for program in programs if program.obstacle]
 
 
-def main(path):
-    text, passed = sentences.read(path), True
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("text", help="one sentence a line")
+    text, passed = sentences.read(parser.parse_args().text), True
     batches = in_words_and_letters(text[:8], 8) + in_words_and_letters(text[8:], 8)[:1]
     steps = train(batches, layers=6, width=512, heads=8, feed_forward=2048)
     for batch, verdicts in zip(batches, steps, strict=True):
@@ -66,4 +69,4 @@ def main(path):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main())
