@@ -1,6 +1,7 @@
 """Tensors for tests, on the device that the kernels run on."""
 
 from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -40,6 +41,19 @@ def far_apart(tensor, axis):
     room = values.new_empty(2**31 + values[0].numel())  # pages that are never touched cost nothing
     view = room.as_strided(values.shape, (2**30, *values[0].contiguous().stride())).copy_(values)
     return view.movedim(0, axis).detach().requires_grad_(tensor.requires_grad)
+
+
+@contextmanager
+def keywords_of_calls(module, name):
+    """The keywords of each call to that function of `module`, as a list that grows."""
+    calls, function = [], getattr(module, name)
+
+    def spy(*arguments, **keywords):
+        calls.append(keywords)
+        return function(*arguments, **keywords)
+
+    with mock.patch.object(module, name, spy):
+        yield calls
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Makes the copies of a model, and runs each part of a comparison on them."""
+"""Runs each part of a comparison, on copies of a model."""
 
 import random
 from collections.abc import Iterator

@@ -15,7 +15,7 @@ import fastattn
 from fastattn.integrations import transformers as integration
 from fastattn.integrations.transformers import interface
 from fastattn.testing.accuracy import judge
-from tests.helpers import DEVICE, randn
+from tests.helpers import DEVICE, keywords_of_calls, randn
 
 transformers = pytest.importorskip("transformers")
 integration.register()
@@ -106,13 +106,7 @@ def assert_as_eager(name, run, eager_run=None):
 @pytest.fixture
 def calls():
     """The keywords of each call to padded attention."""
-    seen, attention = [], interface.stacked_attention
-
-    def spy(*arguments, **keywords):
-        seen.append(keywords)
-        return attention(*arguments, **keywords)
-
-    with mock.patch.object(interface, "stacked_attention", spy):
+    with keywords_of_calls(interface, "stacked_attention") as seen:
         yield seen
 
 

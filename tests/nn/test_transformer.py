@@ -14,7 +14,7 @@ import fastattn
 from fastattn.fusion import attention as sublayer
 from fastattn.nn.transformer.model import DROP_INS
 from fastattn.testing import count_work
-from tests.helpers import DEVICE, randn
+from tests.helpers import DEVICE, keywords_of_calls, randn
 from tests.nn.helpers import (
     WIDTH,
     assert_matches,
@@ -36,13 +36,7 @@ LENGTHS = [5, 2, 4]
 @pytest.fixture
 def attention_calls():
     """The keywords of each call to attention, as a list that grows."""
-    calls, attention = [], sublayer.stacked_attention
-
-    def spy(*arguments, **keywords):
-        calls.append(keywords)
-        return attention(*arguments, **keywords)
-
-    with mock.patch.object(sublayer, "stacked_attention", spy):
+    with keywords_of_calls(sublayer, "stacked_attention") as calls:
         yield calls
 
 
