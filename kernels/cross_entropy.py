@@ -14,8 +14,9 @@ from torch import Tensor
 from fastattn.kernels.common.activations import LOG2_E, shifted_exp
 from fastattn.kernels.common.device import cdiv, launch, next_power_of_2
 from fastattn.kernels.common.matmul import linear_into
+from fastattn.plans.operators import one_step
 
-TILE = 4096  # logits in one step of a program
+TILE = 4096  # logits, or tokens, in one step of a program
 
 
 class Gradients(NamedTuple):
@@ -45,7 +46,7 @@ def losses_and_gradients(
     z_loss: float = 0.0,
 ) -> tuple[Tensor, Gradients]:
     """Each token's loss, and the gradients of their sum, weighted by `grad_losses` if given."""
-    tokens, vocabulary = len(x), len(weight)
+    tokens, vocabulary = x.shape[0], int(weight.shape[0])
     losses = x.new_empty(tokens, dtype=torch.float32)
     grads = Gradients(
         x.new_empty(x.shape) if needs[0] else None,
@@ -60,9 +61,10 @@ def losses_and_gradients(
     if class_weight is not None:
         class_weight = class_weight.contiguous()
 
-    for first in range(0, tokens, step):
-        chunk, count = slice(first, first + step), min(step, tokens - first)
-        logits = buffer[:count, :vocabulary]
+    first = 0
+    while first < tokens:  # a `range` would make a plan of each number of tokens
+        count = min(step, tokens - first)
+        chunk, logits = slice(first, first + count), buffer[:count, :vocabulary]
         linear_into(logits, x[chunk], weight, bias)
         launch(
             cross_entropy_rows, (cdiv(count, rows),), x.device, buffer, target, losses, grad_losses,
@@ -75,10 +77,58 @@ def losses_and_gradients(
         if grads.weight is not None:
             _accumulate(grads.weight, logits.t(), x[chunk])
         if grads.bias is not None:
-            grads.bias.add_(logits.sum(0, dtype=torch.float32))
+            _accumulate_rows(grads.bias, logits)
+        first += count
     return losses, grads
 
 
+def reduced(
+    losses: Tensor, target: Tensor, vocabulary: int, ignore_index: int, reduction: str
+) -> Tensor:
+    """The tokens' losses under `reduction`. The same launch checks the targets' range."""
+    total = None if reduction == "none" else losses.new_empty(())
+    in_range = losses.new_empty((), dtype=torch.int32).fill_(1)  # a dry launch writes nothing
+    launch(
+        cross_entropy_total, (1,), losses.device, losses, target, total, in_range, target.numel(),
+        ignore_index, VOCABULARY=vocabulary, MEAN=reduction == "mean", BLOCK=TILE, num_warps=8,
+    )  # fmt: skip
+    _assert_in_range(in_range, vocabulary, ignore_index)
+    return losses if total is None else total
+
+
+def grad_of_sum(grad_mean: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """From the gradient of the mean loss."""
+    grad_sum = grad_mean.new_empty(())
+    launch(
+        cross_entropy_grad_sum, (1,), target.device, grad_mean, target, grad_sum, target.numel(),
+        ignore_index, BLOCK=TILE, num_warps=8,
+    )  # fmt: skip
+    return grad_sum
+
+
+def scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    # A scale with no axes would be rounded to a half-precision gradient's dtype, and bias it.
+    _multiply(result := grad.new_empty(grad.shape, dtype=dtype), grad, scale.view(1))
+    return result
+
+
+@one_step
+def _multiply(result: Tensor, left: Tensor, right: Tensor) -> None:
+    torch.mul(left, right, out=result)
+
+
+@one_step
+def _assert_in_range(in_range: Tensor, vocabulary: int, ignore_index: int) -> None:
+    message = f"each target must be from 0 to {vocabulary - 1}, or ignore_index ({ignore_index})"
+    torch._assert_async(in_range, message)
+
+
+@one_step
+def _accumulate_rows(total: Tensor, matrix: Tensor) -> None:
+    total.add_(matrix.sum(0, dtype=torch.float32))
+
+
+@one_step
 def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add a matmul to a float32 total, without rounding it to its factors' dtype first."""
     if left.dtype == torch.float32:
@@ -158,8 +208,50 @@ def cross_entropy_rows(
             share = _target_share(columns, target, smoothing, VOCABULARY)
             if class_weight is not None:
                 share *= _class_weights(class_weight, columns, target, smoothing, VOCABULARY)
-            grad = predicted - share
-            tl.store(starts + columns, grad * scale[:, None], exists[:, None] & (columns < STRIDE))
+            # A matmul may read a row's padding and multiply it by zero, as oneDNN's does with AMX.
+            grad = tl.where(columns < VOCABULARY, (predicted - share) * scale[:, None], 0.0)
+            tl.store(starts + columns, grad, exists[:, None] & (columns < STRIDE))
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def cross_entropy_total(
+    losses: tl.tensor, targets: tl.tensor, total: tl.tensor, in_range: tl.tensor,
+    token_count: tl.tensor, ignore_index: tl.tensor, VOCABULARY: tl.constexpr, MEAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program, so the order of the sum is fixed. It reads 12 bytes a token."""
+    sums = tl.zeros((BLOCK,), tl.float32)
+    counts, strays = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, token_count, BLOCK):
+        tokens = first + tl.arange(0, BLOCK)
+        exists = tokens < token_count
+        target = tl.load(targets + tokens, exists, other=0)
+        counted = exists & (target != ignore_index)
+        counts += counted.to(tl.int32)
+        strays += (counted & ((target < 0) | (target >= VOCABULARY))).to(tl.int32)
+        if total is not None:
+            sums += tl.load(losses + tokens, exists, other=0.0)
+    tl.store(in_range, (tl.sum(strays) == 0).to(tl.int32))
+    if total is not None:
+        result = tl.sum(sums)
+        if MEAN:
+            result = tl.div_rn(result, tl.sum(counts).to(tl.float32))
+        tl.store(total, result)
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def cross_entropy_grad_sum(
+    grad_mean: tl.tensor, targets: tl.tensor, grad_sum: tl.tensor, token_count: tl.tensor,
+    ignore_index: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    counts = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, token_count, BLOCK):
+        tokens = first + tl.arange(0, BLOCK)
+        exists = tokens < token_count
+        target = tl.load(targets + tokens, exists, other=0)
+        counts += (exists & (target != ignore_index)).to(tl.int32)
+    count = tl.maximum(tl.sum(counts), 1)  # with every target ignored, the gradients are zero
+    tl.store(grad_sum, tl.div_rn(tl.load(grad_mean), count.to(tl.float32)))
 
 
 @triton.jit

@@ -45,7 +45,9 @@ def check_range(
     name: str, tensor: Tensor, end: int, meaning: str, ignored: int | None = None
 ) -> None:
     """Each entry is from 0 to `end - 1`, or `ignored`. Where the host can't look, nothing runs."""
-    if (values := host_values(tensor)) is not None:
+    if type(tensor) is TracedTensor and tensor.is_cpu:  # the plan looks on every call
+        tensor.trace.call(None, check_range, name, tensor, end, meaning, ignored)
+    elif (values := host_values(tensor)) is not None:
         _check_values(name, values, end, meaning, ignored)
 
 

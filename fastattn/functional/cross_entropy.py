@@ -1,6 +1,7 @@
 """`linear_cross_entropy`: the output projection and its loss as one operation."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from fastattn.checks.arguments import (
 )
 from fastattn.checks.values import check_range
 from fastattn.ops import cross_entropy as ops
+from fastattn.plans.plan import planned
+from fastattn.plans.tensors import TracedTensor
 from fastattn.reference import chunked_cross_entropy as reference
 
 
@@ -54,13 +57,23 @@ def linear_cross_entropy(
     `bias` are `linear_weight` and `linear_bias`. It also takes probabilities as targets, and has
     no z-loss.
     """
+    return _linear_cross_entropy(
+        x, weight, target, bias, label_smoothing, ignore_index, reduction, class_weight, z_loss
+    )
+
+
+@planned("linear_cross_entropy")
+def _linear_cross_entropy(
+    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, label_smoothing: float,
+    ignore_index: int, reduction: str, class_weight: Tensor | None, z_loss: float,
+) -> Tensor:  # fmt: skip
     _check(x, weight, target, bias, label_smoothing, ignore_index, reduction)
     is_plain = class_weight is None and type(z_loss) in (float, int) and z_loss == 0
     if not is_plain:
         _check_terms(x, weight, class_weight, z_loss)
     x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     check_same_float_dtype(x=x, weight=weight, bias=bias)
-    rows, labels = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1).long()
+    rows, labels = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1).to(torch.int64)
     if class_weight is not None:
         class_weight = class_weight.to(torch.promote_types(x.dtype, torch.float32))
         if reduction == "mean":
@@ -86,8 +99,11 @@ def linear_cross_entropy(
     return loss.view(target.shape) if reduction == "none" else loss
 
 
-def _averaging_one(class_weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+def _averaging_one(class_weight: Any, target: Tensor, ignore_index: int) -> Any:
     """Scaled to a mean of 1 over the targets, so that a weighted mean divides by their number."""
+    if type(class_weight) is TracedTensor:
+        layout = class_weight.shape, class_weight.dtype
+        return class_weight.result_of(*layout, _averaging_one, class_weight, target, ignore_index)
     counted = target != ignore_index
     of_targets = class_weight[target.clamp(0, class_weight.shape[0] - 1)]
     count, total = counted.sum(), torch.where(counted, of_targets, 0.0).sum()

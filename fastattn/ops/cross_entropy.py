@@ -29,20 +29,13 @@ def _forward(
     class_weight: MaybeTensor = None,
     z_loss: float = 0.0,
 ) -> tuple[Tensor, MaybeTensor, MaybeTensor, MaybeTensor]:
-    from fastattn.kernels.cross_entropy import losses_and_gradients
+    from fastattn.kernels.cross_entropy import losses_and_gradients, reduced
 
-    ignored = target == ignore_index
-    torch._assert_async(
-        (ignored | ((target >= 0) & (target < len(weight)))).all(),
-        f"each target must be from 0 to {len(weight) - 1}, or ignore_index ({ignore_index})",
+    target = target.contiguous()
+    losses, grads = losses_and_gradients(
+        x, weight, bias, target, smoothing, ignore_index, early, None, class_weight, z_loss
     )
-    loss, grads = losses_and_gradients(
-        x, weight, bias, target.contiguous(), smoothing, ignore_index, early, None, class_weight,
-        z_loss,
-    )  # fmt: skip
-    if reduction != "none":
-        loss = loss.sum() / (~ignored).sum() if reduction == "mean" else loss.sum()
-    return loss, *grads
+    return reduced(losses, target, weight.shape[0], ignore_index, reduction), *grads
 
 
 def _forward_fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple:
@@ -72,19 +65,20 @@ def _backward(
     class_weight: MaybeTensor = None,
     z_loss: float = 0.0,
 ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
-    from fastattn.kernels.cross_entropy import losses_and_gradients
+    from fastattn.kernels.cross_entropy import grad_of_sum, losses_and_gradients, scaled
 
+    target = target.contiguous()
     if reduction == "mean":
-        grad_loss = grad_loss / (target != ignore_index).sum().clamp(min=1)
-    early = early_x, early_weight, early_bias
+        grad_loss = grad_of_sum(grad_loss, target, ignore_index)
+    early: Any = early_x, early_weight, early_bias
     grads: Any
     if _suffice(early, needs):
         pairs = zip(early, needs, strict=True)
-        grads = (_scaled(grad, grad_loss, x.dtype) if need else None for grad, need in pairs)
+        grads = (scaled(grad, grad_loss, x.dtype) if need else None for grad, need in pairs)
     else:
         _, grads = losses_and_gradients(
-            x, weight, bias, target.contiguous(), smoothing, ignore_index, needs,
-            grad_loss.expand(len(x)).contiguous(), class_weight, z_loss,
+            x, weight, bias, target, smoothing, ignore_index, needs,
+            grad_loss.expand(x.shape[0]).contiguous(), class_weight, z_loss,
         )  # fmt: skip
     grad_x, grad_weight, grad_bias = (None if grad is None else grad.to(x.dtype) for grad in grads)
     return grad_x, grad_weight, grad_bias
@@ -92,11 +86,6 @@ def _backward(
 
 def _suffice(early: tuple, needs: list[bool]) -> bool:
     return all(grad is not None for grad, need in zip(early, needs, strict=True) if need)
-
-
-def _scaled(grad: Any, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    # A scale with no axes would be rounded to a half-precision gradient's dtype, and bias it.
-    return torch.mul(grad, scale.view(1), out=torch.empty_like(grad, dtype=dtype))
 
 
 def _flops(x: Tensor, weight: Tensor, needs: list[bool]) -> int:
@@ -137,7 +126,6 @@ _register = partial(
     save=lambda outputs, *inputs: (*outputs[1:], *inputs[:-1]),
     forward_flops=lambda x, weight, *rest: _flops(x, weight, needs=rest[-1]),
     backward_flops=_backward_flops,
-    plans=False,  # its loop over chunks follows the number of tokens
 )
 linear_cross_entropy = _register("linear_cross_entropy", forward=_forward, backward=_backward)
 general_linear_cross_entropy = _register(

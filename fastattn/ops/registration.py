@@ -45,7 +45,6 @@ def register(
     forward_flops: Callable[..., int],
     backward_flops: Callable[..., int],
     differentiable_outputs: int = 1,
-    plans: bool = True,
 ) -> Callable[..., tuple]:
     """Define `fastattn::<name>` and `fastattn::<name>_backward`, and return the function to call.
 
@@ -59,13 +58,11 @@ def register(
     gradient of an output that nobody used arrives as None. No result may alias an argument.
 
     `save` passes a caller's mask or lengths through `snapshot`. The fakes and the FLOP formulas
-    take the arguments of `forward` and of `backward`. Those two are traced into plans, unless
-    `plans` is False.
+    take the arguments of `forward` and of `backward`. Those two are traced into plans.
     """
     saved_hints = list(schema_types(backward).values())[differentiable_outputs:-2]
     schemas = _schema(forward), _schema(backward)
-    if plans:
-        forward, backward = (Plan(each, differentiable=False) for each in (forward, backward))
+    forward, backward = (Plan(each, differentiable=False) for each in (forward, backward))
     forward_op = _define(name, schemas[0], forward, forward_fake, forward_flops)
     backward_op = _define(f"{name}_backward", schemas[1], backward, backward_fake, backward_flops)
     differentiable_inputs = len(backward_op._schema.returns)

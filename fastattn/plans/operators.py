@@ -1,6 +1,7 @@
 """The few torch functions that a plan can call: the matmuls, and the glue around them."""
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
@@ -10,6 +11,22 @@ from fastattn.casting import autocast
 from fastattn.plans import layouts
 from fastattn.plans.tensors import TracedTensor
 from fastattn.plans.trace import Untraceable, wants_gradient
+
+
+def one_step(function: Callable[..., None]) -> Callable[..., None]:
+    """A decorator for torch code that a trace can't follow, and that a plan then calls as it is.
+
+    The function may write to its first argument, a tensor, and to nothing else.
+    """
+
+    @wraps(function)
+    def call(first: Any, *rest: Any) -> None:
+        if type(first) is TracedTensor:
+            first.written_by(function, first, *rest)
+        else:
+            function(first, *rest)
+
+    return call
 
 
 def _traces(function: Any) -> Callable[[Any], Any]:

@@ -38,7 +38,9 @@ CORE = {
     ),
     "add_layer_norm bf16 w512 mixed": "layer_norm_forward layer_norm_backward column_sums",
     "add_layer_norm bf16 w16384": "layer_norm_row_terms",
-    "linear_cross_entropy bf16 v100 mean": "cross_entropy_rows",
+    "linear_cross_entropy bf16 v100 mean": (
+        "cross_entropy_rows cross_entropy_total cross_entropy_grad_sum"
+    ),
     "linear_cross_entropy bf16 v100 mean class-weights z-loss": "cross_entropy_rows",
 }
 

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -7,9 +8,11 @@ import torch.nn.functional as F
 
 import fastattn
 from fastattn.kernels import cross_entropy
+from fastattn.plans.plan import forget
 from fastattn.testing import count_work, dry_launch
 from fastattn.testing.accuracy import assert_accurate, measure
 from tests.helpers import ARCHITECTURES, DEVICE, DTYPES, LAYOUTS, far_apart, laid_out, randn
+from tests.plans.helpers import assert_plans_agree, op_by_op, traces
 
 fused = fastattn.linear_cross_entropy
 
@@ -121,6 +124,20 @@ def test_ignored_tokens_when_a_tile_holds_one_row(kernels):
     assert_accurate(fused, formula, problem(3, vocabulary=4097) | {"reduction": "none"})
 
 
+def test_the_matmuls_find_zeros_in_the_logits_padding(kernels, monkeypatch):
+    """On a CPU with AMX, junk there made the gradient of `x` NaN at just these sizes."""
+    paddings, linear_into = [], cross_entropy.linear_into
+
+    def over_junk(logits, *operands):
+        paddings.append(logits._base.fill_(torch.nan)[:, 50:])
+        linear_into(logits, *operands)
+
+    monkeypatch.setattr(cross_entropy, "linear_into", over_junk)
+    with op_by_op():
+        assert_accurate(fused, formula, problem(18, vocabulary=50, width=32, dtype=torch.bfloat16))
+    assert paddings[0].numel() and not paddings[0].any()
+
+
 def test_offsets_past_32_bits(kernels):
     inputs = problem(3, dtype=torch.float16)
     torch.testing.assert_close(results(inputs | {"x": far_apart(inputs["x"], 0)}), results(inputs))
@@ -165,8 +182,9 @@ def test_the_weight_gradients_error_does_not_grow_with_the_chunks(kernels, monke
     inputs, errors = problem(400, dtype=torch.bfloat16), []
     for rows in (400, 2):
         monkeypatch.setattr(cross_entropy, "chunk_rows", lambda *_, rows=rows: rows)
+        forget()
         errors.append({v.name: v.error for v in measure(fused, formula, inputs)})
-    assert len(kernels) == 1 + 200
+    assert kernels.count("cross_entropy_rows") == 1 + 200
     for name in ("weight gradient", "bias gradient"):
         assert errors[1][name] <= 1.1 * errors[0][name]
 
@@ -208,6 +226,42 @@ def test_backward_twice_changes_nothing(kernels, reduction):
     first = torch.autograd.grad(loss, leaves, incoming, retain_graph=True)
     torch.testing.assert_close(torch.autograd.grad(loss, leaves, incoming), first, rtol=0, atol=0)
     torch.testing.assert_close([*leaves, incoming], before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("terms", [dict, TERMS["all"]], ids=["plain", "general"])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_plan_serves_other_lengths_and_targets(kernels, small_chunks, reduction, terms, autocast):
+    """One for each number of chunks, whether or not the last is full or a single token."""
+    for tokens in (11, 13, 16, 9, 8, 3, 1, 17, 12):
+        inputs = problem(tokens) | terms() | {"reduction": reduction}
+        inputs.get("class_weight", torch.zeros(1)).add_(1)  # or a mean may be 0 over 0
+        assert_plans_agree(partial(fused, **inputs), list(inputs.values())[:3], autocast)
+
+
+def test_lengths_share_a_plan(kernels):
+    inputs = problem(40)
+    with traces() as programs:
+        for tokens in (40, 7, 23):
+            part = {name: inputs[name][:tokens] for name in ("x", "target")}
+            torch.testing.assert_close(results(inputs | part), results(inputs | part, formula))
+    assert len(programs) == 2 and all(program.run for program in programs)  # forward and backward
+
+
+@pytest.mark.interpreter
+def test_a_warm_call_checks_its_targets_before_any_launch(kernels):
+    inputs = problem(4)
+    fused(**inputs)
+    inputs["target"][2], launched = 37, len(kernels)
+    with pytest.raises(ValueError, match=r"target must be from 0 to 36, .* got 37"):
+        fused(**inputs)
+    assert len(kernels) == launched
+
+
+def test_a_mean_over_more_tokens_than_a_tile(kernels):
+    inputs = problem(cross_entropy.TILE + 9, vocabulary=5, width=2)
+    wide = {name: t.double() if t.requires_grad else t for name, t in inputs.items()}
+    torch.testing.assert_close(results(inputs), results(wide, formula), check_dtype=False)
 
 
 def test_double_backward_is_refused(kernels):
@@ -296,13 +350,16 @@ def dry_steps(lengths, vocabulary):
 @pytest.mark.dry
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_the_kernel_fits_and_loads_vectors_at_an_odd_vocabulary(arch):
-    (kernel,) = dry_launch.compiled(arch, dry_steps, [3], 50_257)
-    assert kernel.stack == 0 and kernel.count("LDG.E.128") and not kernel.count("LDG.E.U16")
+    kernels = {each.name: each for each in dry_launch.compiled(arch, dry_steps, [3], 50_257)}
+    rows = kernels["cross_entropy_rows"]
+    assert rows.count("LDG.E.128") and not rows.count("LDG.E.U16")
+    assert not any(each.stack for each in kernels.values())
 
 
 @pytest.mark.dry
-def test_lengths_share_one_kernel():
-    assert len(dry_launch.compiled(90, dry_steps, [*range(1, 201), 70_000], 16)) == 1
+def test_lengths_share_their_kernels():
+    names = [k.name for k in dry_launch.compiled(90, dry_steps, [*range(1, 201), 70_000], 16)]
+    assert names.count("cross_entropy_rows") == names.count("cross_entropy_total") == 1
 
 
 @pytest.mark.parametrize(
