@@ -12,6 +12,7 @@ import torch
 
 import fastattn
 from fastattn.functional.local_attention import local_attention
+from fastattn.kernels.common.device import Gpu, playing
 
 pytestmark = pytest.mark.interpreter
 
@@ -62,11 +63,11 @@ def differentiate(outputs, inputs):
     torch.autograd.grad(outputs, inputs, incoming)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("norm", [fastattn.add_layer_norm, fastattn.add_rms_norm])
 def test_norms(kernels, norm):
     x = repeated(2 * BATCH, 2)
-    differentiate(norm(x, None, dropout_p=0.1, return_sum=True), [x])
+    with playing(Gpu(90, sms=2**14)):  # so that backward's last program has few tiles
+        differentiate(norm(x, None, dropout_p=0.1, return_sum=True), [x])
     assert kernels == ["layer_norm_forward", "layer_norm_backward"]
 
 
