@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from fastattn.comparison.call import Call
 from fastattn.testing import count_work, timing
 from fastattn.testing.launches import recorded_launches
+from fastattn.testing.strict_interpreter import skipping
 
 SECONDS = 0.5
 
@@ -34,8 +35,7 @@ def step(model: nn.Module, call: Call) -> Callable[[], None]:
 
 
 def count(run: Callable[[], None], as_on_gpu: bool = False) -> count_work.Cost:
-    # No count depends on a value, so the interpreter need not compute any.
-    with recorded_launches() as kernels, count_work.count(compute=False) as cost:
+    with recorded_launches() as kernels, skipping(), count_work.observe() as cost:
         with _FusedAttention() if as_on_gpu else nullcontext():
             run()
     cost.launches.update(kernels)

@@ -21,7 +21,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fastattn.plans.plan import counting
@@ -59,6 +59,8 @@ class _Operators(TorchDispatchMode):
         self.cost = cost
         self.formulas = flop_registry
         self.live: dict[int, int] = {}
+        self.masks: dict[int, str] = {}  # dropout's, each with the launch that reads it next
+        self.last = ""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -77,10 +79,13 @@ class _Operators(TorchDispatchMode):
         )
         self._track_allocations(inputs, outputs)
         name = op.overloadpacket.__name__
+        previous, self.last = self.last, name
         view = op.is_view or torch.Tag.inplace_view in op.tags
         if view or op.namespace == "prim" or name.startswith(NO_KERNEL):
             return result
-        self.cost.launches[name] += 1
+        if (launch := self._as_on_gpu(name, inputs, previous)) is None:
+            return result
+        self.cost.launches[launch] += 1
         self.cost.host_reads += name in HOST_SYNCS or (
             name == "index" and any(t.dtype == torch.bool for t in inputs[1:])
         )
@@ -93,58 +98,71 @@ class _Operators(TorchDispatchMode):
                 inputs = [t for t in inputs if t is not kwargs["out"]]
             elif name in ("copy_", "zero_", "fill_", "new_zeros") or name.endswith("_like"):
                 inputs = inputs[1:]  # written, or only looked at for its shape
-            self.cost.other_bytes += sum(t.numel() * t.element_size() for t in inputs + outputs)
+            self.cost.other_bytes += sum(map(self._moved_bytes, inputs + outputs))
         return result
 
+    def stored_bytes(self, tensor: torch.Tensor) -> int:
+        is_mask = _address(tensor) in self.masks
+        return tensor.numel() if is_mask else tensor.untyped_storage().nbytes()
+
+    def _moved_bytes(self, tensor: torch.Tensor) -> int:
+        return tensor.numel() * (1 if _address(tensor) in self.masks else tensor.element_size())
+
+    def _as_on_gpu(self, name: str, inputs: list[torch.Tensor], previous: str) -> str | None:
+        """A GPU's dropout is one launch, which keeps a bool mask. The CPU's is `empty_like`,
+        `bernoulli_`, `div_` and `mul`. This gives the GPU's name for a step, if it has one."""
+        if (previous, name) == ("empty_like", "bernoulli_") and not inputs[0].is_cuda:
+            self.masks[mask := _address(inputs[0])] = "native_dropout"
+            self.live[mask] = inputs[0].numel()
+            weakref.finalize(inputs[0].untyped_storage(), self.masks.pop, mask, None)
+            return None
+        if not inputs or (mask := _address(inputs[-1])) not in self.masks:
+            return name
+        if name in ("mul", "mul_"):
+            name, self.masks[mask] = self.masks[mask], "native_dropout_backward"
+        return None if name == "div_" else name
+
     def _track_allocations(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-        # By the storage's own address, since data on the meta device has none.
-        old = {tensor.untyped_storage()._cdata for tensor in inputs}
-        for storage in (tensor.untyped_storage() for tensor in outputs):
-            address = storage._cdata
-            if address not in old and address not in self.live:
-                self.live[address] = storage.nbytes()
-                weakref.finalize(storage, self.live.pop, address, None)
+        old = set(map(_address, inputs))
+        for tensor in outputs:
+            if (address := _address(tensor)) not in old and address not in self.live:
+                self.live[address] = self.stored_bytes(tensor)
+                weakref.finalize(tensor.untyped_storage(), self.live.pop, address, None)
         self.cost.peak_bytes = max(self.cost.peak_bytes, sum(self.live.values()))
 
 
-def _dropout_as_on_cuda(
-    x: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> torch.Tensor:
-    return torch.native_dropout(x, p, True)[0] if training and p else x
+def _address(tensor: torch.Tensor) -> int:
+    """Of the storage itself, since data on the meta device has none."""
+    return tensor.untyped_storage()._cdata
 
 
 @contextmanager
-def count(compute: bool = True) -> Iterator[Cost]:
-    """With `compute=False` no kernel is interpreted, and so only torch's share is counted."""
-    from triton.runtime.interpreter import GridExecutor
-
-    cost, run = Cost(), GridExecutor.__call__
-    saved: dict[int, int] = {}
-
-    def unobserved_run(*args: Any, **kwargs: Any) -> None:
-        if compute:
-            with _disable_current_modes():  # the interpreter's own copies are not the program's
-                run(*args, **kwargs)
-
-    def note_saved(tensor: torch.Tensor) -> torch.Tensor:
-        owner = tensor if tensor._base is None else tensor._base
-        if not isinstance(owner, torch.nn.Parameter):
-            saved[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
+def count() -> Iterator[Cost]:
+    """`observe`, and the host syncs of `Tensor.tolist`, which on the CPU calls no operator."""
 
     def noted_tolist(tensor: torch.Tensor) -> Any:
         cost.host_reads += 1
         return torch._C.TensorBase.tolist(tensor)
 
+    with observe() as cost, mock.patch.object(torch.Tensor, "tolist", noted_tolist):
+        yield cost
+
+
+@contextmanager
+def observe() -> Iterator[Cost]:
+    """Patches nothing in torch, so it is safe beside a user's code."""
+    cost, saved = Cost(), {}
+    operators = _Operators(cost)
+
+    def note_saved(tensor: torch.Tensor) -> torch.Tensor:
+        owner = tensor if tensor._base is None else tensor._base
+        if not isinstance(owner, torch.nn.Parameter):
+            saved[_address(tensor)] = operators.stored_bytes(tensor)
+        return tensor.detach()
+
     strict_interpreter.work.clear()
-    with (
-        mock.patch.object(GridExecutor, "__call__", unobserved_run),
-        mock.patch.object(torch.Tensor, "tolist", noted_tolist),
-        mock.patch("torch.nn.functional.dropout", _dropout_as_on_cuda),
-        torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor),
-        _Operators(cost),
-        counting(),
-    ):
+    hooks = torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor)
+    with hooks, operators, counting():
         yield cost
     cost.saved_bytes = sum(saved.values())
     for name, work in strict_interpreter.work.items():

@@ -27,12 +27,15 @@ import runpy
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fastattn.testing.interpreter_overheads import shorten_overheads
 
@@ -40,6 +43,17 @@ GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 # Kernel name -> launches, dot_flops, bytes_loaded, bytes_stored. Clear it between measurements.
 work: defaultdict[str, Counter[str]] = defaultdict(Counter)
+_is_skipping = ContextVar("is_skipping", default=False)
+
+
+@contextmanager
+def skipping() -> Iterator[None]:
+    """This thread's launches do nothing, for counts that depend on no value."""
+    token = _is_skipping.set(True)
+    try:
+        yield
+    finally:
+        _is_skipping.reset(token)
 
 
 def total(figure: str) -> int:
@@ -185,8 +199,11 @@ def _patch_checks(interpreter: Any, tl: Any) -> None:
 
     def checked_run(self: Any, *args: Any, **kwargs: Any) -> None:
         nonlocal launch
-        launch = _Launch(self.fn.__name__, [*args, *kwargs.values()])
-        with np.errstate(all="ignore"):
+        if _is_skipping.get():
+            return
+        # A dispatch mode would take the interpreter's own copies for the program's.
+        with _disable_current_modes(), np.errstate(all="ignore"):
+            launch = _Launch(self.fn.__name__, [*args, *kwargs.values()])
             run(self, *args, **kwargs)
         launch.check_races()
 

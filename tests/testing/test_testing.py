@@ -33,6 +33,24 @@ def test_the_interpreter_gets_bfloat16_right_and_counts():
     assert cost.other_bytes == x.nbytes + y.nbytes + 2
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_dropout_counts_as_the_one_launch_that_a_gpu_has(device):
+    costs = []
+    for dropout in (torch.dropout, lambda *arguments: torch.native_dropout(*arguments)[0]):
+        x = torch.ones(64, 3, device=device, requires_grad=True)
+        with count_work.observe() as cost:
+            torch.autograd.grad(dropout(x, 0.1, True), x, x.detach())
+        costs.append(cost)
+    assert costs[0] == costs[1] and costs[0].saved_bytes == x.numel()
+
+
+def test_other_random_masks_count_as_they_are():
+    x = torch.ones(4)
+    with count_work.observe() as cost:
+        x * x.new_empty(4).bernoulli_(0.9).div_(0.9)
+    assert cost.launches == {"bernoulli_": 1, "div_": 1, "mul": 1}
+
+
 @pytest.mark.interpreter
 @pytest.mark.parametrize(("step", "message"), [(17, "outside every tensor"), (15, "same address")])
 def test_the_interpreter_catches_overruns_and_races(step, message):

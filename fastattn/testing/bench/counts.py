@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from fastattn.testing import count_work
 from fastattn.testing.bench.contenders import Unavailable
 from fastattn.testing.launches import observed_launches
+from fastattn.testing.strict_interpreter import skipping
 
 MOST_KERNELS = 500  # only the loss launches more for more tokens
 
@@ -24,11 +25,11 @@ def counts(prepare: Callable[[], Callable[[], Any]]) -> dict[str, float]:
         if len(kernels) > MOST_KERNELS:
             raise Unavailable(f"it launches more than {MOST_KERNELS} kernels")
 
-    with observed_launches(note), _AsOnGpu():
-        with count_work.count(compute=False):
+    with observed_launches(note), skipping(), _AsOnGpu():
+        with count_work.observe():
             step = prepare()
         kernels.clear()
-        with count_work.count(compute=False) as cost:
+        with count_work.observe() as cost:
             step()
     launches = cost.launches.total() + len(kernels)
     return {

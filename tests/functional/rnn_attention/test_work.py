@@ -1,7 +1,5 @@
 """Counts of memory, bytes, launches and host syncs. None of them is a time."""
 
-from unittest import mock
-
 import pytest
 import torch
 
@@ -15,12 +13,10 @@ pytestmark = pytest.mark.interpreter
 
 
 def test_the_peak_is_below_a_tenth_of_the_broadcast_tensor(kernels):
-    from triton.runtime.interpreter import GridExecutor
-
     arguments = inputs(1, 128, 128, 256, 256, torch.bfloat16)
     gradient = randn(1, 128, 256, dtype=torch.bfloat16, grad=False)
     # Only the host allocates, so the launches need not be interpreted.
-    with mock.patch.object(GridExecutor, "__call__"), count_work.count() as cost:
+    with strict_interpreter.skipping(), count_work.count() as cost:
         additive_attention(**arguments).backward(gradient)
     assert "additive_gradients" in kernels
     assert cost.peak_bytes < 128 * 128 * 256 * 2 / 10
@@ -79,20 +75,21 @@ def test_fifty_steps_write_the_memorys_gradient_once(kernels, alignment):
     keys, values = (randn(1, 50, 128, dtype=torch.bfloat16) for _ in range(2))
     query = torch.ones(1, 128, dtype=torch.bfloat16)
 
-    def backward(steps, compute):
+    def backward(steps):
         memory = layer.prepare(keys, values)
-        with count_work.count(compute):
+        with count_work.count():
             contexts = [layer(query, memory, step=t)[0] for t in range(steps)]
         kernels.clear()
-        with count_work.count(compute) as cost:
+        with count_work.count() as cost:
             torch.autograd.grad(contexts, memory[:2], [query] * steps)
         return cost
 
     # A launch stores as much whatever the step, so only one step is interpreted.
-    backward(1, compute=True)
+    backward(1)
     stored = {name: work["bytes_stored"] for name, work in strict_interpreter.work.items()}
     assert stored["factors_gather"] == 2 * keys.nbytes
-    by_torch = backward(50, compute=False).other_bytes
+    with strict_interpreter.skipping():
+        by_torch = backward(50).other_bytes
     assert kernels == 50 * ["window_backward"] + ["factors_gather"]
     # Step by step, each of 50 would write both gradients, and autograd 49 sums of them.
     assert by_torch + sum(stored[name] for name in kernels) < (50 + 49) * 2 * keys.nbytes / 5
