@@ -57,6 +57,9 @@ def linear_cross_entropy(
     `bias` are `linear_weight` and `linear_bias`. It also takes probabilities as targets, and has
     no z-loss.
     """
+    if isinstance(weight, Tensor):
+        # Outside the plan, so that backward frees its float32 sums before it widens the gradient.
+        weight = autocast(weight)
     return _linear_cross_entropy(
         x, weight, target, bias, label_smoothing, ignore_index, reduction, class_weight, z_loss
     )
@@ -71,7 +74,7 @@ def _linear_cross_entropy(
     is_plain = class_weight is None and type(z_loss) in (float, int) and z_loss == 0
     if not is_plain:
         _check_terms(x, weight, class_weight, z_loss)
-    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    x, bias = autocast(x), autocast(bias)
     check_same_float_dtype(x=x, weight=weight, bias=bias)
     rows, labels = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1).to(torch.int64)
     if class_weight is not None:
@@ -112,7 +115,7 @@ def _averaging_one(class_weight: Any, target: Tensor, ignore_index: int) -> Any:
 
 def _check_terms(x: Tensor, weight: Tensor, class_weight: Tensor | None, z_loss: float) -> None:
     check_number("z_loss", z_loss)
-    if not 0 <= z_loss < math.inf:
+    if not 0 <= float(z_loss) < math.inf:
         raise ValueError(f"z_loss must be 0 or more and finite, got {z_loss}")
     if class_weight is not None:
         check_tensors({"x": x, "class_weight": class_weight}, {})

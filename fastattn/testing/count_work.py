@@ -37,6 +37,7 @@ HOST_SYNCS = (
     "_unique2",
     "repeat_interleave",
 )
+DRAWS_A_MASK = ("empty_like", "bernoulli_", "div_")  # in the CPU's dropout
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
@@ -60,7 +61,7 @@ class _Operators(TorchDispatchMode):
         self.formulas = flop_registry
         self.live: dict[int, int] = {}
         self.masks: dict[int, str] = {}  # dropout's, each with the launch that reads it next
-        self.last = ""
+        self.latest: tuple[str, ...] = ()  # the last three operators
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -79,11 +80,11 @@ class _Operators(TorchDispatchMode):
         )
         self._track_allocations(inputs, outputs)
         name = op.overloadpacket.__name__
-        previous, self.last = self.last, name
+        self.latest = *self.latest[-2:], name
         view = op.is_view or torch.Tag.inplace_view in op.tags
         if view or op.namespace == "prim" or name.startswith(NO_KERNEL):
             return result
-        if (launch := self._as_on_gpu(name, inputs, previous)) is None:
+        if (launch := self._as_on_gpu(name, inputs)) is None:
             return result
         self.cost.launches[launch] += 1
         self.cost.host_reads += name in HOST_SYNCS or (
@@ -108,19 +109,18 @@ class _Operators(TorchDispatchMode):
     def _moved_bytes(self, tensor: torch.Tensor) -> int:
         return tensor.numel() * (1 if _address(tensor) in self.masks else tensor.element_size())
 
-    def _as_on_gpu(self, name: str, inputs: list[torch.Tensor], previous: str) -> str | None:
-        """A GPU's dropout is one launch, which keeps a bool mask. The CPU's is `empty_like`,
-        `bernoulli_`, `div_` and `mul`. This gives the GPU's name for a step, if it has one."""
-        if (previous, name) == ("empty_like", "bernoulli_") and not inputs[0].is_cuda:
-            self.masks[mask := _address(inputs[0])] = "native_dropout"
-            self.live[mask] = inputs[0].numel()
-            weakref.finalize(inputs[0].untyped_storage(), self.masks.pop, mask, None)
+    def _as_on_gpu(self, name: str, inputs: list[torch.Tensor]) -> str | None:
+        """A GPU's dropout is one launch, which keeps a bool mask. The CPU draws a float mask, and
+        multiplies by it. This gives the GPU's name for an operator, if it has one."""
+        if self.latest == DRAWS_A_MASK and not (drawn := inputs[0]).is_cuda:
+            self.cost.launches -= Counter(["bernoulli_"])
+            self.cost.other_bytes -= 2 * self._moved_bytes(drawn)
+            self.masks[mask := _address(drawn)], self.live[mask] = "native_dropout", drawn.numel()
+            weakref.finalize(drawn.untyped_storage(), self.masks.pop, mask, None)
             return None
-        if not inputs or (mask := _address(inputs[-1])) not in self.masks:
-            return name
-        if name in ("mul", "mul_"):
+        if name in ("mul", "mul_") and (mask := _address(inputs[-1])) in self.masks:
             name, self.masks[mask] = self.masks[mask], "native_dropout_backward"
-        return None if name == "div_" else name
+        return name
 
     def _track_allocations(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
         old = set(map(_address, inputs))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import fastattn
 from fastattn.kernels import cross_entropy
 from fastattn.plans.plan import forget
-from fastattn.testing import count_work, dry_launch
+from fastattn.testing import count_work, dry_launch, strict_interpreter
 from fastattn.testing.accuracy import assert_accurate, measure
 from tests.helpers import ARCHITECTURES, DEVICE, DTYPES, LAYOUTS, far_apart, laid_out, randn
 from tests.plans.helpers import assert_plans_agree, op_by_op, traces
@@ -317,6 +317,17 @@ def peak_share(vocabulary, dtype):
 )
 def test_peak_memory(vocabulary, dtype):
     assert peak_share(vocabulary, dtype) < 0.35
+
+
+@pytest.mark.interpreter
+def test_under_autocast_the_peak_is_two_weights(kernels):
+    """The float32 sums, and the weight and its gradient in half precision."""
+    x, weight, bias, target = problem(2, vocabulary=20_000, width=256).values()
+    with strict_interpreter.skipping(), count_work.count() as cost:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = fused(x, weight, target, bias)
+        loss.backward()
+    assert cost.peak_bytes < 2.1 * weight.nbytes
 
 
 @pytest.mark.parametrize(("reduction", "early"), [("mean", True), ("none", False)])

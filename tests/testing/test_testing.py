@@ -48,7 +48,8 @@ def test_other_random_masks_count_as_they_are():
     x = torch.ones(4)
     with count_work.observe() as cost:
         x * x.new_empty(4).bernoulli_(0.9).div_(0.9)
-    assert cost.launches == {"bernoulli_": 1, "div_": 1, "mul": 1}
+        x * torch.empty_like(x).bernoulli_(0.9)
+    assert cost.launches == {"bernoulli_": 2, "div_": 1, "mul": 2}
 
 
 @pytest.mark.interpreter
