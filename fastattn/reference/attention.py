@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastattn.reference.tracing import exports_onnx, has_values, is_static, surely
+from fastattn.reference.tracing import depends_on_data, exports_onnx, has_values, is_static, surely
 
 Window = tuple[int | None, int | None]
 
 # Not `F.scaled_dot_product_attention`, which a program may have replaced with ours.
 torch_attention = torch._C._nn.scaled_dot_product_attention
+GUARDS_ON_MASKS = torch.__version__ < "2.13"  # it asks whether a mask's batch is 1
 
 
 def attention(
@@ -37,8 +38,8 @@ def attention(
     )  # fmt: skip
     is_causal = fused and is_top_left_causal(query, key, **masks)
     mask = None if is_causal or not fused else additive_mask(query, key, **masks)
-    # In ONNX the fused operator gives NaN for a query that sees no key.
-    fused = fused and (mask is None or not exports_onnx())
+    if mask is not None:  # in ONNX the fused operator gives NaN for a query that sees no key
+        fused = not (exports_onnx() or (GUARDS_ON_MASKS and depends_on_data(mask.shape[0])))
     if not fused or _may_swallow_a_row(query, key, value, mask, **masks):
         return formula_in_range(
             query, key, value, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,

@@ -29,6 +29,15 @@ def is_static(*sizes: Any) -> bool:
     return all(has_static_value(size) for size in sizes)
 
 
+def depends_on_data(size: Any) -> bool:
+    """Whether the code being traced can't even ask if the size is 1."""
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return not (guard_or_false(size == 1) or guard_or_false(size != 1))
+
+
 def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag  # in 2.11, `is_exporting()` is True when compiling too
 

@@ -73,7 +73,10 @@ class _Operators(TorchDispatchMode):
         ):
             with self:  # inside a custom operator, `linear` and `reshape` arrive whole
                 return op._op_dk(COMPOSITE, *args, **kwargs)
-        result = op(*args, **kwargs)
+        if op is torch.ops.aten.addmm.dtype_out and kwargs["out"].is_meta:
+            result = kwargs["out"]  # torch 2.11 has no meta kernel for it
+        else:
+            result = op(*args, **kwargs)
         inputs, outputs = (
             [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
             for tree in ((args, kwargs), result)
@@ -91,9 +94,7 @@ class _Operators(TorchDispatchMode):
             name == "index" and any(t.dtype == torch.bool for t in inputs[1:])
         )
         if formula := self.formulas.get(getattr(torch.ops.aten, SAME_MATMUL.get(name, name))):
-            # Torch's formulas have no place for the `out_dtype` that a GPU's matmuls can take.
-            operands = (each for each in args if not isinstance(each, torch.dtype))
-            self.cost.matmul_flops += formula(*operands, **kwargs, out_val=result)
+            self.cost.matmul_flops += formula(*_operands(name, args), **kwargs, out_val=result)
         elif "attention" not in name:
             if "out" in kwargs:
                 inputs = [t for t in inputs if t is not kwargs["out"]]
@@ -129,6 +130,15 @@ class _Operators(TorchDispatchMode):
                 self.live[address] = self.stored_bytes(tensor)
                 weakref.finalize(tensor.untyped_storage(), self.live.pop, address, None)
         self.cost.peak_bytes = max(self.cost.peak_bytes, sum(self.live.values()))
+
+
+def _operands(name: str, args: tuple) -> Iterator[Any]:
+    """Torch's FLOP formulas take no `out_dtype`, and in 2.11 no grouped heads."""
+    for each in args:
+        if name.startswith("_scaled_dot_product") and getattr(each, "ndim", 0) == 4:
+            yield each[:, :1].expand(-1, args[0].shape[1], -1, -1)
+        elif not isinstance(each, torch.dtype):
+            yield each
 
 
 def _address(tensor: torch.Tensor) -> int:

@@ -145,7 +145,8 @@ def test_a_layer_with_rms_norms_runs_as_one_plan(kernels, norm_first):
     x = randn(1, 4, WIDTH)
     assert_matches(ours, stock, {"src": x})
     with fastattn.explain() as log:
-        node = ours(x).grad_fn
+        output = ours(x)
+    node = output.grad_fn
     assert [choice.backend for choice in log if choice.op == "add_rms_norm"] == ["triton"] * 2
     if norm_first:  # the last sum has no norm to wait for
         node = node.next_functions[0][0]

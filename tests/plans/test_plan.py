@@ -30,7 +30,8 @@ def test_layers_and_lengths_share_programs(kernels):
 
 def test_a_layer_is_one_autograd_node(kernels):
     layer, x = build(fastattn.nn, LAYER, dropout=0.1), randn(2, 5, WIDTH)
-    sources = [node.variable for node, _ in layer(x).grad_fn.next_functions if node]
+    output = layer(x)
+    sources = [node.variable for node, _ in output.grad_fn.next_functions if node]
     assert {*map(id, sources)} == {id(x), *map(id, layer.parameters())}
 
 

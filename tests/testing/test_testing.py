@@ -44,6 +44,13 @@ def test_dropout_counts_as_the_one_launch_that_a_gpu_has(device):
     assert costs[0] == costs[1] and costs[0].saved_bytes == x.numel()
 
 
+def test_grouped_heads_count_as_the_queries_do():
+    query, key = (torch.empty(2, heads, 8, 16, device="meta").half() for heads in (4, 2))
+    with count_work.observe() as cost:
+        torch.ops.aten._scaled_dot_product_flash_attention(query, key, key)
+    assert cost.matmul_flops == 4 * query.numel() * 8
+
+
 def test_other_random_masks_count_as_they_are():
     x = torch.ones(4)
     with count_work.observe() as cost:
