@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import fastattn
-from fastattn.plans.plan import forget
+from fastattn.plans import plan
 from fastattn.testing import strict_interpreter
 from fastattn.testing.launches import recorded_launches
 
@@ -44,8 +44,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-    forget()  # a test may patch what a trace has followed
+    plan.forget()  # a test may patch what a trace has followed
     yield
+    # A call whose plan doesn't compile runs op by op, and so still gives the right values.
+    obstacles = [program.obstacle or "" for each in plan._plans for program in each.programs]
+    assert not [each for each in obstacles if each.startswith("CompilationError")]
     if ON_GPU:  # some tests reserve gigabytes, and the workers share one GPU
         torch.cuda.empty_cache()
 

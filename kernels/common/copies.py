@@ -14,18 +14,20 @@ BLOCK = tl.constexpr(4096)
 
 
 class Copy(NamedTuple):
-    source: Any  # None is zeros
+    source: Any
     target: Any
     size: Any  # encoded, in units of ALIGN
     ALIGN: Any
+    ZEROS: Any  # and `source` is unused. Triton 3.6 can't take None in a tuple of tuples
 
 
 def copy_all(pairs: Sequence[tuple[Tensor | None, Tensor]]) -> None:
-    """Fill each (source, target) pair's target. Both are contiguous."""
+    """Fill each (source, target) pair's target. Both are contiguous, and None is zeros."""
     jobs, programs = [], 0
     for source, target in pairs:
         align = 8 if target.numel() % 8 == 0 else 1
-        jobs.append(Copy(source, target, encode_size(target.numel() // align), constant(align)))
+        sizes, zeros = (encode_size(target.numel() // align), constant(align)), source is None
+        jobs.append(Copy(target if zeros else source, target, *sizes, constant(zeros)))
         programs += cdiv(target.numel(), BLOCK.value)
     if jobs:
         launch(copies, (programs,), jobs[0].target.device, tuple(jobs), num_warps=8)
@@ -46,7 +48,7 @@ def _copy(job: Copy, block: tl.tensor) -> tl.tensor:
     if (0 <= block) & (block < blocks):
         offsets = block * BLOCK + tl.arange(0, BLOCK)
         values = tl.zeros((BLOCK,), tl.float32)
-        if job.source is not None:
+        if not job.ZEROS:
             values = tl.load(job.source + offsets, offsets < size, other=0.0).to(tl.float32)
         tl.store(job.target + offsets, values, offsets < size)
     return blocks

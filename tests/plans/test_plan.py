@@ -166,6 +166,19 @@ def bound_launches():
             triton.JITFunction.run = run
 
 
+def planned_zeros():
+    with traces() as programs:
+        weight, target = torch.ones(5, WIDTH, requires_grad=True), torch.arange(5)
+        fastattn.linear_cross_entropy(weight, weight, target).backward()
+    assert len(programs) == 2 and not [each.obstacle for each in programs if each.obstacle]
+
+
+@pytest.mark.dry
+@pytest.mark.portable
+def test_a_plan_that_fills_zeros_compiles():
+    assert "copies" in {each.name for each in dry_launch.compiled(90, planned_zeros)}
+
+
 @pytest.mark.dry
 @pytest.mark.portable
 def test_a_warm_call_goes_straight_to_tritons_launcher():
