@@ -17,7 +17,7 @@ from fastattn.functional import (
 )
 from fastattn.plot import plot_attention
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Comparison",
