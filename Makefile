@@ -4,22 +4,23 @@ ARCH ?= 90
 VENV := .venv
 BIN := $(VENV)/bin
 OLDEST := .venvs/oldest
+NEWEST := .venvs/newest
 TRITONS := .venvs/triton-oldest/triton .venvs/triton-newest/triton
 LAYOUTS := tests/compiled/test_dot_layouts.py
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal -q
 
 .PHONY: run test test-slow test-compiled test-layouts test-compiled-core test-tritons
-.PHONY: test-transformers test-oldest test-installs campaign lint bench clean
+.PHONY: test-transformers test-oldest test-newest test-installs campaign lint bench clean
 
 run: $(VENV)/installed
-	$(BIN)/fastattn compare
+	$(BIN)/fastattn compare --dtype bfloat16 --autocast --unpad --fused-loss
 
 test: $(VENV)/installed
 	$(BIN)/python $(PYTEST) -m "not slow"
 
 # The rest: compiling for each GPU, torch.compile, pretrained models and the benchmarks' rehearsal.
 test-slow: $(VENV)/installed
-	$(BIN)/python $(PYTEST) tests -m slow $(UNTIL:%=--skip-after %)
+	$(BIN)/python $(PYTEST) tests -m slow
 
 # The kernels' PTX for one GPU, run on the CPU. TRITON=oldest takes Triton 3.6.0.
 test-compiled: $(VENV)/installed $(TRITON:%=.venvs/triton-%/triton)
@@ -52,6 +53,11 @@ test-transformers: $(VENV)/installed .venvs/transformers-oldest/transformers
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python $(PYTEST)
 
+# The `portable` tests on the newest torch and its Triton, or with `ONLY=` every test. As large.
+test-newest: ONLY = -m portable
+test-newest: $(NEWEST)/installed
+	$(NEWEST)/bin/python $(PYTEST) $(ONLY)
+
 # The last commit as a wheel, an sdist and a git URL, each in an environment of its own.
 test-installs: $(VENV)/installed
 	$(BIN)/python -m pytest -q tests/installs
@@ -75,14 +81,22 @@ bench: $(VENV)/installed
 clean:
 	rm -rf $(VENV) .venvs build dist *.egg-info
 
+# Every build of torch but the CPU's brings a Triton, which pip must not overwrite.
 $(VENV)/installed: pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -c 'import triton' 2>/dev/null || \
+		$(BIN)/pip install --quiet --constraint constraints.txt triton
 	touch $@
 
 $(OLDEST)/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet torch==2.11.0 --editable '.[dev]'
+	touch $@
+
+$(NEWEST)/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --upgrade torch --editable '.[dev]'
 	touch $@
 
 .venvs/triton-oldest/triton: | $(VENV)/installed

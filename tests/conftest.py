@@ -4,7 +4,6 @@ With `PTX_ARCH=80`, 86 or 90 in the environment, they run that GPU's compiled ke
 """
 
 import os
-import time
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -28,13 +27,7 @@ elif not ON_GPU:
     strict_interpreter.install()
 
 
-def pytest_addoption(parser):
-    parser.addoption("--skip-after", type=int, help="skip every test after this Unix time")
-
-
 def pytest_runtest_setup(item):
-    if (deadline := item.config.getoption("--skip-after", None)) and time.time() > deadline:
-        pytest.skip("out of time")
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU")
     if item.get_closest_marker("interpreter") and (ON_GPU or PTX_ARCH):

@@ -16,6 +16,10 @@ jobs:
   ci:
     runs-on: ubuntu-24.04
     timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.10", "3.12"]
     env:
       # torch's CPU build. The CUDA build would fill the runner's disk.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -23,5 +27,5 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version: ${{ matrix.python }}
       - run: .ci/run

@@ -32,7 +32,8 @@ def run(*command, cwd, status=0):
 
 class Environment:
     def __init__(self, root: Path, source, *, extra="", without: Iterable[str] = ()):
-        """fastattn from `source`, with what it and its `extra` need, less the `without` names."""
+        """fastattn from `source`, with Triton and what it and its `extra` need, less the `without`
+        names. Triton comes with torch, or on a CPU's torch from the user."""
         venv.create(root, symlinks=True)
         self.root, self.python = root, root / "bin" / "python"
         self.packages = Path(sysconfig.get_path("purelib", vars={"base": root}))
@@ -40,12 +41,24 @@ class Environment:
         self.pip("install", "--no-deps", "--no-compile", "--no-cache-dir", source)
         (installed,) = metadata.distributions(name="fastattn", path=[str(self.packages)])
         self._link_requirements(installed, extra)
+        self.link("triton")
 
     def run(self, program, *arguments, status=0):
         return run(self.root / "bin" / program, *arguments, cwd=self.root, status=status)
 
     def pip(self, *arguments):
         return run(sys.executable, "-m", "pip", "--python", self.python, *arguments, cwd=self.root)
+
+    def pretend(self, name, version, requires=(), package=None):
+        """Add a distribution that has at most one package, which holds only its version."""
+        info = self.packages / f"{name.replace('-', '_')}-{version}.dist-info"
+        info.mkdir()
+        fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+        fields += [f"Requires-Dist: {requirement}" for requirement in requires]
+        (info / "METADATA").write_text("\n".join(fields))
+        if package:
+            (self.packages / package).mkdir()
+            (self.packages / package / "__init__.py").write_text(f"__version__ = {version!r}\n")
 
     def _link_requirements(self, distribution, extra):
         for requirement in map(Requirement, distribution.requires or ()):

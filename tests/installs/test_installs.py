@@ -8,10 +8,12 @@ import stat
 import sys
 import tarfile
 import zipfile
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.installs.environment import Environment, run
 
@@ -83,13 +85,18 @@ def test_the_sdist_holds_what_builds_the_wheel(sdist):
 
 @needs_triton
 @pytest.mark.parametrize("source", ["wheel", "sdist", "clone"], ids=["wheel", "sdist", "git"])
-def test_compare_runs_the_installed_kernels(request, tmp_path, shipped, source):
+def test_each_source_installs_the_same_files_and_the_command(request, tmp_path, shipped, source):
     path = request.getfixturevalue(source)
     environment = Environment(tmp_path, f"git+{path.as_uri()}" if source == "clone" else path)
     files = (file for file in environment.packages.glob("fastattn/**/*") if file.is_file())
     assert sorted(str(file.relative_to(environment.packages)) for file in files) == shipped
     environment.pip("check")
-    assert_compares_kernels(environment.run("fastattn", "compare", *SMALLEST))
+    assert environment.run("fastattn", "--version").startswith("fastattn ")
+
+
+@needs_triton
+def test_compare_runs_the_installed_kernels(tmp_path, wheel):
+    assert_compares_kernels(Environment(tmp_path, wheel).run("fastattn", "compare", *SMALLEST))
 
 
 def assert_compares_kernels(output):
@@ -180,6 +187,23 @@ def test_beside_hugging_faces_kernels(tmp_path, wheel):
     environment.pip("check")
     output = environment.run("python", "-c", BESIDE_HUGGING_FACE, "compare", *SMALLEST)
     assert_compares_kernels(output)
+
+
+@pytest.mark.parametrize(("build", "triton"), [("rocm7.2", "triton-rocm"), ("xpu", "triton-xpu")])
+def test_installing_leaves_another_vendors_triton_alone(tmp_path, wheel, build, triton):
+    environment = Environment(tmp_path, wheel, without=["torch", "triton"])
+    environment.pretend("torch", f"2.11.0+{build}", requires=[triton])
+    environment.pretend(triton, "3.6.0", package="triton")
+    environment.pip("uninstall", "--yes", "fastattn")
+    output = environment.pip("install", "--no-compile", wheel)
+    assert re.search(r"^Successfully installed fastattn-\S+$", output, re.MULTILINE), output
+    assert (environment.packages / "triton/__init__.py").read_text() == "__version__ = '3.6.0'\n"
+
+
+def test_no_extra_asks_for_triton(without_triton):
+    (installed,) = metadata.distributions(name="fastattn", path=[str(without_triton.packages)])
+    names = {Requirement(requirement).name for requirement in installed.requires}
+    assert {"torch", "pytest"} <= names and "triton" not in names
 
 
 ON_THE_REFERENCE = """
