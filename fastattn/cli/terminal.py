@@ -2,10 +2,13 @@
 
 import argparse
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.progress import BarColumn, Progress, RenderableColumn, TimeElapsedColumn
+
+BAR_WIDTH = 20
 
 
 class UsageError(Exception):
@@ -53,3 +56,31 @@ def working(label: str, launches: Sequence[str] = ()) -> Iterator[None]:
         console.print(f"{label} ...")
     with console.status(_Activity(label, launches)):
         yield
+
+
+@contextmanager
+def progress_bar(
+    stages: Mapping[str, float], launches: Sequence[str] = ()
+) -> Iterator[Callable[[str], None]]:
+    """A bar on stderr, over `stages` in their order, each with its rough share of the time.
+
+    It yields a function to call as a stage begins. Any may be skipped. A log gets a line for each.
+    """
+    console, activity = new_console(stderr=True), _Activity("", launches)
+    columns = BarColumn(BAR_WIDTH), TimeElapsedColumn(), RenderableColumn(activity)
+    total = sum(stages.values())
+    # Drawing holds the GIL, which a timed step wants too.
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as bar:  # fmt: skip
+        task = bar.add_task("", total=1)
+
+        def begin(stage: str) -> None:
+            done = sum(list(stages.values())[: list(stages).index(stage)]) / total
+            activity.label = stage
+            bar.update(task, completed=done, refresh=True)
+            if not console.is_terminal:
+                console.print(f"[{'#' * round(done * BAR_WIDTH):.<{BAR_WIDTH}}] {stage}")
+
+        yield begin

@@ -16,7 +16,7 @@ class Translator(nn.Module):
         self, transformer: nn.Transformer, vocabulary: int, autocast: torch.dtype | None = None
     ) -> None:
         super().__init__()
-        self.autocast = autocast
+        self.autocast, self.fused_loss = autocast, False
         width = transformer.d_model
         self.embedding = nn.Embedding(vocabulary, width)
         self.transformer = transformer
@@ -24,7 +24,9 @@ class Translator(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The decoder's states, and the loss summed over the tokens."""
-        with torch.autocast(batch.source.device.type, self.autocast, self.autocast is not None):
+        if self.autocast is None:  # the caller's autocast holds
+            return self._translate(batch)
+        with torch.autocast(batch.source.device.type, self.autocast):
             return self._translate(batch)
 
     def _translate(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -39,13 +41,17 @@ class Translator(nn.Module):
             memory_key_padding_mask=padding,
             tgt_is_causal=True,
         )
+        return states, self._loss(states, batch.source)
+
+    def _loss(self, states: Tensor, labels: Tensor) -> Tensor:
+        """A mean's gradients would underflow float16."""
+        options: dict[str, Any] = {"ignore_index": PADDING, "reduction": "sum"}
+        if self.fused_loss:
+            weight, bias = self.generator.weight, self.generator.bias
+            return fastattn.linear_cross_entropy(states, weight, labels, bias, **options)
         logits = self.generator(states).flatten(0, 1)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        # A mean's gradients would underflow float16.
-        loss = F.cross_entropy(
-            logits, batch.source.flatten(), ignore_index=PADDING, reduction="sum"
-        )
-        return states, loss
+        return F.cross_entropy(logits, labels.flatten(), **options)
 
     def step(self, batch: Batch) -> tuple[Tensor, ...]:
         """Forward, loss and backward. Returns the parameters' gradients and keeps nothing."""
@@ -67,6 +73,12 @@ class Translator(nn.Module):
         rates = 10000 ** (-(columns // 2 * 2) / weight.shape[1])
         angles = torch.arange(length, device=weight.device)[:, None] * rates
         return torch.where(columns % 2 == 0, angles.sin(), angles.cos()).to(weight.dtype)
+
+
+def convert(model: Any, unpad: bool | None = None, fused_loss: bool = False) -> None:
+    """`fastattn.convert` can't find the loss of a hand-written model, which calls ours itself."""
+    fastattn.convert(model, unpad=unpad)
+    model.fused_loss = fused_loss
 
 
 def ours_and_stock(

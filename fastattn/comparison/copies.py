@@ -48,6 +48,20 @@ def widened(model: nn.Module) -> nn.Module:
     return wide
 
 
+def shorten(model: nn.Module, fused: list[str], most: int) -> bool:
+    """Cut each list of `fused` layers to its first `most`. Says whether any was longer."""
+    stacks = [
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList)
+        and len(module) > most
+        and all(f"{name}.{index}" in fused for index in range(len(module)))
+    ]
+    for stack in stacks:
+        del stack[most:]
+    return bool(stacks)
+
+
 def share_buffers(source: nn.Module, *others: nn.Module) -> None:
     """The copies have run different numbers of passes, each of which may update a buffer."""
     buffers = dict(source.named_buffers())

@@ -1,13 +1,14 @@
 """What a pass costs: launches and saved bytes, which are counted, and on a GPU time and memory."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastattn.comparison.call import Call
 from fastattn.testing import count_work, timing
@@ -15,6 +16,7 @@ from fastattn.testing.launches import recorded_launches
 from fastattn.testing.strict_interpreter import skipping
 
 SECONDS = 0.5
+MATMULS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 
 
 def step(model: nn.Module, call: Call) -> Callable[[], None]:
@@ -34,9 +36,16 @@ def step(model: nn.Module, call: Call) -> Callable[[], None]:
     return run
 
 
+@contextmanager
+def without_values() -> Iterator[None]:
+    """The interpreter's launches and the CPU's half-precision matmuls compute nothing."""
+    with skipping(), _SkippedMatmuls():
+        yield
+
+
 def count(run: Callable[[], None], as_on_gpu: bool = False) -> count_work.Cost:
-    with recorded_launches() as kernels, skipping(), count_work.observe() as cost:
-        with _FusedAttention() if as_on_gpu else nullcontext():
+    with recorded_launches() as kernels, without_values():
+        with count_work.observe() as cost, _FusedAttention() if as_on_gpu else nullcontext():
             run()
     cost.launches.update(kernels)
     return cost
@@ -44,6 +53,15 @@ def count(run: Callable[[], None], as_on_gpu: bool = False) -> count_work.Cost:
 
 def time(run: Callable[[], None]) -> timing.Timing:
     return timing.measure(run, SECONDS)
+
+
+class _SkippedMatmuls(TorchDispatchMode):
+    """A CPU that emulates half precision takes up to a hundred times as long as in float32."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in MATMULS and args[-1].is_cpu and args[-1].element_size() == 2:
+            return args[-1].new_zeros(args[-2].shape[0], args[-1].shape[1])
+        return op(*args, **kwargs or {})
 
 
 class _FusedAttention(TorchFunctionMode):

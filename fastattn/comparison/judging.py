@@ -202,9 +202,9 @@ def _agreement(name: str, trio: Trio) -> Agreement:
     if not stock.is_floating_point():  # such as predicted classes: the share that differs
         shares = [float((each != exact).sum()) / max(exact.numel(), 1) for each in (ours, stock)]
         return Agreement(*(Verdict(name, share, 2 * shares[1]) for share in shares))
-    # Where stock gives an infinity, as for a masked logit, ours has to give the same.
-    same = ~stock.isfinite() & ((ours == stock) | (ours.isnan() & stock.isnan()))
-    ours, stock, exact = (each.masked_fill(same, 0) for each in trio)
+    if not stock.sum().isfinite():  # as for a masked logit: ours has to give the same
+        same = ~stock.isfinite() & ((ours == stock) | (ours.isnan() & stock.isnan()))
+        ours, stock, exact = (each.masked_fill(same, 0) for each in (ours, stock, exact))
     return Agreement(judge(name, ours, stock, exact), judge(name, stock, stock, exact))
 
 

@@ -1,7 +1,7 @@
 """Runs each part of a comparison, on copies of a model."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,19 +9,24 @@ import torch
 from torch import nn
 
 from fastattn import conversion
-from fastattn.backend import explain, use_backend
+from fastattn.backend import Choice, explain, use_backend
 from fastattn.comparison import copies, costs
 from fastattn.comparison.advice import advise
 from fastattn.comparison.call import Call, device_of, seed_all
-from fastattn.comparison.judging import judge_models
+from fastattn.comparison.judging import Judgement, judge_models
 from fastattn.comparison.report import Comparison, Figures
 from fastattn.comparison.survey import Survey, surveying
 from fastattn.testing.machine import Machine, describe, prepare
+from fastattn.testing.strict_interpreter import skipping
 
 # A pass of more matmul FLOPs than this would take the interpreter over ten minutes or so.
 MOST_INTERPRETED_FLOPS = 10**11
 # Dropout is compiled in or out. This rate takes the kernels that training takes, and drops nothing.
 IDLE_RATE = 1e-30
+
+COUNTING, TIMING = "Counting launches", "Timing"
+JUDGING_REFERENCE, JUDGING_KERNELS = "Judging on PyTorch's operators", "Judging the kernels"
+STAGES = {COUNTING: 1, TIMING: 1, JUDGING_REFERENCE: 2, JUDGING_KERNELS: 5}  # rough shares of time
 
 
 @contextmanager
@@ -41,62 +46,122 @@ def _isolated() -> Iterator[None]:
 
 @_isolated()
 def measure(
-    model: nn.Module, call: Call, options: dict[str, Any], judged: Call | None = None,
-    idles_dropout: bool = True,
+    model: nn.Module, call: Call, options: dict[str, Any], *, judged: Call | None = None,
+    interpreted_layers: int | None = None,
+    convert: Callable[..., None] = conversion.change_modules,
+    begin: Callable[[str], None] = lambda stage: None,
 ) -> Comparison:  # fmt: skip
-    """Agreement is `judged` on those inputs, if `call`'s are too large for float64.
+    """Compare `model` with a copy on which `convert` has run with `options`.
 
-    A caller that judges dropout itself turns `idles_dropout` off, for the kernels without it.
+    Args:
+        judged: The inputs to judge agreement on, if `call`'s are too large for float64.
+        interpreted_layers: The most layers of a stack for the interpreter to run. A deeper model
+            is also judged whole, on the reference.
+        begin: Called with each of `STAGES` that runs.
     """
-    device = device_of(model, call)
-    machine = _machine(device)
+    machine, judged = _machine(device_of(model, call)), judged or call
     notes = list(_introduction(machine))
+    begin(COUNTING)
     ours = copies.copied(model).train(call.train)
     ours.zero_grad()
-    with copies.protecting(model):
+    with copies.protecting(model), costs.without_values():
         stock, survey = _stock(ours, call, notes)
     if options or not conversion.is_converted(ours):  # or it keeps its settings
-        conversion.change_modules(ours, **options)
+        convert(ours, **options)
     parts = conversion.parts(ours)
 
-    backend: Any = "triton" if machine.interprets else "auto"
     with use_backend("reference"):
-        counted = _count(stock, call, machine, as_on_gpu=not machine.on_gpu)
-        of_stock = _figures(stock, call, machine, counted)
-    with use_backend(backend), explain() as choices:
-        of_ours = _figures(ours, call, machine, _count(ours, call, machine))
+        of_stock = _counted(stock, call, machine, as_on_gpu=not machine.on_gpu)
+    with use_backend("triton" if machine.interprets else "auto"):
+        with explain() as choices:
+            of_ours = _counted(ours, call, machine)
+        unwatched = _choices(ours, judged if machine.interprets else call)
+    if machine.on_gpu:
+        begin(TIMING)
+        with use_backend("reference"):
+            of_stock = _timed(stock, call, of_stock)
+        with use_backend("auto"):
+            of_ours = _timed(ours, call, of_ours)
 
-    if machine.interprets and counted.matmul_flops > MOST_INTERPRETED_FLOPS:
-        backend = "reference"
+    unpads = any(choice.op == "unpad" for choice in unwatched) or options.get("unpad") is False
+    could_unpad = not unpads and any(part.can_unpad for part in parts)
+    advice = list(advise(ours, call, survey, of_ours, options, could_unpad))
+    judgements = dict(_judgements(ours, stock, judged, machine, interpreted_layers, notes, begin))
+    for judgement in judgements.values():
+        notes += judgement.notes
+        if judgement.skips_padding:
+            notes.append("Outputs over the padding are left out, since unpadding changes them.")
+    notes += [f"Tuned: {choice.reason}" for choice in unwatched if choice.op == "tuning"]
+    handovers = (c for c in choices if c.backend == "reference" and "be called" not in c.reason)
+    return Comparison(
+        notes=list(dict.fromkeys(notes)),
+        parts=parts,
+        handovers=sorted(set(handovers)),
+        unplanned=sorted({choice.reason for choice in unwatched if choice.op == "plan"}),
+        agreements={setting: each.agreements for setting, each in judgements.items()},
+        origin=next((each.origin for each in judgements.values() if each.origin), None),
+        stock=of_stock,
+        ours=of_ours,
+        advice=advice,
+    )
+
+
+def _choices(ours: nn.Module, call: Call) -> list[Choice]:
+    """Of a pass that no mode or hook of ours watches, so that it has the plans of the user's."""
+    with skipping(), explain() as choices:
+        costs.step(ours, call)()
+    return choices
+
+
+def _judgements(
+    ours: nn.Module, stock: nn.Module, call: Call, machine: Machine, most_layers: int | None,
+    notes: list[str], begin: Callable[[str], None],
+) -> Iterator[tuple[str, Judgement]]:  # fmt: skip
+    """Each with its setting. This changes both models."""
+    with use_backend("reference"):
+        cost = None if machine.obstacle else costs.count(costs.step(stock, call))
+    has_relu = cost is None or any("relu" in name for name in cost.launches)
+
+    def judge(backend: Any, ours: nn.Module, stock: nn.Module) -> Judgement:
+        on_kernels = backend != "reference" and not machine.obstacle
+        begin(JUDGING_KERNELS if on_kernels else JUDGING_REFERENCE)
+        fused = [part for part in conversion.parts(ours) if part.is_fused]
+        idle = [part.name for part in fused if on_kernels and not part.obstacle]
+        notes.extend(_make_deterministic(ours, stock, call, idle))
+        names = [part.name for part in fused]
+        with use_backend(backend):
+            return judge_models(ours, stock, call, _survey(stock, call), names, has_relu)
+
+    if cost is None or not machine.interprets:
+        yield "dropout off", judge("auto", ours, stock)
+    elif cost.matmul_flops > MOST_INTERPRETED_FLOPS:
         notes.append(
             "These inputs are too large to interpret, so agreement is judged on the PyTorch "
             "reference. Pass smaller ones to judge the kernels."
         )
-    judged = judged or call
-    on_kernels = backend != "reference" and not machine.obstacle
-    idle = [part.name for part in parts if part.is_fused and not part.obstacle]
-    notes += _make_deterministic(ours, stock, judged, idle * (idles_dropout and on_kernels))
-    whole = [part.name for part in parts if part.is_fused]
-    has_relu = counted is None or any("relu" in name for name in counted.launches)
-    with use_backend(backend):
-        judgement = judge_models(ours, stock, judged, _survey(stock, judged), whole, has_relu)
+        yield "dropout off", judge("reference", ours, stock)
+    elif most_layers and (short := _shortened(ours, stock, call, most_layers)):
+        notes.append(
+            f"The kernels are judged on the first {most_layers} layers of each stack, and the "
+            "whole converted model on PyTorch's operators."
+        )
+        yield "dropout off, every layer, on PyTorch's operators", judge("reference", ours, stock)
+        yield f"dropout off, {most_layers} layers a stack, on the kernels", judge("triton", *short)
+    else:
+        yield "dropout off", judge("triton", ours, stock)
 
-    notes += judgement.notes
-    if judgement.skips_padding:
-        notes.append("Outputs over the padding are left out, since unpadding changes them.")
-    unpads = any(choice.op == "unpad" for choice in choices) or options.get("unpad") is False
-    could_unpad = not unpads and any(part.can_unpad for part in parts)
-    handovers = (c for c in choices if c.backend == "reference" and "be called" not in c.reason)
-    return Comparison(
-        notes=notes,
-        parts=parts,
-        handovers=[] if machine.obstacle else sorted(set(handovers)),
-        agreements={"dropout off": judgement.agreements},
-        origin=judgement.origin,
-        stock=of_stock,
-        ours=of_ours,
-        advice=list(advise(ours, call, survey, of_ours, options, could_unpad)),
-    )
+
+def _shortened(ours: nn.Module, stock: nn.Module, call: Call, most: int) -> list[nn.Module]:
+    """Copies of both, or none if no stack is longer, or the model needs all its layers."""
+    fused = [part.name for part in conversion.parts(ours) if part.is_fused]
+    short = [copies.copied(model) for model in (ours, stock)]
+    if not all(copies.shorten(model, fused, most) for model in short):
+        return []
+    try:
+        _survey(short[1], call)
+    except ValueError:
+        return []
+    return short
 
 
 def _stock(model: nn.Module, call: Call, notes: list[str]) -> tuple[nn.Module, Survey]:
@@ -123,7 +188,7 @@ def _introduction(machine: Machine) -> Iterator[str]:
     if machine.obstacle:
         yield f"No kernel runs, because {machine.obstacle}: fastattn takes its PyTorch reference."
     elif machine.interprets:
-        yield "No GPU: the kernels run in Triton's interpreter, which is slow. Nothing is timed."
+        yield "No GPU: the kernels run in Triton's interpreter, which is slow, and never timed."
 
 
 def _survey(stock: nn.Module, call: Call) -> Survey:
@@ -143,19 +208,16 @@ def _blaming_the_inputs() -> Iterator[None]:
         raise ValueError(f"the stock model fails on these args and kwargs: {cause}") from error
 
 
-def _count(model: nn.Module, call: Call, machine: Machine, as_on_gpu: bool = False) -> Any:
-    """None where no kernel can run."""
-    return None if machine.obstacle else costs.count(costs.step(model, call), as_on_gpu)
+def _counted(model: nn.Module, call: Call, machine: Machine, as_on_gpu: bool = False) -> Figures:
+    if machine.obstacle:
+        return Figures()
+    cost = costs.count(costs.step(model, call), as_on_gpu)
+    return Figures(cost.launches.total(), cost.saved_bytes if call.train else None)
 
 
-def _figures(model: nn.Module, call: Call, machine: Machine, cost: Any) -> Figures:
-    figures = Figures()
-    if not machine.obstacle:
-        figures = Figures(cost.launches.total(), cost.saved_bytes if call.train else None)
-    if machine.on_gpu:
-        timed = costs.time(costs.step(model, call))
-        figures = figures._replace(wall=timed.wall, gpu=timed.gpu, peak_bytes=timed.peak_bytes)
-    return figures
+def _timed(model: nn.Module, call: Call, figures: Figures) -> Figures:
+    timed = costs.time(costs.step(model, call))
+    return figures._replace(wall=timed.wall, gpu=timed.gpu, peak_bytes=timed.peak_bytes)
 
 
 def _make_deterministic(

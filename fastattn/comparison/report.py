@@ -24,6 +24,8 @@ GROUPS = {
 }
 FAILURES_SHOWN = 10
 
+Rows = dict[str, tuple[str, Callable[[float], str]]]  # a field of `Figures` -> its label and format
+
 
 class Agreement(NamedTuple):
     """One tensor's errors against float64."""
@@ -33,13 +35,15 @@ class Agreement(NamedTuple):
 
 
 class Figures(NamedTuple):
-    """Of one pass. Times are in seconds, and only a GPU has them."""
+    """Of one pass. Times are in seconds. Only a GPU has `wall` and `gpu`."""
 
     launches: int | None = None
     saved_bytes: int | None = None  # for backward, parameters aside
     wall: float | None = None
     gpu: float | None = None  # with no wait for the host
     peak_bytes: int | None = None  # above the weights
+    on_cpu: float | None = None  # on PyTorch's operators
+    host: float | None = None  # what a GPU would wait for
 
     @property
     def pace(self) -> str | None:
@@ -56,6 +60,7 @@ class Comparison:
     notes: list[str]  # on how it was measured
     parts: list[Part]  # each attention and layer, and how much of it is fused
     handovers: list[Choice]  # what ran on PyTorch's operators, and why
+    unplanned: list[str]  # why some layers launch their kernels op by op, with no plan
     agreements: dict[str, list[Agreement]]  # by the setting that was judged
     origin: str | None  # where a difference begins
     stock: Figures
@@ -77,8 +82,10 @@ class Comparison:
     def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
         yield from self.notes
         yield from _coverage(self.parts, self.handovers)
+        yield from (f"Op by op, with no plan: {reason}" for reason in self.unplanned)
         for setting, agreements in self.agreements.items():
-            yield _agreement_table(agreements, setting)
+            yield f"Error against float64, {setting}:"
+            yield _agreement_table(agreements)
         yield from _costs(self.stock, self.ours)
         yield from self._verdict()
         if self.advice:
@@ -105,7 +112,8 @@ class Comparison:
             return
         gradients = sum(name.endswith(" gradient") for name in names)
         what = f"The outputs and all {gradients} gradients" if gradients else "The outputs"
-        settings = "dropout off and on" if len(self.agreements) > 1 else "dropout off"
+        drops = not all(setting.startswith("dropout off") for setting in self.agreements)
+        settings = "dropout off and on" if drops else "dropout off"
         yield Text(f"{what} agree, with {settings}.", "green")
 
 
@@ -129,7 +137,7 @@ def _starred(name: str) -> str:
     return re.sub(r"(?<![^. ])\d+(?=\.|$)", "*", name)
 
 
-def _agreement_table(agreements: list[Agreement], setting: str) -> Any:
+def _agreement_table(agreements: list[Agreement]) -> Any:
     from fastattn.testing.tables import outcome, table, worst
 
     groups: defaultdict[str, dict[str, Agreement]] = defaultdict(dict)
@@ -137,7 +145,7 @@ def _agreement_table(agreements: list[Agreement], setting: str) -> Any:
         name = each.ours.name
         label = next(label for words, label in GROUPS.items() if re.search(words, name.lower()))
         groups[label][name] = each
-    result = table(f"Error against float64, {setting}", "stock", "fastattn", "allowed", "")
+    result = table("", "stock", "fastattn", "allowed", "")
     for label, members in groups.items():
         ours, stock = members[worst(each.ours for each in members.values()).name]
         figures = (f"{error:.1e}" for error in (stock.error, ours.error, ours.allowed))
@@ -146,26 +154,44 @@ def _agreement_table(agreements: list[Agreement], setting: str) -> Any:
 
 
 def _costs(stock: Figures, ours: Figures) -> Iterator[Any]:
-    from fastattn.testing.tables import table
-
-    rows: dict[str, tuple[str, Callable[[float], str]]] = {
+    rows: Rows = {
         "launches": ("launches", "{:,}".format),
         "saved_bytes": ("saved for backward", _megabytes),
         "wall": ("step time", _milliseconds),
         "gpu": ("of which the GPU works", _milliseconds),
         "peak_bytes": ("peak memory, above the weights", _megabytes),
     }
-    result = table("One step", "stock", "fastattn", "stock / fastattn")
+    result = _side_by_side("One step", rows, stock, ours)
+    if ours.pace is not None:
+        result.add_row("the pace is set by", f"the {stock.pace}", f"the {ours.pace}")
+    if result.row_count:
+        yield result
+    if ours.on_cpu is not None:
+        rows = {
+            "on_cpu": ("the step on PyTorch's operators", _milliseconds),
+            "host": ("the host's share", _milliseconds),
+        }
+        yield _side_by_side("Timed on one CPU thread", rows, stock, ours)
+        yield "Neither is a GPU's time." if ours.host is not None else "It is not a GPU's time."
+        yield "- The step on PyTorch's operators is in float32, and runs no kernel."
+    if ours.host is not None:
+        yield (
+            "- The host's share is the Python and the dispatching that a GPU would wait for: the "
+            "same layers at a tiny width, with each kernel compiled for an H100 and then dropped.\n"
+        )
+
+
+def _side_by_side(title: str, rows: Rows, stock: Figures, ours: Figures) -> Any:
+    from fastattn.testing.tables import table
+
+    result = table(title, "stock", "fastattn", "stock / fastattn")
     for field, (label, show) in rows.items():
         before, after = getattr(stock, field), getattr(ours, field)
         if after is not None:
             result.add_row(
                 label, show(before), show(after), f"{before / after:.2f}" if after else ""
             )
-    if ours.pace is not None:
-        result.add_row("the pace is set by", f"the {stock.pace}", f"the {ours.pace}")
-    if result.row_count:
-        yield result
+    return result
 
 
 def _megabytes(count: float) -> str:
@@ -173,4 +199,4 @@ def _megabytes(count: float) -> str:
 
 
 def _milliseconds(seconds: float) -> str:
-    return f"{seconds * 1000:.2f} ms"
+    return f"{seconds * 1000:,.2f} ms"

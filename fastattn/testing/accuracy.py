@@ -53,10 +53,12 @@ def judge(name: str, result: Tensor, unfused: Tensor, exact: Tensor) -> Verdict:
     eps = torch.finfo(result.dtype).eps
     if result.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         eps = TF32_EPS
-    matched = exact.isinf() & (result == exact) & (unfused == exact)  # any other gives NaN
-    result, unfused, exact = (t.detach().masked_fill(matched, 0) for t in (result, unfused, exact))
+    result, unfused, exact = (t.detach() for t in (result, unfused, exact))
+    if not math.isfinite(size := _rms(exact)):
+        matched = exact.isinf() & (result == exact) & (unfused == exact)  # any other gives NaN
+        result, unfused, exact = (t.masked_fill(matched, 0) for t in (result, unfused, exact))
+        size = _rms(exact)
     error, baseline = (_rms(t.double() - exact) for t in (result, unfused))
-    size = _rms(exact)
     if size < FLOAT64_NOISE:
         return Verdict(name, error, 2 * baseline + max(2 * eps, ZERO_FLOOR))
     return Verdict(name, error / size, 2 * baseline / size + 2 * eps)

@@ -177,6 +177,11 @@ def compiled(arch: int, function: Callable[..., Any], *args: Any, **kwargs: Any)
     return _worker().submit(_launched_by, arch, function, args, kwargs).result()
 
 
+def result_of(arch: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """What `function` returns when it runs as for `compiled`."""
+    return _worker().submit(_run, arch, function, args, kwargs).result()
+
+
 @cache
 def _worker() -> ProcessPoolExecutor:
     worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
@@ -196,12 +201,17 @@ def _launched_by(
     driver = install(arch)
     for kernel in driver.kernels:
         kernel.launches = 0
+    _run(arch, function, args, kwargs)
+    return [kernel for kernel in driver.kernels if kernel.launches]
+
+
+def _run(arch: int, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    install(arch)
     try:
         with use_backend("triton"):
-            function(*args, **kwargs)
+            return function(*args, **kwargs)
     except triton.TritonError:  # these don't survive pickling
         raise RuntimeError(traceback.format_exc()) from None
-    return [kernel for kernel in driver.kernels if kernel.launches]
 
 
 def spills(loop: Counter[str]) -> int:

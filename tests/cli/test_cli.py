@@ -29,7 +29,9 @@ from tests import fake_gpu
 from tests.helpers import ARCHITECTURES, DEVICE, randn
 
 ROOT = Path(__file__).parents[2]
-TINY = "compare --layers 1 --width 32 --heads 1 --feed-forward 48 --batch 2".split()
+TIMED = "compare --layers 1 --width 32 --heads 1 --feed-forward 48 --batch 2".split()
+TINY = [*TIMED, "--no-cpu-times"]
+MAIN_JOB = "--dtype bfloat16 --autocast --unpad --fused-loss".split()
 
 
 @pytest.fixture
@@ -68,7 +70,7 @@ def test_compare_in_a_fresh_process(tmp_path):
         gzip.compress("\r\nDogs run.\r\n \r\nA small cat naps here\r\n".encode("utf-16"))
     )
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "fastattn", *TINY, "--text", text]
+    command = [sys.executable, "-m", "fastattn", *TIMED, *MAIN_JOB, "--text", text]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"2 x 6 tokens, 17% padding, from {text}" in done.stdout
@@ -77,6 +79,23 @@ def test_compare_in_a_fresh_process(tmp_path):
     assert ours < stock
     assert ("interpreter" in done.stdout) == (DEVICE.type == "cpu")
     assert ("step time" in done.stdout) == (DEVICE.type == "cuda")
+    if DEVICE.type == "cpu":
+        for label in ("the step on PyTorch's operators", "the host's share"):
+            assert len(figures(label, done.stdout)) == 3
+    assert re.search(r"\[#+\.+\] Judging the kernels", done.stderr)
+
+
+def test_the_main_job_is_judged_on_its_planned_kernels(run, kernels):
+    with fastattn.explain() as choices:
+        status, output = run(*TINY, *MAIN_JOB, "--layers", 3, "--batch", 3, "--max-length", 8)
+    assert status == 0 and "Op by op" not in output, output
+    assert {"copies", "cross_entropy_rows"} <= set(kernels)  # a plan's casts, and the loss
+    assert ("unpad", "triton", "the stack runs packed") in choices
+    errors = [float(error) for error in re.findall(r"^ output +(\S+)", output, re.MULTILINE)]
+    assert len(errors) > 1 and min(errors) > 1e-4  # each judgement was under autocast
+    if DEVICE.type == "cpu":
+        assert "kernels are judged on the first 2 layers" in output
+        assert "judged on the first 2 sentences" in output
 
 
 @pytest.mark.gpu
@@ -109,10 +128,11 @@ def test_compare_a_transformers_folder(run, kernels, tmp_path):
 def test_compare_without_triton(run, monkeypatch):
     monkeypatch.setattr(backend, "HAS_TRITON", False)
     with fastattn.explain() as choices:
-        status, output = run(*TINY)
+        status, output = run(*TIMED)
     assert status == 0
+    assert ("the step on PyTorch's operators" in output) == (DEVICE.type == "cpu")
     assert "No kernel runs, because Triton is not installed" in output
-    assert "launches" not in output
+    assert not re.search("^ (launches|the host's share)", output, re.MULTILINE)
     assert {choice.backend for choice in choices} == {"reference"}
     assert run("check")[0] == 2
 
@@ -147,7 +167,7 @@ def test_compare_reports_a_fault_that_needs_dropout(run, kernels, monkeypatch):
 
     def spoiled(call, *arguments):
         real(call, *arguments)
-        if call.dropout_p > 0:
+        if call.dropout_p > 0.05:
             arguments[-1].value[:, :, 1].zero_()
 
     monkeypatch.setattr(attention, "backward", spoiled)
