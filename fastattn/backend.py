@@ -12,6 +12,8 @@ from typing import Literal, NamedTuple, TypeVar, get_args
 import torch
 from torch import Tensor
 
+from fastattn import checkpoints
+
 Backend = Literal["auto", "triton", "reference"]
 Function = TypeVar("Function", bound=Callable)
 
@@ -29,14 +31,19 @@ class Choice(NamedTuple):
     reason: str
 
 
+class OpByOp(Exception):
+    """Ends the trace of a call that is known to have no plan. The message is for `explain()`."""
+
+
 class _Block:
     """An open `use_backend`. It equals only itself, so that it can leave in any order."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.checkpoints: list[object] = []  # those whose function opened it, and will again
 
 
-# The last block decides, for every thread: checkpointing recomputes on autograd's own thread.
+# The last block decides, for every thread: DataParallel runs a model on threads of its own.
 _blocks = [_Block("auto")]
 listeners: dict[int, tuple[int, list[Choice]]] = {}  # each with the thread that it listens to
 _private: dict[int, list[Choice]] = {}  # by thread
@@ -49,11 +56,14 @@ def use_backend(backend: Backend) -> Iterator[None]:
 
     "auto" takes the kernels on NVIDIA GPUs from Ampere on, and PyTorch elsewhere and where it is
     the faster. "triton" takes the kernels or raises with the reason. "reference" takes PyTorch.
-    Of several open blocks, the one that was opened last decides.
+    Of several open blocks, the one that was opened last decides. A checkpoint recomputes on the
+    backend of its first pass, wherever `backward` is called.
     """
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be 'auto', 'triton' or 'reference', got {backend!r}")
     block = _Block(backend)
+    if not torch.compiler.is_compiling():
+        block.checkpoints = [each.state for each in checkpoints.running()]
     _blocks.append(block)
     try:
         yield
@@ -87,12 +97,21 @@ def in_private() -> Iterator[list[Choice]]:
 
 
 def current() -> Backend:
-    return _blocks[-1].backend
+    if torch.compiler.is_compiling() or not checkpoints.may_be_running():
+        return _blocks[-1].backend
+    blocks = _blocks.copy()
+    for state, recomputes in checkpoints.running():
+        inner = [block for block in blocks if any(state is each for each in block.checkpoints)]
+        if not recomputes:
+            state.fastattn_backend = [block for block in blocks if block not in inner][-1].backend
+        elif hasattr(state, "fastattn_backend"):
+            blocks = [_Block(state.fastattn_backend), *inner]
+    return blocks[-1].backend
 
 
 def may_launch() -> bool:
     """False where no call can take the kernels. It is quick, and needs no tensor."""
-    backend = _blocks[-1].backend
+    backend = current()
     return torch.cuda.is_initialized() if backend == "auto" else backend == "triton"
 
 
@@ -101,7 +120,7 @@ def takes_kernels(op: str, tensor: Tensor, limit: str | None = None) -> bool:
 
     `limit` names what puts this call past the kernels' reach, if anything does.
     """
-    backend = _blocks[-1].backend
+    backend = current()
     reason = _why_not(backend, tensor) or limit
     if reason is None:
         note(op, "triton", "requested" if backend == "triton" else "supported GPU")
@@ -109,17 +128,19 @@ def takes_kernels(op: str, tensor: Tensor, limit: str | None = None) -> bool:
     if backend == "triton":
         raise ValueError(f"{op} can't run on the triton backend: {reason}")
     note(op, "reference", reason)
+    if not torch.compiler.is_compiling() and threading.get_ident() in _private:  # in a trace
+        raise OpByOp(f"its {op} runs on PyTorch's operators: {reason}")
     return False
 
 
 def may_hand_over(tensor: Tensor) -> bool:
     """Whether a call that would take the kernels may go to PyTorch where that is the faster."""
-    return _blocks[-1].backend == "auto" and _why_not("auto", tensor) is None
+    return current() == "auto" and _why_not("auto", tensor) is None
 
 
 def reaches_kernels(tensor: Tensor) -> bool:
     """Whether calls on such a tensor take the kernels, their own limits aside. Logs nothing."""
-    return _why_not(_blocks[-1].backend, tensor) is None
+    return _why_not(current(), tensor) is None
 
 
 def active_transform() -> str | None:
@@ -176,13 +197,13 @@ def _why_not(backend: Backend, tensor: Tensor) -> str | None:
     return None
 
 
-def _constant_for_dynamo(function: Function) -> Function:
+def constant_for_dynamo(function: Function) -> Function:
     """What `torch.compiler.assume_constant_result` does, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
-@_constant_for_dynamo  # or it puts the first question in its graph, and answers the last with False
+@constant_for_dynamo  # or it puts the first question in its graph, and answers the last with False
 def _transform() -> str | None:
     if torch._C._are_functorch_transforms_active():
         return "torch.func"
@@ -194,7 +215,7 @@ def _transform() -> str | None:
     return "torch.jit.trace" if traces else None
 
 
-@_constant_for_dynamo  # or it traces past the cache
+@constant_for_dynamo  # or it traces past the cache
 def _why_not_on(device: torch.device) -> str | None:
     return _device_obstacle(device)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastattn.kernels.common.activations import activate
 from fastattn.kernels.common.column_sums import sum_columns
-from fastattn.kernels.common.device import Gpu, cdiv, gpu, launch
+from fastattn.kernels.common.device import Gpu, cdiv, launch
 from fastattn.kernels.common.dropout import (
     Dropout,
     dropout_argument,
@@ -154,9 +154,10 @@ def _plan(
     left: Tensor, right: Tensor | None, width: int, activation: str
 ) -> tuple[Tiles, int, tuple, dict[str, Any]]:
     """For `left @ right`, or `left` alone: tiles, programs, the two operands and launch options."""
-    target, rights = gpu(left.device), () if right is None else (right,)
-    choose = partial(choose_tiles, target, left.dtype, activation == "relu")
-    tiles, programs, operands, constants = arrange(target, choose, left, rights, width)
+    relu, rights = activation == "relu", () if right is None else (right,)
+    setting = "feed_forward relu" if relu else "feed_forward smooth"
+    choose = partial(choose_tiles, relu=relu)
+    tiles, programs, operands, constants = arrange(setting, choose, left, rights, width)
     return tiles, programs, (*operands, None)[:2], constants | {"ACTIVATION": activation}
 
 

@@ -5,7 +5,7 @@ Forward computes `gate = x @ w_gate.T` and `up = x @ w_up.T` from one load of `x
 `gate` and `up`, and recomputes `hidden`. cuBLAS does the rest.
 """
 
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastattn.kernels.common.activations import activate
-from fastattn.kernels.common.device import Gpu, gpu, launch
+from fastattn.kernels.common.device import Gpu, launch
 from fastattn.kernels.common.dropout import Dropout, dropout_argument, keep_for_rows, load_seed
 from fastattn.kernels.common.matmul import (
     Epilogue,
@@ -128,9 +128,8 @@ def _launch_forward(
 def _plan(
     left: Tensor, rights: tuple[Tensor, ...], width: int, activation: str
 ) -> tuple[int, tuple, dict[str, Any]]:
-    target = gpu(left.device)
-    choose = partial(choose_tiles, target, left.dtype)
-    _, programs, operands, constants = arrange(target, choose, left, rights, width)
+    arranged = arrange("gated_feed_forward", choose_tiles, left, rights, width)
+    _, programs, operands, constants = arranged
     return programs if width else 0, operands, constants | {"ACTIVATION": activation}
 
 

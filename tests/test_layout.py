@@ -10,8 +10,8 @@ import fastattn
 PACKAGE = Path(fastattn.__file__).parent
 # A part may import those before it.
 ORDER = (
-    "backend casting reference plans checks kernels ops functional fusion nn models integrations "
-    "conversion plot testing comparison cli"
+    "checkpoints backend casting reference plans tuning checks kernels ops functional fusion nn "
+    "models integrations conversion plot testing comparison cli"
 ).split()
 KEPT_APART = {
     "reference": {"backend", "casting"},
@@ -19,7 +19,8 @@ KEPT_APART = {
     "ops": {"reference", "checks"},
     **{part: {"kernels", "ops"} for part in ("fusion", "nn", "models", "integrations")},
 }
-ALLOWED = {"backend": {"kernels"}, "testing": {""}, "cli": {""}}  # backend asks for the toolchain
+# The backend asks for the toolchain, and the others for the version.
+ALLOWED = {"backend": {"kernels"}, "tuning": {""}, "testing": {""}, "cli": {""}}
 
 
 def imported_parts(path):

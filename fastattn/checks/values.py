@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastattn.backend import active_transform
+from fastattn.backend import OpByOp, active_transform
 from fastattn.plans.tensors import TracedTensor
-from fastattn.plans.trace import Untraceable
 
 
 def host_values(tensor: Tensor) -> np.ndarray | None:
@@ -17,7 +16,7 @@ def host_values(tensor: Tensor) -> np.ndarray | None:
     if torch.compiler.is_compiling() or not (tensor.is_cpu or torch.is_anomaly_enabled()):
         return None
     if type(tensor) is TracedTensor:
-        raise Untraceable("a plan can't check a tensor's values")
+        raise OpByOp("on the CPU it checks a tensor's values")
     if (
         type(tensor) is not Tensor
         or tensor.is_meta

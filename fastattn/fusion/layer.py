@@ -17,7 +17,7 @@ from fastattn.fusion.stacking import stack_projections
 from fastattn.fusion.stream import Stream
 from fastattn.fusion.weights import check_weights, fetch, homes
 from fastattn.plans.inputs import Fixed
-from fastattn.plans.plan import planned
+from fastattn.plans.plan import note_op_by_op, planned
 from fastattn.plans.tensors import TracedTensor
 
 Part = TypeVar("Part", bound=Block | Attention | Opaque)
@@ -77,12 +77,25 @@ def run_layer(
         return _planned_block(described.key, weights, stream, batch, followed)
     check_weights(type(layer).__name__, weights, stream.residual)
     block = described.part.named(name) if described.opaque and name else described.part
-    if batch.cache is None and reaches_kernels(stream.residual):
-        block, weights = stack_projections(block, weights)
+    if reaches_kernels(stream.residual):
+        if batch.cache is None:
+            block, weights = stack_projections(block, weights)
+        if not torch.compiler.is_compiling():
+            note_op_by_op(type(layer).__name__, _why_unplanned(described))
     return run_block(block, weights, layer, stream, batch)
 
 
-@planned("layer")
+def _why_unplanned(described: Described[Block]) -> str:
+    if not described.opaque:
+        return "it reads and fills a cache"
+    return f"its {described.opaque[0].module} is not fused: {described.opaque[0].reason}"
+
+
+def _subject(key: Fixed, weights: Weights, stream: Stream, *_: Any) -> str | None:
+    return key.value[1] if reaches_kernels(stream.residual) else None
+
+
+@planned("layer", _subject)
 def _planned_block(
     key: Fixed, weights: Weights, stream: Stream, batch: Batch, followed: bool
 ) -> Stream:

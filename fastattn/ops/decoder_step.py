@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
-from fastattn.backend import reaches_kernels
+from fastattn.backend import OpByOp, reaches_kernels
 from fastattn.casting import autocast, cast_dtype, without_autocast
 from fastattn.ops.local_attention import forward_flops, span_of
 from fastattn.ops.registration import (
@@ -25,7 +25,6 @@ from fastattn.ops.registration import (
 from fastattn.ops.slots import MAX_KEYS, NAME, row_width
 from fastattn.plans.binding import Binding, bind
 from fastattn.plans.plan import Final, Plan
-from fastattn.plans.trace import Untraceable
 
 
 class Operands(NamedTuple):
@@ -165,7 +164,7 @@ def _forward(*arguments: Any) -> tuple:
     _check(operands, cast_dtype(query) or query.dtype)
     (batch, keys, _), scored = key.shape, autocast(query)
     if not reaches_kernels(key) or keys >= MAX_KEYS:
-        raise Untraceable("the kernels can't serve this step")
+        raise OpByOp("the kernels can't serve this step")
     if operands.projection is not None:
         scored = torch.mm(scored.reshape(batch, -1), operands.projection.t())
     call = _call(operands, scored, half_window)

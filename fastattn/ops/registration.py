@@ -192,11 +192,14 @@ Shortcuts.fill = _fill_deferred
 
 
 def _needs_dispatcher(arguments: tuple) -> bool:
-    """A dispatch mode has to see the operator. Of a kernel it would see only the empty buffers."""
+    """A dispatch mode has to see the operator: of a kernel it would see only the empty buffers.
+    The dispatcher also writes out a tensor that is only flagged as negated, or as all zeros."""
     if torch._C._len_torch_dispatch_stack():
         flops.publish()
         return True
-    return not _UNWRAPPED.issuperset(map(type, arguments))
+    return not _UNWRAPPED.issuperset(map(type, arguments)) or any(
+        isinstance(each, Tensor) and (each.is_neg() or each._is_zerotensor()) for each in arguments
+    )
 
 
 def _refuse_tangents(name: str, inputs: tuple) -> None:

@@ -6,6 +6,7 @@ written out as a flat Python function, and each decision that it took becomes a 
 symbolic, so one trace serves every shape that takes the same decisions.
 
     sizes     symbolic integers, whose comparisons leave guards
+    floats    symbolic floats, such as dropout rates
     memory    allocations and views that skip the dispatcher
     operators the few torch functions that a trace follows
     tensors   the stand-ins, with the part of torch's API that launchers use
@@ -15,5 +16,7 @@ symbolic, so one trace serves every shape that takes the same decisions.
     tape      the backward pass of a trace, and the one autograd node that runs both
     plan      finds or makes the program for a call
 
-Whatever a trace can't follow, an error included, makes the function run as ordinary Python.
+Code that is known to have no plan raises `OpByOp` with the reason, and the function then runs as
+ordinary Python. So it does if a trace fails in any other way. But unless the input was bad, that is
+a bug of ours: it gives a warning, which fails the tests.
 """

@@ -40,7 +40,7 @@ def bind(plan: Plan, arguments: tuple, fresh: int) -> Binding | None:
     """None if the call can't be traced. What isn't a tensor stays as it is here, and so do the
     addresses of all but the first `fresh` tensors."""
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-    program, parameters = plan._find(_settings(), (arguments, {}))
+    program, parameters = plan._find(_settings(True), (arguments, {}))
     if program is None or program.run is None:
         return None
     addresses = [tensor.data_ptr() for tensor in tensors]

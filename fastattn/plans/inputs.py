@@ -9,6 +9,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.nn import Parameter
 
 from fastattn.plans import layouts
+from fastattn.plans.floats import Float
 from fastattn.plans.tensors import Storage, TracedTensor
 from fastattn.plans.trace import Trace, Writer
 
@@ -39,9 +40,9 @@ def device_of(arguments: Any) -> torch.device | None:
 
 
 def _leaves(tree: Any) -> Iterator[Any]:
-    if type(tree) in (tuple, list, dict, Private) or (
-        isinstance(tree, tuple) and hasattr(tree, "_fields")
-    ):
+    if type(tree) is Private:
+        return
+    if type(tree) in (tuple, list, dict) or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
         for item in tree.values() if type(tree) is dict else tree:
             yield from _leaves(item)
     else:
@@ -49,9 +50,10 @@ def _leaves(tree: Any) -> Iterator[Any]:
 
 
 def _has_memory(tensor: Tensor) -> bool:
+    """Whether a kernel would find its values at its address."""
     return (
         tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_meta)
+        and not (tensor.is_nested or tensor.is_meta or tensor.is_neg())
         and torch._C._has_storage(tensor)
         and tensor.data_ptr() != 0
         and tensor.numel() > 0
@@ -59,7 +61,7 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 class Inputs:
-    """Every integer and every size of a tensor becomes a symbol, apart from a parameter's."""
+    """Every number and every size of a tensor becomes a symbol, apart from a parameter's."""
 
     def __init__(self, trace: Trace, arguments: tuple, differentiable: bool) -> None:
         self.tensors: list[TracedTensor] = []
@@ -91,8 +93,8 @@ class Inputs:
             self._require(guard)
         if self._aligned:
             self._require(f"({' | '.join(f'{n}.data_ptr()' for n in self._aligned)}) % 16 == 0")
-        for (function, *arguments), value in self._trace.assumptions.items():
-            call = f"{writer.constant(function)}{writer.value(tuple(arguments))}"
+        for function, arguments, value in self._trace.assumptions.values():
+            call = f"{writer.constant(function)}{writer.value(arguments)}"
             self._require(f"{call} == {writer.constant(value)}")
         writer.line(f"return {self.parameters()},")
         return writer.function("match(settings, arguments)")
@@ -117,6 +119,10 @@ class Inputs:
             symbol, size = self._trace.facts.symbol(value)
             writer.line(f"{symbol} = {name}")
             return size
+        if kind is float and value != 0:
+            symbol = self._trace.facts.new_name()
+            writer.line(f"{symbol} = {name}")
+            return Float(self._trace.facts, symbol, value)
         if kind in _CONSTANTS:
             self._require(f"{name} == {writer.value(value)}")
             return value
@@ -156,7 +162,7 @@ class Inputs:
             guards.append(f"{name}.is_contiguous()")
         else:
             strides = self._symbols(f"{name}.stride()", tensor.stride())
-        guards.append(f"{name}.dtype is {writer.constant(tensor.dtype)}")
+        guards.append(f"{name}.dtype is {writer.constant(tensor.dtype)} and not {name}.is_neg()")
         guards.append(f"{name}.device == {writer.constant(self._trace.device)}")
         if self._differentiable:
             guards.append(f"{name}.requires_grad is {tensor.requires_grad}")

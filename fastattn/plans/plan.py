@@ -1,5 +1,6 @@
 """Finds or makes the program for a call, and runs it as one autograd node."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,6 +28,11 @@ Result = TypeVar("Result")
 # traced. It takes the place of the program that has gone unused for the longest.
 MOST_PROGRAMS = 128
 MISSES_FOR_A_TRACE = 100
+# How a trace ends on bad input, or where a stand-in lacks something that a tensor has.
+_FAILURES = (
+    Untraceable, ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError,
+    TypeError, ValueError,
+)  # fmt: skip
 
 
 class Program(NamedTuple):
@@ -36,38 +42,60 @@ class Program(NamedTuple):
     run: Callable[..., Any] | None = None
     choices: list[backend.Choice] = []  # noqa: RUF012  (what it tells `explain()`)
     obstacle: str | None = None  # why there is no `run`
+    is_foreseen: bool = True
 
 
 class Plan(Generic[Arguments, Result]):
     """Calls `function` by replaying a trace of it. See the package's docstring.
 
     The function may read no global state but what `_settings` holds or it tells `Trace.assume`.
-    With `differentiable=False` it runs below autograd, as an operator's launcher does.
+    With `differentiable=False` it runs below autograd, as an operator's launcher does. If a call
+    has no plan, `explain()` hears why, provided that `subject` makes a name of its arguments.
     """
 
     def __init__(
-        self, function: Callable[Arguments, Result], name: str = "", differentiable: bool = True
-    ) -> None:
+        self, function: Callable[Arguments, Result], name: str = "", differentiable: bool = True,
+        subject: Callable[..., str | None] | None = None,
+    ) -> None:  # fmt: skip
         self.function, self.name, self.differentiable = function, name, differentiable
+        self.subject = subject
         self.programs: tuple[Program, ...] = ()  # the latest to run comes first
         self._misses = 0
         _plans.add(self)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if torch.compiler.is_compiling() or not _may_replay(self.differentiable):
+        if torch.compiler.is_compiling():
             return self.function(*args, **kwargs)
-        settings, arguments = _settings(), (args, kwargs)
-        program, parameters = self._find(settings, arguments)
+        program = None
+        if _may_replay(self.differentiable):
+            program, parameters = self._find(_settings(self.differentiable), (args, kwargs))
         if program is None or program.run is None:
-            try:
-                return self.function(*args, **kwargs)
-            except Exception:  # bad input isn't worth a place among the programs
-                self.programs = tuple(other for other in self.programs if other is not program)
-                raise
+            return self._op_by_op(program, args, kwargs)
         if backend.listeners:
             for choice in program.choices:
                 backend.note(*choice)
         return program.run(*parameters)
+
+    def _op_by_op(self, program: Program | None, args: Any, kwargs: Any) -> Result:
+        if backend.listeners and self.subject and (subject := self.subject(*args, **kwargs)):
+            if reason := program.obstacle if program else _why_no_program((args, kwargs)):
+                note_op_by_op(subject, reason)
+        if program is None or program.is_foreseen:
+            return self.function(*args, **kwargs)
+        try:
+            result = self.function(*args, **kwargs)
+        except (ValueError, TypeError, RuntimeError):  # bad input isn't worth a program
+            self.programs = tuple(other for other in self.programs if other is not program)
+            raise
+        name = self.name or self.function.__name__
+        if self.subject is None:
+            note_op_by_op(name, str(program.obstacle))
+        warnings.warn(
+            f"fastattn failed to plan {name}, which runs op by op: {program.obstacle}. "
+            "The results are right, but slower. Please report this.",
+            stacklevel=1,
+        )
+        return result
 
     def _find(self, settings: tuple, arguments: tuple) -> tuple[Program | None, Any]:
         programs = self.programs
@@ -101,8 +129,11 @@ class Plan(Generic[Arguments, Result]):
             with tracing(trace), backend.in_private() as choices, torch.set_grad_enabled(records):
                 result = self.function(*inputs.arguments[0], **inputs.arguments[1])
                 run = self._write(trace, inputs, result)
-        except Exception as error:  # a real one comes again, from the function's own call
-            return Program(inputs.matcher(settings), obstacle=f"{type(error).__name__}: {error}")
+        except backend.OpByOp as reason:
+            return Program(inputs.matcher(settings), obstacle=str(reason))
+        except _FAILURES as error:  # that of bad input comes again, from the function's own call
+            obstacle = f"its trace failed with {type(error).__name__}: {error}"
+            return Program(inputs.matcher(settings), obstacle=obstacle, is_foreseen=False)
         else:
             return Program(inputs.matcher(settings), run, choices)
         finally:
@@ -132,7 +163,7 @@ class Plan(Generic[Arguments, Result]):
         passes = _Passes(
             self.name,
             forward,
-            Plan(tape.backward, differentiable=False),
+            Plan(tape.backward, f"the backward pass of {self.name}", differentiable=False),
             [index for index, tensor in enumerate(outputs) if not tensor.requires_grad],
             any(t.requires_grad and t.storage not in saved for t in inputs.tensors),
             tape.exposed,
@@ -150,9 +181,15 @@ class Plan(Generic[Arguments, Result]):
         return run
 
 
-def planned(name: str) -> Callable[[Callable[Arguments, Result]], Plan[Arguments, Result]]:
+def planned(
+    name: str, subject: Callable[..., str | None] | None = None
+) -> Callable[[Callable[Arguments, Result]], Plan[Arguments, Result]]:
     """A decorator. `name` is the operation's, for error messages."""
-    return partial(Plan, name=name)
+    return partial(Plan, name=name, subject=subject)
+
+
+def note_op_by_op(subject: str, reason: str) -> None:
+    backend.note("plan", "op by op", f"{subject}: {reason}")
 
 
 def _steps(trace: Trace, header: str, arguments: list[str], result: Any) -> Callable[..., Any]:
@@ -214,7 +251,7 @@ class _Node(torch.autograd.Function):
         passes, saved = ctx.passes, ctx.saved_tensors
         end = -1 if passes.needs_anchor else None
         kept = saved[: passes.exposed], Private(saved[passes.exposed : end])
-        run = passes.backward.function if _is_watched() else passes.backward
+        run = passes.backward.function if _watcher() else passes.backward
         if torch.is_grad_enabled():  # create_graph=True
             run = partial(run, ctx.sizes, *kept, incoming[:end])
             return None, None, None, *Final.apply(passes.name, run, *saved, *incoming)
@@ -266,13 +303,14 @@ def counting() -> Iterator[None]:
         _counters.pop()
 
 
-def _settings() -> tuple:
+def _settings(differentiable: bool) -> tuple:
     autocast = _C._is_any_autocast_enabled() and [
         (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
         for kind in ("cuda", "cpu")
     ]
     precision = _C._get_fp32_precision_getter("cuda", "matmul")
-    return backend.current(), torch.is_grad_enabled(), autocast, precision, memory.must_dispatch()
+    chosen = differentiable and backend.current()  # a launcher runs once the backend is chosen
+    return chosen, torch.is_grad_enabled(), autocast, precision, memory.must_dispatch()
 
 
 def _may_replay(differentiable: bool) -> bool:
@@ -280,21 +318,37 @@ def _may_replay(differentiable: bool) -> bool:
         return False
     if this_thread.trace is not None:  # the trace of an outer function follows this one
         return False
-    if _C._is_torch_function_mode_enabled() and not all(
+    return not (_has_function_mode() or (differentiable and _watcher()))
+
+
+def _why_no_program(arguments: tuple) -> str | None:
+    """None inside the trace of an outer function."""
+    if this_thread.trace is not None:
+        return None
+    if _has_function_mode():
+        return "a torch function mode is active"
+    if watcher := _watcher():
+        return watcher
+    if device_of(arguments) is None:
+        return "a tensor is empty, negated, of a subclass or on another device"
+    return f"its calls have needed more than {MOST_PROGRAMS} plans"
+
+
+def _has_function_mode() -> bool:
+    return _C._is_torch_function_mode_enabled() and not all(
         type(mode) is DeviceContext for mode in torch.overrides._get_current_function_mode_stack()
-    ):
-        return False
-    return not (differentiable and _is_watched())
-
-
-def _is_watched() -> bool:
-    """Whether some tool has to see each operator. Checkpointing is one, by its saved-tensor hooks:
-    it wants the same tensors saved twice, whichever tools are active the second time."""
-    if _C._len_torch_dispatch_stack() or _C._autograd._top_saved_tensors_default_hooks(False):
-        return not _counters
-    return bool(
-        _C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _C._is_tracing()
-        or torch.is_anomaly_enabled()
     )
+
+
+def _watcher() -> str | None:
+    """The tool that has to see each operator. Checkpointing is one, by its saved-tensor hooks:
+    it wants the same tensors saved twice, whichever tools are active the second time."""
+    if _C._len_torch_dispatch_stack():
+        return None if _counters else "a dispatch mode is active"
+    if _C._autograd._top_saved_tensors_default_hooks(False):
+        return None if _counters else "saved-tensor hooks are active, as under checkpointing"
+    if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "torch.func or forward-mode autograd is active"
+    if _C._is_tracing():
+        return "torch.jit.trace is active"
+    return "anomaly detection is on" if torch.is_anomaly_enabled() else None

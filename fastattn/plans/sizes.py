@@ -19,9 +19,13 @@ class Facts:
         self.known: dict[str, Terms] = {}  # the symbols that were found equal to something else
         self._guards: dict[str, None] = {}
 
+    def new_name(self) -> str:
+        self.symbols.append(f"n{len(self.symbols)}")
+        return self.symbols[-1]
+
     def symbol(self, value: int) -> tuple[str, Any]:
         """Its name and its size. Layouts depend on whether a size is 0 or 1, so those are fixed."""
-        self.symbols.append(name := f"n{len(self.symbols)}")
+        name = self.new_name()
         if value < 2:
             self.known[name] = {(): value}
             return name, value

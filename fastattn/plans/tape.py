@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fastattn.plans import layouts
+from fastattn.plans.floats import Float
 from fastattn.plans.sizes import Size
 from fastattn.plans.tensors import Storage, TracedTensor
 from fastattn.plans.trace import Trace
@@ -33,7 +34,7 @@ class Tape:
                 kept[leaf.storage] = TracedTensor(trace, leaf.storage, leaf.dtype)
                 layout = leaf.shape, leaf.strides, leaf.offset, leaf.storage.shape
                 sources.append(repr((layout, leaf.storage.strides)))
-            elif isinstance(leaf, Size):
+            elif isinstance(leaf, (Size, Float)):
                 sources.append(repr(leaf))
 
         mapped(note, [node.saved for node in self._nodes])
@@ -50,11 +51,13 @@ class Tape:
         tensors = {ours.storage: real for ours, real in zip(self.kept, kept, strict=True)}
 
         def restored(leaf: Any) -> Any:
-            if isinstance(leaf, Size):
+            if isinstance(leaf, (Size, Float)):
                 return eval(repr(leaf), {}, symbols)
             if not isinstance(leaf, TracedTensor):
                 return leaf
             real = tensors[leaf.storage]
+            if leaf.is_whole() and isinstance(real, torch.Tensor):
+                return real
             shape, strides, offset = mapped(restored, (leaf.shape, leaf.strides, leaf.offset))
             return real.as_strided(shape, strides, real.storage_offset() + offset)
 

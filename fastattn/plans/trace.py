@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from fastattn.plans import memory
-from fastattn.plans.sizes import Facts, Size
+from fastattn.plans.sizes import Facts, Size, value_of
+from fastattn.plans.trees import mapped
 
 if TYPE_CHECKING:
     from fastattn.plans.shortcuts import Shortcuts
 
 
 class Untraceable(Exception):
-    """The function did something that a plan can't replay."""
+    """The function did something that a plan can't replay, and nobody foresaw it."""
 
 
 class Node(NamedTuple):
@@ -34,7 +35,8 @@ class Trace:
         self.facts = Facts()
         self.steps: list[Callable[[Writer], None]] = []
         self.nodes: list[Node] = []
-        self.assumptions: dict[tuple, Any] = {}  # (function, *arguments) -> what it returned
+        self.assumptions: dict[tuple, tuple] = {}  # each a function, its arguments and its result
+        self.uncompiled: list[Callable[[], Any]] = []  # each compiles the kernel of one launch
         self.contexts: dict[tuple, None] = {}  # (manager, *arguments), open around all the steps
         self.tensors = 0
         self.allocator = memory.allocator(device)
@@ -46,8 +48,9 @@ class Trace:
         return f"t{self.tensors - 1}"
 
     def assume(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Read some global state. The trace holds only while that stays the same."""
-        return self.assumptions.setdefault((function, *arguments), function(*arguments))
+        """Read some global state. The trace holds only while the answer stays the same."""
+        assumption = function, arguments, function(*mapped(value_of, arguments))
+        return self.assumptions.setdefault((function, repr(arguments)), assumption)[2]
 
     def call(self, target: str | None, function: Callable[..., Any], *args: Any, **kw: Any) -> None:
         """Add the step `target = function(*args, **kw)`."""
@@ -67,6 +70,12 @@ class Trace:
 
 def wants_gradient(*tensors: Any) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def assumed(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, which reads some global state. A trace is guarded on the answer."""
+    trace = this_thread.trace
+    return function(*arguments) if trace is None else trace.assume(function, *arguments)
 
 
 class _Thread(threading.local):

@@ -1,7 +1,10 @@
 """All that touches Triton's internals: its driver, its compile keys and its compiled launcher."""
 
+import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import copy_context
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -12,6 +15,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fastattn.kernels.common.toolchain import advice
+from fastattn.plans.floats import Float
 from fastattn.plans.sizes import Size, value_of
 from fastattn.plans.tensors import TracedTensor
 from fastattn.plans.trace import Trace, Untraceable, Writer
@@ -19,6 +23,8 @@ from fastattn.plans.trees import mapped
 
 REMEMBERED_CALLS = 8192
 _compiled: dict[tuple, Any] = {}
+# While one thread loads a kernel, another would find its launcher there and its handle missing.
+_loading = threading.RLock()
 
 # Each is called with the name of every kernel that is launched, and its grid.
 observers: list[Callable[[str, tuple], None]] = []
@@ -86,7 +92,8 @@ def launch_now(kernel: Any, grid: tuple, device: torch.device, args: tuple, opti
             return
         if len(_compiled) >= REMEMBERED_CALLS:
             _compiled.clear()
-        _compiled[key] = kernel[grid](*args, **options, enable_fp_fusion=True)
+        with _loading:
+            _compiled[key] = kernel[grid](*args, **options, enable_fp_fusion=True)
 
 
 def _key(values: Iterable[Any]) -> tuple:
@@ -132,7 +139,9 @@ def launch_later(trace: Trace, kernel: Any, grid: tuple, args: tuple, options: d
         mapped(partial(_example, not parameter.do_not_specialize), argument)
         for parameter, argument in zip(kernel.params, args, strict=False)
     ]
-    trace.steps.append(partial(_write_bound, kernel, grid, trace.device, args, examples, options))
+    compile = partial(_compile, kernel, examples, options)
+    trace.uncompiled.append(compile)
+    trace.steps.append(partial(_write_bound, trace, kernel, grid, args, compile))
 
 
 def _context() -> tuple:
@@ -180,13 +189,38 @@ def _example(is_specialized: bool, leaf: Any) -> Any:
     if type(leaf) is Size:
         _ = leaf < 2**31, leaf >= -(2**31)
         _ = is_specialized and (leaf == 1, leaf % 2 == 0 and leaf % 16 == 0)
-    return value_of(leaf)
+    return leaf.value if type(leaf) in (Size, Float) else leaf
+
+
+def _compile(kernel: Any, examples: list, options: dict) -> Any:
+    """Only the end of a trace tells which of its buffers nothing reads."""
+    examples = [None if type(e) is _Pointer and e.storage.is_dropped else e for e in examples]
+    return kernel.run(*examples, grid=(1,), warmup=True, **options, enable_fp_fusion=True)
+
+
+def _compile_together(jobs: list[Callable[[], Any]]) -> None:
+    """A thread for each kernel that is new. The compiler's passes and ptxas release the GIL."""
+    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
+        while jobs:
+            jobs.pop()()
+
+
+def _loaded(trace: Trace, compile: Callable[[], Any]) -> Any:
+    try:
+        with _loading:
+            if trace.uncompiled:  # an interrupt would leave Triton's mode on, but in a copy
+                copy_context().run(_compile_together, trace.uncompiled)
+            compiled = compile()
+            compiled = compiled.result() if hasattr(compiled, "result") else compiled
+            _ = compiled.run  # which loads it
+    except triton.TritonError as error:
+        raise Untraceable(f"a kernel doesn't compile: {error}") from error
+    return compiled
 
 
 def _write_bound(
-    kernel: Any, grid: tuple, device: torch.device, args: tuple, examples: list, options: dict,
-    writer: Writer,
-) -> None:  # fmt: skip
+    trace: Trace, kernel: Any, grid: tuple, args: tuple, compile: Callable[[], Any], writer: Writer
+) -> None:
     """One call of the compiled launcher, with addresses and integers."""
 
     def raw(value: Any) -> str:
@@ -198,12 +232,10 @@ def _write_bound(
             return _Descriptor(value).source(writer)
         return "None" if isinstance(value, tl.constexpr) else writer.value(value)
 
-    driver, name = driver_for(device), kernel.fn.__name__
-    examples = [None if type(e) is _Pointer and e.storage.is_dropped else e for e in examples]
-    with made_current(device):
-        index = driver.get_current_device()
-        compiled = kernel.run(*examples, grid=(1,), warmup=True, **options, enable_fp_fusion=True)
-        launcher = writer.constant(compiled.run, name)  # which loads the kernel
+    driver, name = driver_for(trace.device), kernel.fn.__name__
+    with made_current(trace.device):
+        index, compiled = driver.get_current_device(), _loaded(trace, compile)
+    launcher = writer.constant(compiled.run, name)
     writer.constant(compiled)  # it is unloaded once nothing holds it
     stream = writer.variable("stream", f"{writer.constant(driver.get_current_stream)}({index})")
     handles = writer.constant(compiled.function), writer.constant(compiled.packed_metadata)

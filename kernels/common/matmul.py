@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.common.device import Gpu, cdiv, dot_precision
+from fastattn import tuning
+from fastattn.kernels.common.device import cdiv, dot_precision, gpu
 from fastattn.kernels.common.launching import descriptor
 from fastattn.kernels.common.matrices import addresses, load_tile, matrix_argument
 
@@ -60,21 +61,24 @@ def linear_into(buffer: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) 
 
 
 def arrange(
-    target: Gpu, choose_tiles: Callable[..., Tiles], left: Tensor, rights: tuple[Tensor, ...],
+    setting: str, choose_tiles: Callable[..., Tiles], left: Tensor, rights: tuple[Tensor, ...],
     width: int,
 ) -> tuple[Tiles, int, tuple, dict[str, Any]]:  # fmt: skip
     """The tiles, programs, operands and launch options for `left` times each of `rights`.
 
-    With no `rights`, `left` is a finished matmul. `choose_tiles(small=True)` is for a result whose
-    large tiles would leave most of the SMs idle.
+    With no `rights`, `left` is a finished matmul. `choose_tiles(gpu, dtype, small=True)` is for a
+    result whose large tiles would leave most of the SMs idle. The tuner calls those `setting`.
     """
+    target = gpu(left.device)
 
     def count(tiles: Tiles) -> int:  # a second bias has a gradient even at width 0
         return cdiv(left.shape[0], tiles.rows) * max(cdiv(width, tiles.columns), 1)
 
-    tiles = choose_tiles(small=False) if rights else EPILOGUE_ALONE
+    tiles = choose_tiles(target, left.dtype, small=False) if rights else EPILOGUE_ALONE
     if rights and 2 * count(tiles) < target.sms:
-        tiles = choose_tiles(small=True)
+        tiles = choose_tiles(target, left.dtype, small=True)
+    elif rights and left.itemsize == 2 and (row := tuning.setting(left.device, setting, None)):
+        tiles = Tiles(*row)
     programs, loads = count(tiles), "pointers"
     operands: tuple = tuple(map(matrix_argument, (left, *rights)))
     if tiles.resident and _suit_tma(left, rights):

@@ -1,0 +1,55 @@
+"""Which activation checkpoints are running their functions, for the first time or again.
+
+Torch restores autocast and the random state for a recomputation, and has no hook for a setting of
+ours. But each checkpoint has an object that is the same in both passes, and lies on the stack.
+"""
+
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import _C
+from torch.autograd.function import BackwardCFunction
+from torch.utils import checkpoint
+
+_FUNCTIONS = frozenset(("forward", "backward", "checkpoint", "unpack_hook"))
+
+
+class Checkpoint(NamedTuple):
+    state: Any
+    recomputes: bool
+
+
+def may_be_running() -> bool:
+    """It is quick. A reentrant checkpoint is an autograd function, in which forward mode is off."""
+    return bool(
+        _C._autograd._top_saved_tensors_default_hooks(False)
+        or _C._current_graph_task_id() != -1
+        or not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    )
+
+
+def running() -> list[Checkpoint]:
+    """This thread's, from the outermost. Any autograd function counts, as DeepSpeed's is one."""
+    found = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name in _FUNCTIONS and (each := _checkpoint(frame)) is not None:
+            found.append(each)
+        frame = frame.f_back
+    return found[::-1]
+
+
+def _checkpoint(frame: FrameType) -> Checkpoint | None:
+    code = frame.f_code
+    if code.co_varnames[:1] == ("ctx",):
+        if isinstance(context := frame.f_locals.get("ctx"), BackwardCFunction):
+            return Checkpoint(context, code.co_name == "backward")
+    elif code.co_filename == checkpoint.__file__:
+        if code.co_name == "unpack_hook" and (state := frame.f_locals.get("frame")):
+            return Checkpoint(state, recomputes=True)
+        steps = getattr(frame.f_locals.get("gen"), "gi_frame", None)
+        if steps is not None and (state := steps.f_locals.get("new_frame")):
+            return Checkpoint(state, recomputes=False)
+    return None
