@@ -4,18 +4,21 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from fastattn.backend import may_hand_over, takes_kernels
+from fastattn.backend import may_hand_over, note, takes_kernels
 from fastattn.casting import autocast, without_autocast
 from fastattn.checks import attention as checks
 from fastattn.checks.arguments import check_flag, check_shape, check_tensors
-from fastattn.checks.values import check_packed, check_range
+from fastattn.checks.values import check_packed, check_range, host_values
 from fastattn.functional import handovers
 from fastattn.functional.seeds import dropout_seed
 from fastattn.ops import attention as ops
+from fastattn.ops import torch_attention
 from fastattn.plans.plan import planned
+from fastattn.plans.tensors import TracedTensor
 from fastattn.reference import long_attention
 from fastattn.reference.attention import Window
 from fastattn.reference.packed_attention import varlen_attention as grouped_attention
+from fastattn.reference.packed_attention import with_nan, wrong_rows
 from fastattn.reference.padding import without_padding
 
 
@@ -108,7 +111,8 @@ def attention(
         causal: Hide later keys. The last query lines up with the last key.
         window: (left, right) keys visible beside that diagonal. None on a side is unbounded.
         key_padding_mask: (batch, keys): bool with True for padding, or float and added.
-        cache_lengths: (batch,) integers. Each row's keys, and its diagonal, end there.
+        cache_lengths: (batch,) integers. Each row's keys, and its diagonal, end there. One that is
+            out of range raises on the CPU, and on a GPU gives NaN in its row of the output.
         attend_mask: Bool with True to attend, broadcastable to (batch, heads, queries, keys).
         bias: Float, broadcastable likewise, and added to the scores. It has a gradient.
         scale: Defaults to `dim ** -0.5`.
@@ -156,6 +160,7 @@ def stacked_attention(
     need_lse: bool = False,
     dirty_padding: bool = False,
     trusted: bool = True,
+    is_fixed: bool = False,
     seed: Tensor | None = None,
 ) -> Any:
     """`attention`, with what the layers need besides. Internal.
@@ -164,7 +169,8 @@ def stacked_attention(
     A stack's gradient is written as one buffer. With `diagonal`, query `i` lines up with key
     `i + diagonal`. `average_weights` takes the weights' mean over heads. `dirty_padding` says that
     padding may hold NaN, which costs the kernels nothing and the reference a copy. `trusted`
-    lengths are our own, and aren't looked at. `seed` is one of `dropout_seeds`.
+    lengths are our own, and aren't looked at. `is_fixed` says that the model has no other lengths.
+    `seed` is one of `dropout_seeds`.
     """
     check_tensors(
         {"query": query},
@@ -180,22 +186,30 @@ def stacked_attention(
     check_flag("need_lse", need_lse)
     scores = (batch, heads, queries, keys)
     checks.check_masks(scores, key_padding_mask, cache_lengths, attend_mask, bias)
-    if cache_lengths is not None and not trusted:
+    unchecked = cache_lengths is not None and not trusted
+    if cache_lengths is not None and unchecked:
         check_range("cache_lengths", cache_lengths, keys + 1, "the number of keys")
 
     limit = checks.kernel_limit(head_dim, v.shape[3], queries, keys)
     if limit is None and not need_lse and may_hand_over(q):
         limit = handovers.attention(
             q, k, v, key_padding_mask, causal, keys - queries if diagonal is None else diagonal,
-            scale, dropout_p, stacked=value is None,
+            scale, dropout_p, stacked=value is None, is_fixed=is_fixed,
             extras=(window, cache_lengths, attend_mask, bias, softcap, sinks, need_weights or None),
         )  # fmt: skip
+        # In a plan, a handover is a step. The reference below would also clean dirty padding.
+        is_dirty = dirty_padding and key_padding_mask is not None
+        if limit and type(q) is TracedTensor and not is_dirty:
+            note("attention", "reference", limit)
+            backend = handovers.pytorchs_backend(q, k, v, causal, dropout_p)
+            options = torch_attention.Options(backend, bool(causal), scale, dropout_p)
+            return torch_attention.traced((query, key, value), key_padding_mask, options)
     if takes_kernels("attention", q, limit):
         weights_form = ("mean" if average_weights else "heads") if need_weights else "none"
         *lse, output, weights, _ = (ops.attention_with_lse if need_lse else ops.attention)(
             query, key, value, bias, key_padding_mask, sinks, attend_mask, cache_lengths, None,
             None, dropout_seed(dropout_p, q, seed), queries, keys, *_sides(causal, window),
-            diagonal, scale, dropout_p, softcap, False, weights_form,
+            diagonal, scale, dropout_p, softcap, unchecked, weights_form,
         )  # fmt: skip
         extras = (weights, *lse) if need_weights else lse
         return (output, *extras) if extras else output
@@ -203,12 +217,15 @@ def stacked_attention(
     if dirty_padding:
         k, v = (without_padding(t, key_padding_mask, cache_lengths) for t in (k, v))
     with without_autocast(q):
-        return long_attention.attention(
+        result = long_attention.attention(
             q, k, v, causal=causal, window=window, diagonal=diagonal,
             key_padding_mask=key_padding_mask, cache_lengths=cache_lengths, attend_mask=attend_mask,
             bias=bias, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,
             need_weights=need_weights, average_weights=average_weights, need_lse=need_lse,
         )  # fmt: skip
+    if cache_lengths is None or trusted or host_values(cache_lengths) is not None:
+        return result
+    return with_nan(result, (cache_lengths < 0) | (cache_lengths > keys))
 
 
 @overload
@@ -262,8 +279,9 @@ def varlen_attention(
     to no sequence get zero outputs and gradients. With `need_lse` it returns `(output, lse)`, where
     `lse` is (tokens, heads), and -inf in those rows.
 
-    Wrong offsets on the CPU raise ValueError. On a GPU, looking would make the host wait, so they
-    are clamped: to the tokens that exist, and each sequence to its `max_seqlen`. Under
+    Wrong offsets on the CPU raise ValueError. On a GPU and in compiled code, looking would make
+    the host wait, so the output gets NaN instead: in the rows of a sequence that is longer than its
+    `max_seqlen`, and in every row if the offsets decrease or leave the tensor. Under
     `torch.autograd.detect_anomaly()` they raise there too.
     """
     _check_given(key, value)
@@ -299,7 +317,7 @@ def packed_attention(
 ) -> Any:
     """`varlen_attention`, with the stacks and the last options of `stacked_attention`. Internal.
 
-    `has_gaps=False` promises that every row belongs to a sequence, which spares zeroing results.
+    `has_gaps=False` promises right offsets that cover every row, which spares a launch each way.
     `bias` is (1, heads, longest queries, longest keys), read by position within each sequence.
     """
     check_tensors(
@@ -335,11 +353,15 @@ def packed_attention(
         return results if need_lse else results[0]
 
     with without_autocast(query):
-        return grouped_attention(
+        result = grouped_attention(
             q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
             causal=causal, window=window, diagonal=diagonal, scale=scale, dropout_p=dropout_p,
             softcap=softcap, sinks=sinks, bias=bias, need_lse=need_lse,
         )  # fmt: skip
+    if not has_gaps or (not trusted and host_values(cu_seqlens_q) is not None):
+        return result
+    sides = (cu_seqlens_q, max_seqlen_q, q.shape[0]), (cu_seqlens_k, max_seqlen_k, k.shape[0])
+    return with_nan(result, wrong_rows(*sides))
 
 
 def _check_given(key: Tensor | None, value: Tensor | None) -> None:

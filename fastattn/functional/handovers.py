@@ -1,13 +1,18 @@
 """Where PyTorch's kernel is the faster, so that the `auto` backend hands the work over.
 
 Each function returns the reason for handing over, or None to keep the call. The rules rest on
-others' published measurements, and on no run in benchmarks/results/.
+others' published measurements, and on no run in benchmarks/results/. `fastattn tune` replaces them
+by what it measures.
 """
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from fastattn import tuning
+from fastattn.backend import constant_for_dynamo
+from fastattn.plans.tensors import TracedTensor
+from fastattn.plans.trace import assumed, wants_gradient
 from fastattn.reference.tracing import is_static, surely
 
 # cuDNN leads Triton on an H100. In the FlashAttention-3 paper's charts, causal forward at head dim
@@ -32,10 +37,12 @@ WIDE_DEPTH = 2048
 def attention(
     query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, causal: bool, diagonal: int,
     scale: float | None, dropout_p: float, *, stacked: bool, extras: tuple,
+    is_fixed: bool = False,
 ) -> str | None:  # fmt: skip
     """Any of `extras` that isn't None keeps the call, as does a float mask.
 
     PyTorch would need those spelled out as one dense mask, and it mishandles rows of `finfo.min`.
+    `is_fixed` says that the model has no other lengths.
     """
     if any(extra is not None for extra in extras) or dropout_p == 1:
         return None
@@ -45,20 +52,28 @@ def attention(
         return None
     queries, keys = query.shape[2], key.shape[2]
     if query.dtype == torch.float32:
-        if not _is_strict(query) or query.shape[1] != key.shape[1]:
+        if not _is_strict(query, "attention") or query.shape[1] != key.shape[1]:
             return None
     elif padding is not None or dropout_p > 0:
         return None
-    elif stacked and not (surely(queries >= STACKED_LENGTH) and surely(keys >= STACKED_LENGTH)):
+    elif not _is_long(query, key, stacked):
         return None
     if _may_be_decoding(queries, keys) or not _suit_pytorch(query, key, value):
         return None
-    backend = _pytorchs_backend(query, key, value, causal, dropout_p)
+    backend = pytorchs_backend(query, key, value, causal, dropout_p)
     if backend == SDPBackend.MATH:
         return None
-    if backend == SDPBackend.CUDNN_ATTENTION and not _shapes_repeat(query, key):
+    if backend == SDPBackend.CUDNN_ATTENTION and not (is_fixed or _shapes_repeat(query, key)):
         return None
     return STRICT_FLOAT32 if query.dtype == torch.float32 else DENSE_ATTENTION
+
+
+def _is_long(query: Tensor, key: Tensor, stacked: bool) -> bool:
+    width = 64 if query.shape[3] <= 64 else 128 if query.shape[3] <= 128 else 256
+    least = tuning.setting(query.device, f"handover attention d{width}", STACKED_LENGTH * stacked)
+    if not least:
+        return least is not None
+    return surely(query.shape[2] >= least) and surely(key.shape[2] >= least)
 
 
 def _may_be_decoding(queries: int, keys: int) -> bool:
@@ -75,14 +90,17 @@ def _shapes_repeat(query: Tensor, key: Tensor) -> bool:
     """
     if torch.compiler.is_compiling():
         return is_static(*query.shape, *key.shape)
-    return torch.backends.cudnn.benchmark
+    return assumed(torch._C._get_cudnn_benchmark)
 
 
-def _pytorchs_backend(
+def pytorchs_backend(
     query: Tensor, key: Tensor, value: Tensor, causal: bool, dropout_p: float
 ) -> SDPBackend:
     """The backend that PyTorch would pick. Compiled code can't ask, and assumes the worst."""
     grouped = bool(query.shape[1] != key.shape[1])
+    if type(query) is TracedTensor:
+        like = query.device, query.dtype, wants_gradient(query, key, value)
+        return assumed(_backend_for, *like, query.shape, key.shape, causal, dropout_p > 0)
     if not torch.compiler.is_compiling():
         return SDPBackend(
             torch._fused_sdp_choice(query, key, value, None, dropout_p, causal, enable_gqa=grouped)
@@ -96,6 +114,16 @@ def _pytorchs_backend(
     if query.dtype != torch.float32 and query.is_cuda and _prefers_cudnn(query.device.index):
         return SDPBackend.CUDNN_ATTENTION
     return SDPBackend.EFFICIENT_ATTENTION
+
+
+def _backend_for(
+    device: torch.device, dtype: torch.dtype, trains: bool, query_shape: tuple, key_shape: tuple,
+    causal: bool, drops: bool,
+) -> SDPBackend:  # fmt: skip
+    """A plan asks before each call, since the answer follows sizes and many settings of torch's."""
+    row = torch.empty(query_shape[3], dtype=dtype, device=device, requires_grad=trains)
+    query, key = row.expand(query_shape), row.expand(key_shape)
+    return pytorchs_backend(query, key, key, causal, 0.5 * drops)
 
 
 def _suit_pytorch(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -113,30 +141,35 @@ def _suit_pytorch(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 
 def feed_forward_matmuls(x: Tensor, out_width: int) -> str | None:
-    if _is_strict(x):
+    if _is_strict(x, "feed_forward"):
         return STRICT_FLOAT32
-    return WIDE_FEED_FORWARD if max(x.shape[-1], out_width) >= WIDE_DEPTH else None
+    least = tuning.setting(x.device, "handover feed_forward", WIDE_DEPTH)
+    is_wide = least is not None and (x.shape[-1] >= least or out_width >= least)
+    return WIDE_FEED_FORWARD if is_wide else None
 
 
-def _is_strict(tensor: Tensor) -> bool:
-    return tensor.dtype == torch.float32 and not allows_tf32()
+def _is_strict(tensor: Tensor, op: str) -> bool:
+    """Whether these are float32 matmuls without TF32, and PyTorch's are the faster."""
+    is_strict = tensor.dtype == torch.float32 and not allows_tf32()
+    return is_strict and tuning.setting(tensor.device, f"handover float32 {op}", True)
 
 
+# Compiled code is already guarded on TF32, and keeps the attention backends that it was compiled
+# with.
+
+
+@constant_for_dynamo
 def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+@constant_for_dynamo
 def _fused_backends_are_on() -> bool:
     cuda = torch.backends.cuda
     return cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()
 
 
+@constant_for_dynamo
 def _prefers_cudnn(device: int) -> bool:
     from_hopper = torch.cuda.get_device_properties(device).major >= 9
     return from_hopper and torch.backends.cuda.cudnn_sdp_enabled()
-
-
-# What `torch.compiler.assume_constant_result` does, without importing the compiler. Compiled code
-# is already guarded on TF32, and keeps the attention backends that it was compiled with.
-for _setting in (allows_tf32, _fused_backends_are_on, _prefers_cudnn):
-    _setting._dynamo_marked_constant = True  # type: ignore[union-attr]

@@ -77,6 +77,28 @@ def varlen_attention(
     return repacked(results, rows_q, tokens_q)
 
 
+def wrong_rows(queries: tuple[Tensor, int, int], keys: tuple[Tensor, int, int]) -> Tensor:
+    """The queries that wrong offsets spoil. A side is its offsets, its longest and its tokens."""
+    offsets, _, tokens = queries
+    strays: Any = False
+    too_long: Any = False
+    for side, longest, rows in (queries, keys):
+        lengths = side[1:] - side[:-1]
+        strays = (lengths < 0).any() | ((side < 0) | (side > rows)).any() | strays
+        too_long = (lengths > longest) | too_long
+    places, counts = offsets.long().clamp(0, tokens), too_long.long()
+    steps = places.new_zeros(tokens + 1).scatter_add(0, places[:-1], counts)
+    return (steps.scatter_add(0, places[1:], -counts).cumsum(0)[:-1] > 0) | strays
+
+
+def with_nan(result: Any, rows: Tensor) -> Any:
+    """An attention's result, with NaN in these rows of its output, and so in their gradients."""
+    output = result if isinstance(result, Tensor) else result[0]
+    factors = torch.where(rows, torch.nan, 1.0).to(output.dtype)
+    output = output * factors.view(-1, *(1,) * (output.dim() - 1))
+    return output if isinstance(result, Tensor) else (output, *result[1:])
+
+
 def _extents(offsets: Tensor, longest: int, tokens: int) -> tuple[Tensor, Tensor]:
     """Each sequence's start and length, clamped as the kernels clamp them."""
     offsets = offsets.long().clamp(0, tokens)

@@ -8,6 +8,7 @@
     masks     scores, with every bias and mask applied
     softmax   the online softmax, and the weights recomputed from its statistics
     gradients one tile of the scores' gradient
+    gaps      the rows of no packed sequence, and those of a sequence that is wrong
     delta     the mean that the softmax's gradient subtracts from each row
 
 and the kernels: forward (with decode's merge), weights, and those that backward launches. An option

@@ -1,7 +1,7 @@
 """Attention's backward pass. One program writes each tile of a gradient, so there are no atomics.
 
 The first kernel works out each row's delta and the queries' gradient, and the second the gradients
-of keys and values. For short sequences one kernel does both.
+of keys and values. For short sequences, and for packed sentences, one kernel does both.
 """
 
 from typing import NamedTuple
@@ -9,15 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastattn.kernels.attention import gaps
 from fastattn.kernels.attention.bias_gradient import write_bias_gradient
 from fastattn.kernels.attention.call import Call
 from fastattn.kernels.attention.grad_key_value import attention_grad_key_value
+from fastattn.kernels.attention.grad_packed import attention_grad_packed
 from fastattn.kernels.attention.grad_query import attention_grad_query
 from fastattn.kernels.attention.grad_short import attention_grad_short
 from fastattn.kernels.attention.gradients import Incoming
 from fastattn.kernels.attention.grid import programs_per_head
 from fastattn.kernels.attention.softmax import lse_view
 from fastattn.kernels.attention.weights import weights_view
+from fastattn.kernels.common.device import cdiv
 from fastattn.kernels.common.views import constant, view
 from fastattn.plans.shortcuts import offer_column_sums
 
@@ -54,10 +57,6 @@ def backward(
         constant(call.heads if grad_weights is not None and grad_weights.dim() == 3 else 1),
     )
     sink_terms = None if grads.sinks is None else statistics.new_empty(per_row)
-    if call.has_gaps:
-        for buffer in (*grads[:3], sink_terms):
-            if buffer is not None:
-                buffer.zero_()
     grad_query, grad_key, grad_value = (None if t is None else view(t) for t in grads[:3])
     by_query = grad_query, None if sink_terms is None else view(sink_terms, False)
     by_key = grad_key, grad_value
@@ -72,11 +71,18 @@ def backward(
         ]
 
     sizes = call.tiles("grad_short")
-    if grad_query and any(by_key) and call.fits(sizes):
-        grid: tuple[int, ...] = (call.sequences * key_heads,)
+    grid: tuple[int, ...]
+    if grad_query and any(by_key) and call.has_sentences and grad_weights is None:
+        each = call.sequences * max(cdiv(call.queries, sizes.queries), cdiv(call.keys, sizes.keys))
+        of_query, *of_keys = partials(each, *grads[:3])
+        outputs = *by_query, of_query, *by_key, *of_keys
+        grid = (each * key_heads,)
+        call.launch(attention_grad_packed, grid, sizes, incoming, view(output), *outputs)
+    elif grad_query and any(by_key) and call.fits(sizes):
+        grid = (call.sequences * key_heads,)
         of_query, *of_keys = partials(call.sequences, *grads[:3])
         outputs = *by_query, of_query, *by_key, *of_keys
-        call.launch(attention_grad_short, grid, sizes, incoming, *outputs)
+        call.launch(attention_grad_short, grid, sizes, incoming, *outputs, skips=False)
     else:
         if needs_delta:
             sizes = call.tiles("grad_query")
@@ -93,6 +99,7 @@ def backward(
             grid = key_heads * each, chunks
             outputs = *by_key, *partials(each, grads.key, grads.value)
             call.launch(attention_grad_key_value, grid, sizes, incoming, *outputs, searched)
+    gaps.fill(call, by_query=[grads.query, sink_terms], by_key=[grads.key, grads.value])
     if grads.bias is not None:
         write_bias_gradient(call, incoming, grads.bias[(None,) * (4 - grads.bias.dim())])
     if grads.padding is not None:

@@ -40,12 +40,12 @@ def write_bias_gradient(call: Call, incoming: Incoming, gradient: Tensor) -> Non
     visited = [count // own for count, own in zip(counts, owned, strict=True)]
     programs = math.prod(owned)
     # A small bias has too few tiles to fill the GPU, so several programs share the visits.
-    splits = max(1, min(4 * call.gpu.sms // programs, math.prod(visited) // 4))
+    splits = max(1, min(16 // sizes.warps * call.gpu.sms // programs, math.prod(visited) // 4))
     target = gradient
     if splits > 1:
         target = gradient.new_empty(splits * owned[0], *gradient.shape[1:], dtype=torch.float32)
     call.launch(
-        attention_grad_bias, (programs, 1, splits), sizes, incoming, view(target),
+        attention_grad_bias, (programs, 1, splits), sizes, incoming, view(target, vectors=False),
         tuple(map(encode_size, owned)), tuple(map(encode_size, visited)),
         SUM_ROWS=gradient.shape[2] == 1, SUM_COLUMNS=gradient.shape[3] == 1,
     )  # fmt: skip
@@ -105,6 +105,6 @@ def attention_grad_bias(
     columns = own[3] * problem.KEYS + tl.arange(0, total.shape[1])
     batch = tl.program_id(2) * owned[0] + own[0]
     pointers = locate(gradient, batch, own[1], rows)[:, None] + across(gradient, columns)[None, :]
-    width = decode_size(problem.keys) // gradient.ALIGN * gradient.ALIGN
+    width = decode_size(problem.keys)
     inside = (rows < decode_size(problem.queries))[:, None] & (columns < width)[None, :]
     tl.store(pointers, total.to(pointers.dtype.element_ty), inside)

@@ -8,16 +8,20 @@ import torch
 from torch import Tensor
 
 from fastattn.kernels.attention import tiles
-from fastattn.kernels.attention.cells import live_cells
+from fastattn.kernels.attention.cells import live_cells, unread_cells
 from fastattn.kernels.attention.tiles import Tiles
 from fastattn.kernels.common.device import cdiv, dot_precision, gpu, launch, next_power_of_2
 from fastattn.kernels.common.dropout import dropout_argument
 from fastattn.kernels.common.matrices import vector_argument
 from fastattn.kernels.common.views import View, constant, encode_size, view
+from fastattn.plans.floats import as_float
 
 WIDEST_BLOCK = 256  # a wider head is shared among programs, this many columns each
 WIDEST_WINDOW = 2**29
 DECODE_QUERIES = 16
+# Packed sequences take small tiles if they are this short on average, and none is long enough to
+# keep its programs running after the others'.
+SENTENCE, LONGEST_SENTENCE = 32, 128
 
 
 class Problem(NamedTuple):
@@ -53,6 +57,7 @@ class Problem(NamedTuple):
     WIDE: Any  # whether the programs along grid axis 1 share each head's columns
     GROUP: Any  # query heads to a key head
     SURVEY: Any  # whether to look through the masks for tiles to skip
+    UNCHECKED: Any  # whether `cache_lengths` may be out of range
     EXACT: Any  # see softmax.py
     PRECISION: Any
 
@@ -80,7 +85,7 @@ class Call:
     scale: float | None
     dropout_p: float
     softcap: float | None
-    has_gaps: bool  # whether rows may lie outside every packed sequence, and so need zeroing
+    has_gaps: bool  # whether the offsets or the cache's lengths are a caller's: see gaps.py
 
     def __post_init__(self) -> None:
         batch, heads, rows, dim = self.query.shape
@@ -90,7 +95,6 @@ class Call:
         self.packed = self.query_offsets is not None
         self.sequences = batch if self.query_offsets is None else self.query_offsets.shape[0] - 1
         self.queries, self.keys = min(self.queries, rows), min(self.keys, self.key.shape[2])
-        self.decoding = self.queries <= DECODE_QUERIES and self.keys > 64
         self.dense = self.attend is not None or self.bias is not None
         dims, widest = (self.dim, self.value_dim), WIDEST_BLOCK
         if self.query.itemsize == 4 and max(dims) <= widest:
@@ -101,35 +105,46 @@ class Call:
         self.value_chunks = cdiv(self.value_dim, self.value_block)
         self.wide = self.chunks > 1 or self.value_chunks > 1
         self.gpu = gpu(self.query.device)
+        self.decoding = self.seed is None and self.queries <= DECODE_QUERIES and self.keys > 64
+        self.has_sentences = (
+            self.packed
+            and not (self.wide or self.decoding)
+            and self.queries <= LONGEST_SENTENCE
+            and self.keys <= LONGEST_SENTENCE
+            and rows + self.key.shape[2] <= 2 * SENTENCE * self.sequences
+        )
+        self._shape = tiles.Shape(
+            self.gpu.family, self.width, self.query.itemsize, self.queries, self.keys, self.dense,
+            self.seed is not None, self.query.device,
+        )  # fmt: skip
 
     def tiles(self, kernel: tiles.Kernel) -> Tiles:
-        return tiles.choose(
-            kernel, self.gpu.family, self.width, self.query.element_size(), self.queries,
-            self.keys, self.dense,
-        )  # fmt: skip
+        return tiles.choose("packed" if self.has_sentences else kernel, self._shape)
 
     def fits(self, tiles: Tiles) -> bool:
         """Whether one tile holds all of a head."""
         return self.queries <= tiles.queries and self.keys <= tiles.keys and not self.wide
 
     def launch(
-        self, kernel: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **constants: Any
-    ) -> None:
-        """Launch `kernel(problem, dropout, *args)`."""
+        self, kernel: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, skips: bool = True,
+        **constants: Any,
+    ) -> None:  # fmt: skip
+        """Launch `kernel(problem, dropout, *args)`. `skips` says if it looks for masked tiles."""
         dropout = dropout_argument(self.dropout_p, self.seed)
         launch(
-            kernel, grid, self.query.device, self._problem(tiles), dropout, *args, **constants,
-            num_warps=tiles.warps, num_stages=tiles.stages,
+            kernel, grid, self.query.device, self._problem(tiles, skips), dropout, *args,
+            **constants, num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
 
-    def _problem(self, tiles: Tiles) -> Problem:
-        # With one tile there is nothing to skip, and looking would only delay its loads.
-        # Nor is there under the bias of packed sequences, which is for positions and not a mask.
-        masked = (self.dense and not self.packed) or self.padding is not None
-        survey = masked and not self.fits(tiles)
+    def _problem(self, tiles: Tiles, skips: bool) -> Problem:
+        # The bias of packed sequences is for positions, and masks nothing.
+        survey = skips and ((self.dense and not self.packed) or self.padding is not None)
+        cells: tuple[View, ...] = ()
+        if survey and self.dense:
+            cells = self._unread_cells if self.fits(tiles) else self._cells
         return Problem(
             **self._shared_fields,
-            cells=self._cells if survey else (),
+            cells=cells,
             QUERIES=constant(tiles.queries),
             KEYS=constant(tiles.keys),
             SURVEY=constant(survey),
@@ -137,12 +152,15 @@ class Call:
 
     @cached_property
     def _cells(self) -> tuple[View, ...]:
-        masks = (mask for mask in (self.attend, self.bias) if mask is not None)
-        return tuple(view(live_cells(mask), vectors=False) for mask in masks)
+        return tuple(live_cells(mask) for mask in (self.attend, self.bias) if mask is not None)
+
+    @cached_property
+    def _unread_cells(self) -> tuple[View, ...]:
+        return tuple(unread_cells(mask) for mask in (self.attend, self.bias) if mask is not None)
 
     @cached_property
     def _shared_fields(self) -> dict[str, Any]:
-        scale = self.dim**-0.5 if self.scale is None else float(self.scale)
+        scale = self.dim**-0.5 if self.scale is None else as_float(self.scale)
         padding = self.padding
         exact = (
             self.bias is not None
@@ -157,8 +175,8 @@ class Call:
             "key": view(self.key),
             "value": view(self.value),
             "padding": None if padding is None else view(padding, vectors=False),
-            "attend": None if self.attend is None else view(self.attend),
-            "bias": None if self.bias is None else view(self.bias),
+            "attend": None if self.attend is None else view(self.attend, overhangs=True),
+            "bias": None if self.bias is None else view(self.bias, overhangs=True),
             "sinks": vector_argument(self.sinks),
             "cache_lengths": vector_argument(self.cache_lengths),
             "query_offsets": vector_argument(self.query_offsets),
@@ -172,13 +190,14 @@ class Call:
             "right": None if self.right is None else min(self.right, WIDEST_WINDOW),
             "diagonal": self.diagonal,
             "scale": scale,
-            "softcap": None if self.softcap is None else float(self.softcap),
+            "softcap": None if self.softcap is None else as_float(self.softcap),
             "DIM": constant(self.dim),
             "VALUE_DIM": constant(self.value_dim),
             "BLOCK": constant(self.block),
             "VALUE_BLOCK": constant(self.value_block),
             "WIDE": constant(self.wide),
             "GROUP": constant(self.group),
+            "UNCHECKED": constant(self.has_gaps and self.cache_lengths is not None),
             "EXACT": constant(exact),
             "PRECISION": constant(dot_precision(self.query.dtype)),
         }

@@ -62,6 +62,7 @@ def merge(
         Tiles(1, 32, warps=4, stages=1), view(partial_output),
         view(partial_statistics, vectors=False), view(output), view(statistics, vectors=False),
         softmax.lse_view(lse), encode_size(partial_output.shape[0] // call.sequences),
+        skips=False,
     )  # fmt: skip
 
 

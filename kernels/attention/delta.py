@@ -23,9 +23,10 @@ from fastattn.kernels.common.views import View
 
 
 @triton.jit
-def row_sums(terms: Terms) -> tuple:
+def row_sums(terms: Terms, TRANSPOSED: tl.constexpr = False) -> tuple:
     """A tile's share of what `delta_of_sums` takes."""
-    return tl.sum(terms.weights * terms.grad_weights, 1), tl.sum(terms.weights, 1)
+    KEYS: tl.constexpr = 0 if TRANSPOSED else 1
+    return tl.sum(terms.weights * terms.grad_weights, KEYS), tl.sum(terms.weights, KEYS)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastattn.kernels.attention import decode, grid, ranges, softmax, tiles
+from fastattn.kernels.attention import decode, gaps, grid, ranges, softmax, tiles
 from fastattn.kernels.attention.call import Call, Problem
 from fastattn.kernels.attention.masks import dropout_mask, masked_scores
 from fastattn.kernels.attention.rows import (
@@ -25,10 +25,6 @@ from fastattn.kernels.common.views import View, view
 
 def forward(call: Call, output: Tensor, statistics: Tensor, lse: Tensor | None) -> None:
     """Fill `output`, the (batch, heads, queries, 2) `statistics` that backward needs, and `lse`."""
-    if call.has_gaps:
-        output.zero_()
-        if lse is not None:
-            lse.fill_(-float("inf"))
     # With few queries, the heads of a group share a tile, and so each load of a key.
     sharing = call.group if call.decoding else 1
     rows = call.queries * sharing
@@ -48,6 +44,7 @@ def forward(call: Call, output: Tensor, statistics: Tensor, lse: Tensor | None) 
     )  # fmt: skip
     if splits > 1:
         decode.merge(call, *results, output, statistics, lse)
+    gaps.fill(call, by_query=[output], lse=lse)
 
 
 @triton.jit
@@ -80,21 +77,24 @@ def attention_forward(
     span = ranges.key_span(problem, sequence, first // SHARING, end)
     if SPLIT:
         span = ranges.share(span, tl.program_id(2), tl.num_programs(2))
-    span = ranges.surveyed(problem, sequence, span, queries, queries.head, OWNS_KEYS=False)
+    plain, edges, _ = ranges.walks(problem, sequence, span, queries, queries.head, OWNS_KEYS=False)
 
     running = softmax.begin(problem, queries, counts_sinks=tl.program_id(2) == 0)
-    for key_tile in range(span.plain_first, span.plain_last):
+    for step in range(plain.count):
+        key_tile, plain = ranges.advance(plain, step)
         keys = key_rows(problem, sequence, key_head, key_tile, EDGE=False)
         running = _attend(problem, dropout, sequence, queries, query, keys, running, EDGE=False)
-    for index in range(ranges.edge_count(span)):
-        edge = ranges.edge_tile(span, index)
-        if ranges.is_live(problem, sequence, edge, queries, queries.head, OWNS_KEYS=False):
-            keys = key_rows(problem, sequence, key_head, edge, EDGE=True)
-            running = _attend(problem, dropout, sequence, queries, query, keys, running, EDGE=True)
+    for step in range(edges.count):
+        key_tile, edges = ranges.advance(edges, step)
+        keys = key_rows(problem, sequence, key_head, key_tile, EDGE=True)
+        running = _attend(problem, dropout, sequence, queries, query, keys, running, EDGE=True)
 
     factor, row_statistics = softmax.finish(problem, running.row_max, running.row_sum)
     if dropout is not None:
         factor *= dropout.scale
+    if problem.UNCHECKED:
+        was_in_range = tl.load(problem.cache_lengths + number) == sequence.keys
+        factor = tl.where(was_in_range, factor, float("nan"))
     if SPLIT:
         queries = decode.partial_rows(queries)
     store_block(problem, output, queries, running.output * factor[:, None], VALUES=True)

@@ -10,6 +10,7 @@ from fastattn.kernels.attention.gradients import (
     Incoming,
     KeySide,
     QuerySide,
+    Terms,
     grad_scores,
     load_key_side,
     load_query_side,
@@ -58,24 +59,19 @@ def attention_grad_key_value(
     totals = zero_totals(problem, problem.KEYS)
     for member in range(problem.GROUP):
         head = key_head * problem.GROUP + member
-        span = ranges.surveyed(problem, sequence, band, keys, head, OWNS_KEYS=True)
-        for query_tile in range(span.plain_first, span.plain_last):
+        plain, edges, _ = ranges.walks(problem, sequence, band, keys, head, OWNS_KEYS=True)
+        for step in range(plain.count):
+            query_tile, plain = ranges.advance(plain, step)
             queries = query_rows(problem, sequence, head, query_tile, EDGE=False)
             q, delta = load_query_side(problem, incoming, queries), load_delta(incoming, queries)
-            totals = add_queries(
-                problem, dropout, incoming, sequence, q, delta, k, totals, grad_key, grad_value,
-                EDGE=False,
-            )  # fmt: skip
-        for index in range(ranges.edge_count(span)):
-            edge = ranges.edge_tile(span, index)
-            if ranges.is_live(problem, sequence, edge, keys, head, OWNS_KEYS=True):
-                queries = query_rows(problem, sequence, head, edge, EDGE=True)
-                q = load_query_side(problem, incoming, queries)
-                delta = load_delta(incoming, queries)
-                totals = add_queries(
-                    problem, dropout, incoming, sequence, q, delta, k, totals, grad_key, grad_value,
-                    EDGE=True,
-                )  # fmt: skip
+            terms = transposed_terms(problem, dropout, incoming, sequence, q, k, EDGE=False)
+            totals = add_queries(problem, terms, delta, q, totals, grad_key, grad_value)
+        for step in range(edges.count):
+            query_tile, edges = ranges.advance(edges, step)
+            queries = query_rows(problem, sequence, head, query_tile, EDGE=True)
+            q, delta = load_query_side(problem, incoming, queries), load_delta(incoming, queries)
+            terms = transposed_terms(problem, dropout, incoming, sequence, q, k, EDGE=True)
+            totals = add_queries(problem, terms, delta, q, totals, grad_key, grad_value)
     totals = store_totals(problem, dropout, sequence, keys, totals, grad_key, grad_value)
     store_partials(problem, totals, key_partials, value_partials, slot, key_head)
 
@@ -116,12 +112,18 @@ def store_partials(
 
 
 @triton.jit
-def add_queries(
+def transposed_terms(
     problem: Problem, dropout: Dropout | None, incoming: Incoming, sequence: Sequence, q: QuerySide,
-    delta: tl.tensor, k: KeySide, totals: tl.tuple, grad_key: View | None, grad_value: View | None,
-    EDGE: tl.constexpr,
+    k: KeySide, EDGE: tl.constexpr,
+) -> Terms:  # fmt: skip
+    return tile_terms(problem, dropout, incoming, sequence, q, k, EDGE, TRANSPOSED=True)
+
+
+@triton.jit
+def add_queries(
+    problem: Problem, terms: Terms, delta: tl.tensor, q: QuerySide, totals: tl.tuple,
+    grad_key: View | None, grad_value: View | None,
 ) -> tuple:  # fmt: skip
-    terms = tile_terms(problem, dropout, incoming, sequence, q, k, EDGE, TRANSPOSED=True)
     grad_qk = grad_scores(terms, delta, TRANSPOSED=True) * terms.softcap_derivative
     of_key, of_value = totals
     if grad_value is not None:

@@ -22,7 +22,7 @@ from fastattn.kernels.attention.gradients import (
     load_query_side,
     tile_terms,
 )
-from fastattn.kernels.attention.ranges import Span
+from fastattn.kernels.attention.ranges import Walk
 from fastattn.kernels.attention.rows import (
     Rows,
     Sequence,
@@ -62,10 +62,10 @@ def attention_grad_query(
     if dropout is not None:
         dropout = load_seed(dropout)
     span = ranges.key_span(problem, sequence, first, first + problem.QUERIES)
-    span = ranges.surveyed(problem, sequence, span, queries, head, OWNS_KEYS=False)
+    plain, edges, live = ranges.walks(problem, sequence, span, queries, head, OWNS_KEYS=False)
 
     if output is None:
-        delta = _delta_of_weights(problem, dropout, incoming, sequence, q, span)
+        delta = _delta_of_weights(problem, dropout, incoming, sequence, q, live)
     else:
         delta = delta_of_output(problem, incoming, output, queries)
     delta = less_grad_lse(incoming, q, delta)
@@ -73,16 +73,16 @@ def attention_grad_query(
 
     if grad_query is not None:
         total = tl.zeros((problem.QUERIES, problem.BLOCK), tl.float32)
-        for key_tile in range(span.plain_first, span.plain_last):
+        for step in range(plain.count):
+            key_tile, plain = ranges.advance(plain, step)
             k = load_key_side(problem, key_rows(problem, sequence, key_head, key_tile, EDGE=False))
             terms = tile_terms(problem, dropout, incoming, sequence, q, k, EDGE=False)
             total = add_keys(problem, terms, delta, k, total)
-        for index in range(ranges.edge_count(span)):
-            edge = ranges.edge_tile(span, index)
-            if ranges.is_live(problem, sequence, edge, queries, head, OWNS_KEYS=False):
-                k = load_key_side(problem, key_rows(problem, sequence, key_head, edge, EDGE=True))
-                terms = tile_terms(problem, dropout, incoming, sequence, q, k, EDGE=True)
-                total = add_keys(problem, terms, delta, k, total)
+        for step in range(edges.count):
+            key_tile, edges = ranges.advance(edges, step)
+            k = load_key_side(problem, key_rows(problem, sequence, key_head, key_tile, EDGE=True))
+            terms = tile_terms(problem, dropout, incoming, sequence, q, k, EDGE=True)
+            total = add_keys(problem, terms, delta, k, total)
         store_total(problem, queries, total, grad_query, partials, slot)
 
 
@@ -100,17 +100,16 @@ def store_total(
 @triton.jit
 def _delta_of_weights(
     problem: Problem, dropout: Dropout | None, incoming: Incoming, sequence: Sequence, q: QuerySide,
-    span: Span,
+    live: Walk,
 ) -> tl.tensor:  # fmt: skip
     """Delta from the recomputed weights, which takes an extra pass over the keys."""
     weighted = tl.zeros((problem.QUERIES,), tl.float32)
-    total = weighted
-    for tile in range(span.first, span.last):
-        if ranges.is_live(problem, sequence, tile, q.rows, q.rows.head, OWNS_KEYS=False):
-            keys = key_rows(problem, sequence, q.rows.head // problem.GROUP, tile, EDGE=True)
-            k = load_key_side(problem, keys)
-            sums = row_sums(tile_terms(problem, dropout, incoming, sequence, q, k, EDGE=True))
-            weighted, total = weighted + sums[0], total + sums[1]
+    total, key_head = weighted, q.rows.head // problem.GROUP
+    for step in range(live.count):
+        key_tile, live = ranges.advance(live, step)
+        k = load_key_side(problem, key_rows(problem, sequence, key_head, key_tile, EDGE=True))
+        sums = row_sums(tile_terms(problem, dropout, incoming, sequence, q, k, EDGE=True))
+        weighted, total = weighted + sums[0], total + sums[1]
     return delta_of_sums(problem, q, (weighted, total))
 
 

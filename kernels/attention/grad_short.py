@@ -9,6 +9,7 @@ from fastattn.kernels.attention.grad_key_value import (
     add_queries,
     store_partials,
     store_totals,
+    transposed_terms,
     zero_totals,
 )
 from fastattn.kernels.attention.grad_query import add_keys, store_total
@@ -53,9 +54,7 @@ def attention_grad_short(
         total = tl.zeros((problem.QUERIES, problem.BLOCK), tl.float32)
         total = add_keys(problem, terms, delta, k, total)
         store_total(problem, queries, total, grad_query, query_partials, sequence.number)
-        totals = add_queries(
-            problem, dropout, incoming, sequence, q, delta, k, totals, grad_key, grad_value,
-            EDGE=True,
-        )  # fmt: skip
+        terms = transposed_terms(problem, dropout, incoming, sequence, q, k, EDGE=True)
+        totals = add_queries(problem, terms, delta, q, totals, grad_key, grad_value)
     totals = store_totals(problem, dropout, sequence, k.rows, totals, grad_key, grad_value)
     store_partials(problem, totals, key_partials, value_partials, sequence.number, key_head)

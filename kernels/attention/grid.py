@@ -29,7 +29,8 @@ class Owned(NamedTuple):
 def programs_per_head(call: Call, rows: int, longest: int, tile: int) -> tuple[int, int | None]:
     """The programs for sequences of up to `longest` among `rows`, and the `searched` argument."""
     by_sequence, by_token = call.sequences * cdiv(longest, tile), rows // tile + call.sequences
-    if call.packed and not call.decoding and by_sequence > SEARCH_GAIN * by_token:
+    is_uneven = call.packed and not (call.decoding or call.has_sentences)
+    if is_uneven and by_sequence > SEARCH_GAIN * by_token:
         return by_token, encode_size(call.sequences)
     return by_sequence, None
 

@@ -34,8 +34,8 @@ def score_address(
     else:  # packed sequences share one, and each reads it from the top left corner
         rows = locate(view, 0, queries.head, queries.position)
     pointers = by_query(rows, TRANSPOSED) + by_key(across(view, keys.position), TRANSPOSED)
-    # The rounding changes no value, but tells the compiler that the width is aligned.
-    width = decode_size(problem.keys) // view.ALIGN * view.ALIGN
+    # Whole vectors. Only a mask or a bias overhangs, in an edge tile, where such keys are masked.
+    width = tl.cdiv(decode_size(problem.keys), view.ALIGN) * view.ALIGN
     return pointers, by_query(queries.valid, TRANSPOSED) & by_key(keys.position < width, TRANSPOSED)
 
 
@@ -106,10 +106,7 @@ def dropout_mask(
 ) -> tl.tensor:  # fmt: skip
     """Which weights survive. Each head of each sequence has its own random stream."""
     stream = sequence.number * problem.heads + queries.head
-    if len(stream.shape) > 0:  # grouped heads share the tile
-        stream, rows = by_query(stream, TRANSPOSED), paired(queries.position, None)
-    else:
-        rows = paired(queries.position, queries.start - sequence.first_query)
+    rows = paired(queries.position, queries.start - sequence.first_query)
     columns = paired(keys.position, keys.start - sequence.first_key)
     return keep_for_scores(
         dropout,

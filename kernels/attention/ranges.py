@@ -1,9 +1,12 @@
 """Which tiles a program visits, and which of them need no mask.
 
 A program owns a tile of queries and iterates over the keys, or the other way round. It has two
-loops. The first is pipelined, over one run of plain tiles, which need no padding mask and no
-comparison of positions. The second masks the edge tiles on either side, and skips any that is dead,
-which means fully masked.
+pipelined loops. The first walks the plain tiles, which need no padding mask and no comparison of
+positions. The second walks the edge tiles, and masks them. Neither visits a dead tile, which means
+a fully masked one.
+
+Causality, windows and lengths give those tiles by arithmetic. Padding and dense masks are surveyed
+before the loops, into a bit for each tile, so that no loop needs a branch round its matmuls.
 """
 
 from typing import Any, NamedTuple
@@ -28,15 +31,28 @@ class Span(NamedTuple):
     last: Any
 
 
-@triton.jit
-def edge_count(span: Span) -> tl.tensor:
-    return (span.last - span.first) - (span.plain_last - span.plain_first)
+class Walk(NamedTuple):
+    """The `count` tiles of one loop, from `first` on."""
+
+    first: Any
+    count: Any
+    gap_start: Any  # without a survey, it steps over `gap` tiles there
+    gap: Any
+    groups: Any  # with one, a bit for each group of `1 << shift` tiles that it has yet to visit
+    shift: Any
+
+
+class Walks(NamedTuple):
+    plain: Any
+    edges: Any
+    live: Any  # both of those
 
 
 @triton.jit
-def edge_tile(span: Span, index: tl.tensor) -> tl.tensor:
-    tile = span.first + index
-    return tl.where(tile < span.plain_first, tile, tile + (span.plain_last - span.plain_first))
+def _has_tiles_to_skip(problem: Problem) -> tl.tensor:
+    """With one tile there is nothing to skip, and looking would only delay its loads."""
+    queries, keys = decode_size(problem.queries), decode_size(problem.keys)
+    return (queries > problem.QUERIES) | (keys > problem.KEYS)
 
 
 @triton.jit
@@ -104,44 +120,81 @@ def for_padding(problem: Problem, span: Span, keys: Rows) -> Span:
 
 
 @triton.jit
-def surveyed(
+def walks(
     problem: Problem, sequence: Sequence, span: Span, owned: Rows, head: tl.tensor,
     OWNS_KEYS: tl.constexpr,
-) -> Span:  # fmt: skip
-    """The span without the dead tiles at its ends, and with the first run that is really plain."""
+) -> Walks:  # fmt: skip
+    size, run = span.last - span.first, span.plain_last - span.plain_first
     if len(problem.cells) > 0 or (problem.SURVEY and not OWNS_KEYS):
-        first, plain_first, plain_last, last = span.last, span.last, span.last, span.first
-        for start in range(span.first, span.last, SURVEY_STEP):
-            tiles = start + tl.arange(0, SURVEY_STEP)
-            live, plain = _survey(problem, sequence, tiles, owned, head, OWNS_KEYS)
-            live &= tiles < span.last
-            plain &= live & (span.plain_first <= tiles) & (tiles < span.plain_last)
-            first = _earliest(tiles, live, first)
-            plain_first = _earliest(tiles, plain, plain_first)
-            plain_last = _earliest(tiles, (tiles > plain_first) & ~plain, plain_last)
-            last = tl.max(tl.where(live, tiles + 1, last))
-        span = ordered(first, plain_first, plain_last, last)
-    elif problem.padding is not None and not OWNS_KEYS:
-        span = Span(span.first, 0, 0, span.last)
-    return span
+        # Past 64 tiles, neighbours share a bit.
+        shift = _log2(tl.maximum((size - 1) // 32, 1).to(tl.uint64))
+        live = (size > 0).to(tl.uint64)
+        masked = live
+        if _has_tiles_to_skip(problem):
+            live, masked = _surveyed_groups(problem, sequence, span, shift, owned, head, OWNS_KEYS)
+        masked &= live
+        plain, edges = _over(span, live ^ masked, shift), _over(span, masked, shift)
+        found = Walks(plain, edges, _over(span, live, shift))
+    else:
+        no_bits = tl.zeros((), tl.int1)
+        plain = Walk(span.plain_first, run, 0, 0, no_bits, 0)
+        edges = Walk(span.first, size - run, span.plain_first, run, no_bits, 0)
+        found = Walks(plain, edges, Walk(span.first, size, 0, 0, no_bits, 0))
+    return found
 
 
 @triton.jit
-def _earliest(tiles: tl.tensor, chosen: tl.tensor, so_far: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(chosen, tl.minimum(tiles, so_far), so_far))
+def advance(walk: Walk, index: tl.tensor) -> tuple:
+    """The tile of this step, and the walk for the next."""
+    if walk.groups.dtype == tl.uint64:
+        rest, last_member = walk.groups & (walk.groups - 1), (1 << walk.shift) - 1
+        tile = walk.first + (_log2(walk.groups ^ rest) << walk.shift) + (index & last_member)
+        groups = tl.where(index & last_member == last_member, rest, walk.groups)
+        walk = Walk(walk.first, walk.count, walk.gap_start, walk.gap, groups, walk.shift)
+    else:
+        tile = walk.first + index
+        tile = tl.where(tile < walk.gap_start, tile, tile + walk.gap)
+    return tile, walk
 
 
 @triton.jit
-def is_live(
-    problem: Problem, sequence: Sequence, tile: tl.tensor, owned: Rows, head: tl.tensor,
-    OWNS_KEYS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Whether the masks let anything in the tile through. Without masks, a constant."""
-    live = True
-    if len(problem.cells) > 0 or (problem.SURVEY and not OWNS_KEYS):
-        tiles = tile + tl.arange(0, 1)
-        live = tl.max(_survey(problem, sequence, tiles, owned, head, OWNS_KEYS)[0].to(tl.int32)) > 0
-    return live
+def _surveyed_groups(
+    problem: Problem, sequence: Sequence, span: Span, shift: tl.tensor, owned: Rows,
+    head: tl.tensor, OWNS_KEYS: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """The bits of the groups in which some tile is alive, and in which some tile isn't plain."""
+    alive, masked = tl.zeros((SURVEY_STEP,), tl.uint64), tl.zeros((SURVEY_STEP,), tl.uint64)
+    for start in range(span.first, span.last, SURVEY_STEP):
+        tiles = start + tl.arange(0, SURVEY_STEP)
+        live, plain = _survey(problem, sequence, tiles, owned, head, OWNS_KEYS)
+        plain &= (span.plain_first <= tiles) & (tiles < span.plain_last)
+        bits = (tiles < span.last).to(tl.uint64) << ((tiles - span.first) >> shift & 63)
+        alive, masked = alive | tl.where(live, bits, 0), masked | tl.where(plain, 0, bits)
+    return tl.reduce_or(alive, 0), tl.reduce_or(masked, 0)
+
+
+@triton.jit
+def _over(span: Span, groups: tl.tensor, shift: tl.tensor) -> Walk:
+    """A walk over these groups. The span's last may be short."""
+    size = span.last - span.first
+    has_last = (groups >> ((size - 1) >> shift & 63)).to(tl.int32) & 1
+    count = (_count_bits(groups) << shift) - has_last * (-size & ((1 << shift) - 1))
+    return Walk(span.first, count, 0, 0, groups, shift)
+
+
+@triton.jit
+def _log2(number: tl.tensor) -> tl.tensor:
+    """Rounded down, of a power of 2 or of anything below 2^24. It is a float's exponent."""
+    return (number.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@triton.jit
+def _count_bits(bits: tl.tensor) -> tl.tensor:
+    """Those of each pair, each four and each byte, whose sum a multiplication leaves on top."""
+    bits -= bits >> 1 & 0x5555555555555555
+    bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333)
+    bits = (bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0F
+    return (bits * 0x0101010101010101 >> 56).to(tl.int32)
 
 
 @triton.jit
@@ -182,5 +235,10 @@ def sees(problem: Problem, sequence: Sequence, queries: Rows, key_tile: tl.tenso
     """For a program that owns one tile of the scores: whether anything in it is visible."""
     first = queries.start - sequence.first_query
     span = key_span(problem, sequence, first, first + problem.QUERIES)
-    in_span = (span.first <= key_tile) & (key_tile < span.last)
-    return in_span & is_live(problem, sequence, key_tile, queries, queries.head, OWNS_KEYS=False)
+    is_live = (span.first <= key_tile) & (key_tile < span.last)
+    if problem.SURVEY:
+        if _has_tiles_to_skip(problem):
+            tiles = key_tile + tl.arange(0, 1)
+            live = _survey(problem, sequence, tiles, queries, queries.head, OWNS_KEYS=False)[0]
+            is_live &= tl.max(live.to(tl.int32)) > 0
+    return is_live

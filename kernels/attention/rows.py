@@ -54,7 +54,7 @@ def open_sequence(problem: Problem, number: tl.tensor) -> Sequence:
 
 @triton.jit
 def _extent(offsets: tl.tensor, encoded_rows: tl.tensor, longest: tl.tensor) -> tuple:
-    """A packed sequence's start and length. Both are clamped, as the host can't check offsets."""
+    """A packed sequence's start and length. Both are clamped, and gaps.py shows if they were."""
     rows = decode_size(encoded_rows)
     start = clamp(tl.load(offsets), 0, rows).to(tl.int32)
     end = clamp(tl.load(offsets + 1), start, rows).to(tl.int32)

@@ -14,10 +14,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastattn.plans.floats import formula
+
 # Of Philox 2x32 (Salmon et al., 2011).
 MULTIPLIER = tl.constexpr(0xD256D193)
 KEY_STEP = tl.constexpr(0x9E3779B9)
 ROUNDS = tl.constexpr(7)
+
+# Of a rate. As a float, the threshold never becomes part of the kernel's compile key.
+_threshold = formula("float(min(round({0} * 65536), 65535))")
+keep_scale = formula("1 / (1 - {0}) if {0} < 1 else 0.0")
 
 
 class Dropout(NamedTuple):
@@ -31,12 +37,7 @@ class Dropout(NamedTuple):
 def dropout_argument(p: float, seed: Tensor | None) -> Dropout | None:
     if seed is None:
         return None
-    # As a float, the threshold never becomes part of the kernel's compile key.
-    return Dropout(seed, float(min(round(float(p) * 2**16), 2**16 - 1)), keep_scale(p))
-
-
-def keep_scale(p: float) -> float:
-    return 1 / (1 - float(p)) if p < 1 else 0.0
+    return Dropout(seed, _threshold(p), keep_scale(p))
 
 
 @triton.jit
@@ -104,20 +105,16 @@ def keep_for_matmul(
 
 
 @triton.jit
-def paired(positions: tl.tensor, first: tl.tensor | None) -> tuple:
+def paired(positions: tl.tensor, first: tl.tensor) -> tuple:
     """A side of `keep_for_scores`: the lower of each position's pair, and whether it is the upper.
 
-    Positions pair up 8 apart. Pass `first` if they count up from that multiple of 16. Both of a
-    pair then get the same value in the IR, so the compiler is sure to merge their Philox calls.
+    Positions count up from `first`, a multiple of 16, and pair up 8 apart. Both of a pair get the
+    same value in the IR, so the compiler is sure to merge their Philox calls.
     """
-    if first is None:
-        lower, steps = positions & ~8, positions
-    else:
-        SIZE: tl.constexpr = positions.shape[0]
-        lower = 16 * tl.arange(0, SIZE // 16)[:, None, None] + tl.arange(0, 8)[None, None, :]
-        lower = tl.reshape(tl.broadcast_to(lower, (SIZE // 16, 2, 8)), (SIZE,)) + first
-        steps = tl.arange(0, SIZE)
-    return lower, steps & 8 != 0
+    SIZE: tl.constexpr = positions.shape[0]
+    lower = 16 * tl.arange(0, SIZE // 16)[:, None, None] + tl.arange(0, 8)[None, None, :]
+    lower = tl.reshape(tl.broadcast_to(lower, (SIZE // 16, 2, 8)), (SIZE,)) + first
+    return lower, tl.arange(0, SIZE) & 8 != 0
 
 
 @triton.jit

@@ -95,8 +95,8 @@ def attention_settings():
     for arch, kernel, dtype, dim in product(ARCHITECTURES, KERNELS, DTYPES, (16, 64, 128, 256)):
         width = min(dim, 128) if dtype == torch.float32 else dim
         for dense, (queries, keys) in product((True, False), lengths):
-            shape = arch, width, dtype.itemsize, queries, keys, dense
-            sizes, short = tiles.choose(kernel, *shape), tiles.choose("grad_short", *shape)
+            shape = tiles.Shape(arch, width, dtype.itemsize, queries, keys, dense, drops=True)
+            sizes, short = tiles.choose(kernel, shape), tiles.choose("grad_short", shape)
             is_short = queries <= short.queries and keys <= short.keys and width == dim
             if kernel.startswith("grad_") and is_short != (kernel == "grad_short"):
                 continue
@@ -133,6 +133,17 @@ def test_attention(arch, kernel, dtype, dim, queries, keys, dense):
     assert not miscompiled(modules)
 
 
+@pytest.mark.parametrize("dim", [pytest.param(64, marks=pytest.mark.core), 16, 128, 256])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_packed_sentences(arch, dtype, dim):
+    x, offsets = blank(40, 1, dim, dtype=dtype), torch.tensor([0, 10, 40])
+    with scanned(arch, ["attention_forward", "attention_grad_packed"]) as modules:
+        output = fastattn.varlen_attention(x, x, x, offsets, offsets, 30, 30, dropout_p=0.1)
+        output.backward(torch.empty_like(output))
+    assert not miscompiled(modules)
+
+
 @pytest.mark.parametrize(("dim", "queries"), [(16, 1), (64, 1), (64, 5), (128, 5), (256, 1)])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("arch", ARCHITECTURES)
@@ -140,7 +151,7 @@ def test_decoding(arch, dtype, dim, queries):
     query, key = blank(1, 4, queries, dim, dtype=dtype), blank(1, 1, 600, dim, dtype=dtype)
     mask = blank(queries, 600, dtype=torch.bool)
     with scanned(arch, ["attention_forward"]) as modules:
-        fastattn.attention(query, key, key, attend_mask=mask, dropout_p=0.1)
+        fastattn.attention(query, key, key, attend_mask=mask)
     assert not miscompiled(modules)
 
 

@@ -103,21 +103,19 @@ def _cases(device: str) -> Cases:
 
 def _tile_cases(device: str) -> Cases:
     """A case for each shape that brings some kernel a tile setting that it hasn't yet run with."""
-    family = gpu(torch.device(device, 0)).family
+    family = gpu(place := torch.device(device, 0)).family
     seen: set[tuple] = set()
     for dtype, dim, dense in product((FP32, BF16), HEAD_DIMS, (False, True)):
         long = _long(dtype)
         for queries, keys in product((long, 55, 25, 13), repeat=2):
-            if queries == 13 and keys == long:  # that is decoding, which has tiles of its own
-                continue
-            shape = family, dim, dtype.itemsize, queries, keys, dense
-            short = tiles.choose("grad_short", *shape)
+            shape = tiles.Shape(family, dim, dtype.itemsize, queries, keys, dense, True, place)
+            short = tiles.choose("grad_short", shape)
             kernels: list[tiles.Kernel] = ["forward", "grad_query", "grad_key_value"]
             if queries <= short.queries and keys <= short.keys:
                 kernels = ["forward", "grad_short"]
             if dense:
                 kernels.append("scores")
-            settings = {(k, dtype, dim, dense, tiles.choose(k, *shape)) for k in kernels}
+            settings = {(k, dtype, dim, dense, tiles.choose(k, shape)) for k in kernels}
             if not settings <= seen:
                 seen |= settings
                 features = "bias weights dropout" if dense else "padding dropout"
@@ -144,8 +142,11 @@ def _feature_cases() -> Cases:
         name, case = _case(features, FP32, dim, short, short)
         yield f"{name} tf32", partial(with_tf32, case)
     packed, many = "attention bf16 d64 packed causal dropout", [70, 0, 1, 40] * 10
-    yield packed, partial(_run_packed, [long, 0, 1, 40], long)
-    yield f"{packed} searched", partial(_run_packed, many, sum(many))
+    yield packed, partial(_run_packed, [long, 0, 1, 40], long, BF16, 64)
+    yield f"{packed} searched", partial(_run_packed, many, sum(many), BF16, 64)
+    for dtype, dim in ((BF16, 64), (FP16, 128), (BF16, 256), (FP32, 64)):
+        name = f"attention {DTYPE_NAMES[dtype]} d{dim} packed sentences causal dropout"
+        yield name, partial(_run_packed, [13, 0, 1, 40, 16, 17], 40, dtype, dim)
 
 
 def _decoding_cases() -> Cases:
@@ -213,12 +214,14 @@ def _run(
     return OPERATION.measure(inputs, seed, through=stacked_attention)
 
 
-def _run_packed(lengths: list[int], bound: int, device: str, seed: int) -> list[Verdict]:
+def _run_packed(
+    lengths: list[int], bound: int, dtype: torch.dtype, dim: int, device: str, seed: int
+) -> list[Verdict]:
     """`bound` is what the kernels are told of the longest length."""
     heads, longest = 2 if full_size() else 1, max(lengths)
     offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
     inputs: dict[str, Any] = {
-        name: random_leaf(device, BF16, sum(lengths), heads, 64)
+        name: random_leaf(device, dtype, sum(lengths), heads, dim)
         for name in ("query", "key", "value")
     }
     inputs |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}

@@ -1,5 +1,7 @@
 """What the compiler makes of the kernels for each GPU. A kernel that doesn't fit raises."""
 
+from collections import Counter
+
 import pytest
 import torch
 
@@ -83,6 +85,25 @@ def test_matmul_loops_do_not_spill_and_can_overlap(arch, dim):
             assert after["BAR"] <= before["BAR"] + 2, dry_launch.report([without, with_dropout])
 
 
+@pytest.mark.portable
+@pytest.mark.parametrize("dropout_p", [0.0, 0.1])
+def test_masks_do_not_serialise_hoppers_matmuls(dropout_p):
+    """If ptxas can't prove that it is safe to run them together, it waits after each one."""
+
+    def waits(**masks):
+        kernels = dry_launch.compiled(90, step, 512, 64, dropout_p=dropout_p, **masks)
+        loops = (
+            min(each.matrix_loops(), key=Counter.total) for each in kernels if each.count("HG")
+        )
+        return sum(loop["WARPGROUP"] for loop in loops)
+
+    padding = blank(2, 512, dtype=torch.bool, grad=False)
+    most = waits() + 3
+    assert waits(key_padding_mask=padding) <= most
+    assert waits(key_padding_mask=padding, causal=True) <= most
+    assert waits(key_padding_mask=padding, bias=blank(2, 512, 512, grad=False)) <= most
+
+
 def test_four_weights_share_a_philox_call():
     """The source asks for a call each, and only the compiler merges them. One takes 7 XORs."""
     for kernel in long_step(90, 64, 0.1):
@@ -124,7 +145,9 @@ def test_wide_heads_fit(arch):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_packed_sentences_fit(arch):
-    assert len(dry_launch.compiled(arch, packed_step)) == 2
+    kernels = dry_launch.compiled(arch, packed_step)
+    assert names(kernels) == {"forward", "grad_packed", "gaps"}
+    assert not any(kernel.stack for kernel in kernels), dry_launch.report(kernels)
 
 
 @pytest.mark.parametrize("length", [32, 64])

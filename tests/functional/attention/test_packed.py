@@ -51,25 +51,42 @@ def test_no_sequences(backend):
 
 
 @pytest.mark.parametrize(
-    ("offsets", "longest", "meaning"),
+    ("offsets", "longest", "spoilt"),
     [
-        ([-5, 4, 99], 10, [0, 4, 10]),
-        ([0, 4, 2**40], 2**40, [0, 4, 10]),
-        ([2, 8, -(2**35)], 10, [2, 8, 8]),
-        ([99, 98, 97], 10, [0, 0, 0]),
-        ([0, 3, 10], 3, [0, 3, 6]),
+        ([-5, 4, 99], 10, 0),
+        ([0, 4, 2**40], 2**40, 0),
+        ([2, 8, -(2**35)], 10, 0),
+        ([99, 98, 97], 10, 0),
+        ([0, 4, 10], 5, 4),
     ],
 )
-def test_wrong_offsets_are_clamped(backend, offsets, longest, meaning):
-    """As on a GPU, where they go unchecked. The interpreter fails any access out of bounds."""
+@pytest.mark.parametrize("side", "qk")
+def test_wrong_offsets_that_the_host_cannot_see_give_nan(backend, offsets, longest, spoilt, side):
+    """As on a GPU. The interpreter fails any access out of bounds."""
     inputs = packed([4, 6], [4, 6])
+    wrong = {f"cu_seqlens_{side}": tensor(offsets), f"max_seqlen_{side}": longest}
+    right, got = (results(each, packed_attention) for each in (inputs, inputs | wrong))
+    assert got[0][spoilt:].isnan().all()
+    if spoilt:
+        assert got[1][spoilt:].isnan().any()
+        torch.testing.assert_close([t[:spoilt] for t in got], [t[:spoilt] for t in right])
 
-    def run(offsets, longest):
-        given = {"cu_seqlens_q": tensor(offsets), "cu_seqlens_k": tensor(offsets)}
-        given |= {"max_seqlen_q": longest, "max_seqlen_k": longest}
-        return results(inputs | given, packed_attention)
 
-    torch.testing.assert_close(run(offsets, longest), run(meaning, 10))
+@pytest.mark.portable
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "options", [{"dropout_p": 0.2}, {"causal": True, "softcap": 3.0}, {"window": (3, 17)}]
+)
+def test_sentences_take_one_backward_launch(kernels, dtype, options):
+    inputs = packed([16, 0, 17, 3, 40, 1], [1, 5, 16, 35, 0, 17], heads=2, key_heads=1, dtype=dtype)
+    check_packed(inputs, sinks=randn(2), **options)
+    assert "attention_grad_packed" in kernels and "attention_grad_query" not in kernels
+
+
+def test_sentences_of_one_key_give_their_queries_no_gradient(kernels):
+    """Delta has to cancel their weight's gradient, which a rounded output's would not."""
+    inputs = packed([20, 3], [1, 1], dtype=torch.bfloat16) | {"dropout_p": 0.3}
+    assert results(inputs, fastattn.varlen_attention)[1].abs().max() < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -121,7 +138,7 @@ def test_programs_follow_the_tokens_of_a_jagged_batch_with_no_known_longest(monk
     x = torch.nested.nested_tensor_from_jagged(values, offsets).transpose(1, 2)
     with fastattn.use_backend("triton"):
         fastattn.scaled_dot_product_attention(x, x, x).values().sum().backward()
-    assert len(programs) == 3 and max(programs) <= 2 * 2 * sequences
+    assert len(programs) == 3 + 2 and max(programs) <= 2 * 2 * sequences
 
 
 @pytest.mark.parametrize(("lengths", "causal"), [([5, 0, 9], False), ([35, 3, 18], True)])

@@ -8,7 +8,7 @@ import torch
 import fastattn
 from fastattn.functional.attention import stacked_attention
 from fastattn.testing import count_work, strict_interpreter
-from tests.functional.attention.oracle import as_float, qkv, right_padding, tensor
+from tests.functional.attention.oracle import as_float, packed, qkv, right_padding, tensor
 from tests.helpers import randn
 
 pytestmark = pytest.mark.interpreter
@@ -52,6 +52,23 @@ def test_dead_tiles_of_dense_masks_are_skipped(name):
     attend = (blocks[:, None] - blocks) % 2 == 0  # a chequerboard
     mask = attend if name == "attend_mask" else as_float(~attend)
     assert cost(512, **{name: mask}).matmul_flops == dense_flops(512) // 2
+
+
+# The lengths of the first 32 English sentences of Multi30k's training set, by BERT's tokenizer.
+SENTENCES = [
+    13, 15, 11, 17, 11, 17, 10, 18, 14, 13, 12, 18, 11, 18, 10, 23, 15, 17, 12, 19,
+    14, 19, 11, 14, 18, 24, 12, 14, 12, 18, 14, 15,
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("lengths", "least"), [(SENTENCES, 0.4), ([100, *SENTENCES[1:]], 0.3)])
+def test_packed_sentences_fill_their_tiles(kernels, lengths, least):
+    inputs = packed(lengths, lengths, dtype=torch.float16)
+    with count_work.count() as counted:
+        output = fastattn.varlen_attention(**inputs)
+        output.backward(torch.ones_like(output))
+    needed = 9 * 2 * output.shape[2] * sum(length**2 for length in lengths)
+    assert needed >= least * counted.matmul_flops
 
 
 @pytest.mark.slow
