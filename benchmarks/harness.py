@@ -9,9 +9,16 @@
 Problems, contenders and figures are those of `fastattn.testing.bench`, as in `fastattn bench`.
 """
 
-from collections.abc import Callable
+import os
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from functools import cache
+from importlib import metadata
 from itertools import accumulate, chain
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -19,10 +26,9 @@ import torch
 from torch import Tensor
 
 import fastattn
-from benchmarks import gpu_lock
+from fastattn import tuning
 from fastattn.testing import timing
 from fastattn.testing.accuracy import judge
-from fastattn.testing.bench import contenders
 from fastattn.testing.bench.contenders import (
     COMPILED,
     FLEX,
@@ -31,20 +37,21 @@ from fastattn.testing.bench.contenders import (
     STOCK,
     Contender,
     Results,
+    Unavailable,
     leaves_of,
     make_step,
     reason,
 )
-from fastattn.testing.bench.figures import figures
+from fastattn.testing.bench.figures import ceiling_share, ceilings, figures
 from fastattn.testing.bench.problem import Draw, Pass, Problem, padding_mask, spread
-from fastattn.testing.machine import prepare
+from fastattn.testing.machine import describe, prepare
 
 MACHINE = prepare()
 DEVICE = MACHINE.device
 GRAPHED = "reduce-overhead"
 ON_INDUCTOR = COMPILED, GRAPHED, FLEX
-
-contenders.after_reset.append(gpu_lock.follow_the_compiler)
+RIVAL_PACKAGES = "flash-attn", "flash-attn-3", "liger-kernel"
+REHEARSAL = not MACHINE.on_gpu or os.environ.get("FASTATTN_REHEARSE") == "1"
 
 
 @dataclass(frozen=True)
@@ -55,14 +62,19 @@ class Workload:
     targets: dict[str, float] = field(
         default_factory=dict
     )  # over a contender, BEST, COPY or MEMORY
-    headline: bool = False
+    headline: bool = False  # a whole model's step, which is timed first and profiled
     subject: str = OURS  # the contender that the targets are set for
     backward_only: bool = False
     optimizer: Callable[[list[Tensor]], torch.optim.Optimizer] | None = None  # steps when timed
 
+    @property
+    def urgency(self) -> tuple[bool, bool]:
+        """Lowest first, so that a run that is cut off has what matters most."""
+        return not self.headline, not self.targets
+
 
 def size(on_gpu: Any, in_rehearsal: Any) -> Any:
-    return on_gpu if MACHINE.on_gpu else in_rehearsal
+    return in_rehearsal if REHEARSAL else on_gpu
 
 
 def draw(which: Pass = "training") -> Draw:
@@ -79,67 +91,122 @@ def right_padding(batch: int, length: int, shortest: int) -> Tensor:
 
 
 def suite(*workloads: Workload) -> Callable[..., None]:
-    entries = [
-        pytest.param(
-            w, name, id=f"{w.name}-{name}", marks=pytest.mark.headline if w.headline else ()
-        )
-        for w in workloads
-        for name in w.contenders
-    ]
+    entries = [pytest.param(w, c, id=f"{w.name}-{c}") for w in workloads for c in w.contenders]
 
     @pytest.mark.benchmark(timer=_replay)
     @pytest.mark.parametrize(("workload", "contender"), entries)
     def test(request: pytest.FixtureRequest, row: dict, workload: Workload, contender: str) -> None:
-        torch.manual_seed(0)
-        with (
-            fastattn.use_backend("triton" if MACHINE.interprets else "auto"),
-            # Code for dynamic shapes is tuned for the first sizes, so workloads must not share it.
-            torch.compiler.config.patch(cache_key_tag=workload.name),
-            torch._dynamo.config.patch(fail_on_recompile_limit_hit=True),
-        ):
-            if request.config.getoption("compile_only"):
-                with gpu_lock.sharing_the_gpu(request.config.getoption("gpu_lock")):
-                    _compile(workload, contender, request.getfixturevalue("with_dropout"))
-            elif (measured := _run(workload, contender, row)) is not None:
+        with running(workload, contender, row, machine_facts()) as (_, measured):
+            if row["outcome"] == "skipped":
+                pytest.skip(row["reason"])
+            if row["outcome"] == "failed":
+                pytest.fail(row["reason"], pytrace=False)
+            if measured is not None:
                 _report(request.getfixturevalue("benchmark"), workload, measured, row)
 
+    test.workloads = workloads
     return test
 
 
-def _compile(workload: Workload, contender: str, with_dropout: bool) -> None:
-    """The check runs one batch without dropout, and the timing runs every batch with it."""
-    problem = workload.build()
-    if not (with_dropout or problem.dropout_p):
-        pytest.skip("has no dropout to switch off")
-    step = _prepare(workload, contender, problem.inputs, problem.dropout_p * with_dropout)[0]
-    for _ in range(problem.period - 1 if with_dropout else 0):
-        step()
+@contextmanager
+def running(
+    workload: Workload, contender: str, row: dict, machine: dict
+) -> Iterator[tuple[Callable[[], Results] | None, timing.Timing | None]]:
+    """Check the contender, time it if there is a GPU, and write the outcome and figures in `row`.
+
+    The block gets the step and its timing, each if there is one.
+    """
+    row.update(outcome="passed", gpu_id=gpu_id())
+    with _settings(workload):
+        try:
+            ran = _run(workload, contender, row, machine)
+        except Unavailable as error:
+            row.update(outcome="skipped", reason=reason(error))
+            ran = None, None
+        yield ran
+    if contender in ON_INDUCTOR:
+        torch.compiler.reset()  # frees the memory of its CUDA graphs
 
 
-def _run(workload: Workload, contender: str, row: dict) -> timing.Timing | None:
-    """Check the contender, then time it if there is a GPU, and write the figures in `row`."""
+def compile_ours(workload: Workload, for_timing: bool) -> None:
+    """Fill Triton's cache: the check runs one batch without dropout, and the timing all with it."""
+    with _settings(workload):
+        problem = workload.build()
+        if for_timing or problem.dropout_p:
+            step, _ = _prepare(workload, OURS, problem.inputs, problem.dropout_p * for_timing)
+            for _ in range(problem.period - 1 if for_timing else 0):
+                step()
+
+
+@contextmanager
+def _settings(workload: Workload) -> Iterator[None]:
+    torch.manual_seed(0)
+    with (
+        fastattn.use_backend("triton" if MACHINE.interprets else "auto"),
+        # Code for dynamic shapes is tuned for the first sizes, so workloads must not share it.
+        torch.compiler.config.patch(cache_key_tag=workload.name),
+        torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True),
+    ):
+        yield
+
+
+def _run(
+    workload: Workload, contender: str, row: dict, machine: dict
+) -> tuple[Callable[[], Results] | None, timing.Timing | None]:
     problem = workload.build()
     with fastattn.explain() as choices:
         step, results = _prepare(workload, contender, problem.inputs, 0.0)
-    _check(workload, results, problem.inputs)
+    if failures := _disagreements(workload, results, problem.inputs):
+        first = "; ".join(failures[:3])
+        row.update(outcome="failed", reason=f"{len(failures)} disagree with the reference: {first}")
+        # One of a model's hundreds of gradients may miss by rounding. Its row keeps that mark.
+        if not workload.headline:
+            return None, None
     if problem.dropout_p:
         with fastattn.explain() as choices:
             step, _ = _prepare(workload, contender, problem.inputs, problem.dropout_p)
     if workload.optimizer is not None:
         step = _updating(step, workload.optimizer, problem.inputs)
-        step()  # makes the optimizer's state
     shapes = {name: _shape(value) for name, value in problem.inputs.items() if "." not in name}
     row["shapes"] = {name: shape for name, shape in shapes.items() if shape is not None}
     row["dropout_p"] = problem.dropout_p
     if contender == OURS:
         row["backends"] = sorted({choice.backend for choice in choices})
     if not MACHINE.on_gpu:
-        return None
-    measured = timing.measure(step, period=problem.period)
+        if workload.optimizer is not None:
+            step()
+        return step, None
+    cycles = problem.period > 1
+    measured = timing.measure_batches(step, problem.period) if cycles else timing.measure(step)
     row.update(figures(measured, problem))
+    if (share := ceiling_share(row, machine)) is not None:
+        row["ceiling_share"] = share
     if contender == GRAPHED:  # a replay allocates nothing: its memory is the graphs' own pool
         del row["peak_mb"]
-    return measured
+    return step, measured
+
+
+def gpu_id() -> str:
+    """Tells apart the GPUs of a run that went on on another machine."""
+    return str(torch.cuda.get_device_properties(0).uuid)[:8] if MACHINE.on_gpu else "none"
+
+
+@cache
+def machine_facts() -> dict[str, Any]:
+    facts: dict[str, Any] = describe(MACHINE) | {"rehearsal": REHEARSAL}
+    facts["tuned"] = str(dict(tuning.stored(torch.device(DEVICE, 0))) or "nothing")
+    for package in RIVAL_PACKAGES:
+        try:
+            facts[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            facts[package] = "not installed"
+    facts["date"] = datetime.now(timezone.utc).date().isoformat()
+    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+    try:
+        facts["commit"] = subprocess.check_output(command, stderr=subprocess.PIPE).decode().strip()
+    except (OSError, subprocess.CalledProcessError):
+        facts["commit"] = "unknown"
+    return facts | (ceilings(DEVICE, side=size(None, 32)) if MACHINE.on_gpu else {})
 
 
 def _shape(value: Any) -> list | None:
@@ -148,14 +215,13 @@ def _shape(value: Any) -> list | None:
     return list(value.shape) if isinstance(value, Tensor) else None
 
 
-def _check(workload: Workload, results: Results, inputs: dict[str, Any]) -> None:
+def _disagreements(workload: Workload, results: Results, inputs: dict[str, Any]) -> list[str]:
     """The accuracy rule with dropout off. At these sizes float32 stands in for float64."""
     wide = {name: _in_float32(value) for name, value in inputs.items()}
     with fastattn.use_backend("reference"):
         plain, exact = (_prepare(workload, OURS, each, 0.0)[1] for each in (inputs, wide))
     verdicts = [judge(name, results[name], plain[name], exact[name]) for name in results]
-    if failures := [str(verdict) for verdict in verdicts if not verdict.ok]:
-        pytest.fail(f"disagrees with the reference: {'; '.join(failures)}", pytrace=False)
+    return [str(verdict) for verdict in verdicts if not verdict.ok]
 
 
 def _prepare(
@@ -170,7 +236,7 @@ def _prepare(
     except RuntimeError as error:  # not installed, no kernel for this call, or no memory
         if contender in (OURS, KERNELS, STOCK):
             raise
-        pytest.skip(reason(error))
+        raise Unavailable(reason(error)) from error
 
 
 def _updating(

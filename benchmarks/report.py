@@ -28,6 +28,8 @@ def doubts(*rows: dict | None) -> str:
         "WRONG KERNELS" if check == "failed" else f"check {check}"
         for check in sorted(checks - {"passed"})
     ]
+    if any(row["outcome"] == "failed" for row in timed):
+        reasons.append("disagrees")
     if len({row.get("gpu_id") for row in timed}) > 1:
         reasons.append("two machines")
     return ", ".join(reasons)
@@ -45,7 +47,7 @@ def _title(run: dict) -> str:
 
 
 def speed_ups(run: dict) -> Figure | None:
-    """A bar for the worse of the two clocks. On a log scale half is as long as double."""
+    """A bar for the worst of the clocks. On a log scale half is as long as double."""
     measured = [each for each in summary.comparisons(run) if each.ratios]
     if not measured:
         return None
@@ -66,7 +68,7 @@ def speed_ups(run: dict) -> Figure | None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(measured)), [f"{c.workload} / {c.over}" for c in measured], size=8)
     axes.set_ylim(len(measured) - 0.4, -0.6)
-    axes.set(title=_title(run), xlabel="speed-up, on the worse of the two clocks")
+    axes.set(title=_title(run), xlabel="speed-up, on the worst of the clocks")
     keys = [Patch(color=AHEAD, label="ahead"), Patch(color=BEHIND, label="behind")]
     keys.append(Line2D([], [], color="black", marker="|", linestyle="", label="target"))
     figure.legend(handles=keys, loc="outside upper center", ncols=3, frameon=False)
@@ -107,7 +109,7 @@ def markdown(run: dict, pictures: list[str]) -> Iterator[str]:
         yield f"\n![{Path(picture).stem}]({picture})"
     comparisons = list(summary.comparisons(run))
     losses = [each for each in comparisons if _lost(each)]
-    heading = ["Workload", "Over", "GPU", "Wall", "Target", "", "Doubts"]
+    heading = ["Workload", "Over", "GPU", "Wall", "Fresh", "Target", "", "Doubts"]
     for title, chosen in ("Losses and missed targets", losses), ("Speed-ups", comparisons):
         yield from _table(title, heading, ([*_cells(c), _doubts_on(run, c)] for c in chosen))
     figures = [
@@ -140,7 +142,7 @@ def _lost(each: Comparison) -> bool:
 def _cells(each: Comparison) -> list[str]:
     ratios = [f"{ratio:.2f}" for ratio in each.ratios] or ["unmeasured"]
     target = "" if each.target is None else f"{each.target:.2f}"
-    return [each.workload, each.over, *[*ratios, ""][:2], target, each.verdict]
+    return [each.workload, each.over, *[*ratios, "", ""][:3], target, each.verdict]
 
 
 def _table(title: str, heading: list[str], rows: Iterable[Iterable]) -> Iterator[str]:

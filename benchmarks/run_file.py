@@ -8,7 +8,9 @@ records what `fastattn check` wrote to LOG. This needs nothing but the standard 
 import argparse
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from benchmarks import summary
 from benchmarks.summary import KERNELS, OURS
@@ -19,9 +21,19 @@ NOT_RUN = "not run"  # the outcome of `fastattn check`, until one is recorded
 
 class RunFile:
     def __init__(self, path: Path, run: dict | None = None) -> None:
-        self.path, self.run = path, run or {"workloads": {}, "rows": []}
+        self.path, self.run = path, run or json.loads(path.read_text())
         # The latest row to be written comes last.
         self.rows = {(row["workload"], row["contender"]): row for row in self.run["rows"]}
+
+    @classmethod
+    def new(cls, path: Path, machine: dict, workloads: Iterable[Any], **more: object) -> "RunFile":
+        """The workloads are listed now, so that a run that is cut off still shows every target."""
+        plans = {
+            each.name: {"subject": each.subject, "targets": each.targets} for each in workloads
+        }
+        results = cls(path, {"machine": machine, **more, "workloads": plans, "rows": []})
+        results.save()
+        return results
 
     def is_done(self, workload: str, contender: str) -> bool:
         return self.rows.get((workload, contender), {}).get("outcome", UNFINISHED) != UNFINISHED
@@ -39,16 +51,10 @@ class RunFile:
     def put(self, workload: str, contender: str, **fields: object) -> None:
         row = {"workload": workload, "contender": contender, **fields}
         if contender in (OURS, KERNELS):
-            row["check"] = NOT_RUN
+            row["check"] = self.run.get("check", {}).get("outcome", NOT_RUN)
         self.rows.pop((workload, contender), None)
         self.rows[workload, contender] = row
         self.save()
-
-    def record_crash(self, reason: str) -> None:
-        """Fail the row that was running, if one was, so that the next run leaves it out."""
-        for latest in list(self.rows)[-1:]:
-            if not self.is_done(*latest):
-                self.put(*latest, outcome="failed", reason=reason)
 
     def record_check(self, log: str) -> None:
         """One wrong case condemns all of our rows, as the kernels share their helpers."""
@@ -72,18 +78,13 @@ class RunFile:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description="Adds what other processes saw to a run's results."
-    )
+    parser = argparse.ArgumentParser(description="Adds the outcome of the check to a run.")
     parser.add_argument("results", type=Path, help="written by pytest benchmarks --results=FILE")
-    news = parser.add_mutually_exclusive_group(required=True)
-    news.add_argument("--check", type=Path, metavar="LOG", help="the output of fastattn check")
-    news.add_argument("--crash", metavar="REASON", help="fail the row that was running")
+    parser.add_argument(
+        "--check", type=Path, metavar="LOG", required=True, help="the output of fastattn check"
+    )
     options = parser.parse_args(arguments)
     results = RunFile(options.results, summary.read(parser, options.results))
-    if options.check is None:
-        results.record_crash(options.crash)
-        return
     try:
         log = options.check.read_text(errors="replace")
     except OSError as error:

@@ -20,11 +20,13 @@ NEVER_SLOWER = 0.95  # over STOCK, for every workload that sets no higher target
 COLUMNS = {
     "gpu_ms": ".3f",
     "wall_ms": ".3f",
+    "fresh_ms": ".3f",
     "tflop_s": ".1f",
     "gb_s": ".0f",
     "peak_mb": ".0f",
     "ceiling_share": ".0%",
 }
+CLOCKS = {"gpu_ms": "in GPU time", "wall_ms": "in wall time", "fresh_ms": "on new shapes"}
 
 Rows = dict[str, dict]  # one workload's timed rows, by contender
 
@@ -33,8 +35,9 @@ class Comparison(NamedTuple):
     workload: str
     subject: str
     rival: str
-    ratios: list[float]  # in GPU time and in wall time; one for COPY and MEMORY; none if unmeasured
+    ratios: list[float]  # on each of CLOCKS that ran; one for COPY and MEMORY; none if unmeasured
     target: float | None
+    agrees: bool = True  # whether both sides met the accuracy rule
 
     @property
     def over(self) -> str:
@@ -42,12 +45,15 @@ class Comparison(NamedTuple):
 
     @property
     def verdict(self) -> str:
+        if self.ratios and not self.agrees:
+            return "DISAGREES"
         if self.target is None or not self.ratios:
             return ""
         reached = [ratio >= self.target for ratio in self.ratios]
         if all(reached) or not any(reached):
             return "met" if reached[0] else "MISSED"
-        return "MISSED in wall time" if reached[0] else "MISSED in GPU time"
+        clocks = [clock for clock, met in zip(CLOCKS.values(), reached, strict=False) if not met]
+        return f"MISSED {' and '.join(clocks)}"
 
 
 def timed_rows(run: dict) -> dict[str, Rows]:
@@ -72,7 +78,9 @@ def comparisons(run: dict) -> Iterator[Comparison]:
             targets[subject or plan["subject"], best if rival == BEST else rival] = target
         for (subject, rival), target in targets.items():
             ratios = _ratios(timed, subject, rival, run["machine"])
-            yield Comparison(name, subject, rival, ratios, target)
+            sides = subject, STOCK if rival == MEMORY else rival
+            agrees = all(timed[side]["outcome"] == "passed" for side in sides if side in timed)
+            yield Comparison(name, subject, rival, ratios, target, agrees)
 
 
 def _ratios(timed: Rows, subject: str, rival: str, machine: dict) -> list[float]:
@@ -81,7 +89,7 @@ def _ratios(timed: Rows, subject: str, rival: str, machine: dict) -> list[float]
         return [ours["gb_s"] / machine["copy_gb_s"]]
     if ours is None or theirs is None:
         return []
-    fields = ["peak_mb"] if rival == MEMORY else ["gpu_ms", "wall_ms"]
+    fields = ["peak_mb"] if rival == MEMORY else [clock for clock in CLOCKS if clock in ours]
     return [theirs[field] / ours[field] for field in fields]
 
 
@@ -91,19 +99,24 @@ def summarize(run: dict, every_row: bool = False) -> Iterator[str]:
     if any(workloads.values()):
         ceilings = machine["copy_gb_s"], machine["product_tflop_s"]
         yield "Ceilings: a copy {:,.0f} GB/s, a matmul {:,.0f} TFLOP/s".format(*ceilings)
+        if machine.get("rehearsal"):
+            yield "This was a rehearsal at tiny sizes, so its times mean nothing."
     else:
         yield "Nothing was timed." + " Without a GPU, a run rehearses." * (machine["gpu"] == "none")
-    yield f"{'speed-up':<26}{'GPU ms':>8}{'ceiling':>8}  {'over':<30}{'GPU':>6}{'wall':>6}  target"
+    clocks = f"{'GPU':>6}{'wall':>6}{'fresh':>6}"
+    yield f"{'speed-up':<26}{'GPU ms':>8}{'ceiling':>8}  {'over':<30}{clocks}  target"
     for name, group in groupby(comparisons(run), lambda comparison: comparison.workload):
         ours = workloads[name].get(OURS, {})
         lead = f"{name:<26}{cell(ours, 'gpu_ms'):>8}{cell(ours, 'ceiling_share'):>8}"
         for each in group:
             figures = "".join(f"{ratio:>6.2f}" for ratio in each.ratios) or "  unmeasured"
             target = "" if each.target is None else f"{each.target:>8.2f}"
-            yield f"{lead:<42}  {each.over:<30}{figures:<12}{target}  {each.verdict}".rstrip()
+            yield f"{lead:<42}  {each.over:<30}{figures:<18}{target}  {each.verdict}".rstrip()
             lead = ""
     if every_row and any(workloads.values()):
         yield from _figures(workloads)
+    if run.get("choices"):
+        yield from _choices(run["choices"])
 
     for row in rows:
         if row["outcome"] == "failed" or (every_row and row["outcome"] == "skipped"):
@@ -120,6 +133,18 @@ def _figures(workloads: dict[str, Rows]) -> Iterator[str]:
     for name, timed in workloads.items():
         for contender, row in timed.items():
             yield f"{name:<26}{contender:<16}" + "".join(f" {cell(row, c):>9}" for c in COLUMNS)
+
+
+def _choices(choices: dict[str, dict]) -> Iterator[str]:
+    yield f"\n{'choice':<34}{'default, then rivals':<36}the rival's speed-up on each call"
+    for name, choice in choices.items():
+        default, *rivals = choice["sides"]
+        yield f"{name:<34}{default['value']!s:<36}{default['refusal'] or ''}".rstrip()
+        for rival in rivals:
+            pairs = zip(default["seconds"], rival["seconds"], strict=False)
+            ratios = " ".join(f"{ours / theirs:5.2f}" for ours, theirs in pairs)
+            yield f"{'':<34}{rival['value']!s:<36}{rival['refusal'] or ratios}"
+    yield ""
 
 
 def read(parser: argparse.ArgumentParser, path: Path) -> dict:

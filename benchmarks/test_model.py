@@ -27,9 +27,10 @@ TINY |= {"num_encoder_layers": 1, "num_decoder_layers": 1}
 BEAMS, NEW_TOKENS = size((4, 50), (2, 3))
 # The longest source and target of each batch, as from a loader that buckets sentences by length.
 BUCKETS = size(
-    ((27, 29), (12, 14), (43, 47), (18, 17), (35, 33), (68, 73), (22, 25), (52, 49)),
+    ((27, 29), (12, 14), (43, 47), (18, 17), (35, 33), (68, 73),
+     (22, 25), (52, 49), (14, 13), (30, 31), (39, 42), (61, 66)),
     ((5, 7), (6, 4)),
-)
+)  # fmt: skip
 
 
 def config(dropout_p=0.0, **changes):
@@ -177,7 +178,7 @@ def contenders(function, *arguments, others=()):
     return {name: partial(function, name, *arguments) for name in (OURS, STOCK, COMPILED, *others)}
 
 
-def step(name, build, targets, unpad=None, others=(), headline=True):
+def step(name, build, targets, unpad=None, others=(), headline=False):
     adam = partial(torch.optim.Adam, lr=1e-5, betas=(0.9, 0.98), eps=1e-9, fused=True)
     rivals = contenders(trainer, unpad, others=(CHUNKED_LOSS, *others))
     if any(pair.startswith(CAPTURED) for pair in targets):
@@ -193,21 +194,22 @@ test_model = suite(
         partial(mixed_precision, 4096),
         {STOCK: 2.0, COMPILED: 1.3, GRAPHED: 1.0} | CAPTURED_TARGETS,
         others=[GRAPHED],
+        headline=True,
     ),
     step(
         "step_25000",
         partial(mixed_precision, 25_000),
         TARGETS | {STOCK: 2.5, GRAPHED: 1.0, CAPTURED + OVER + STOCK: 2.5},
         others=[GRAPHED],
+        headline=True,
     ),
-    step("step_512", partial(mixed_precision, 512), {STOCK: 1.0}, headline=False),
+    step("step_512", partial(mixed_precision, 512), {STOCK: 1.0}),
     step("step_bucketed", partial(one_shape, 50, 46), TARGETS),
     step(
         "step_half_padding",
         partial(one_shape, 100, 1),
         {STOCK: 3.5, COMPILED: 2.0},
         unpad=True,
-        headline=False,
     ),
     Workload("beam_search", translating, contenders(searcher), {STOCK: 5.0}),
     Workload("encoding_bucketed", partial(encoding, 50, 46), contenders(encoder)),

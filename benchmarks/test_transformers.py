@@ -1,21 +1,17 @@
-"""A fine-tuning step of BERT-base, T5-base and Whisper-small, converted and with "sdpa"."""
+"""Models of transformers, converted and with "sdpa": a fine-tuning step, and `generate`."""
 
 import copy
 import random
 from functools import partial
-from importlib.util import find_spec
 from itertools import cycle
 
-import pytest
 import torch
 
 import fastattn
 from benchmarks import families
 from benchmarks.harness import DEVICE, Workload, size, suite
-from fastattn.testing.bench.contenders import COMPILED, OURS, STOCK, compiled
+from fastattn.testing.bench.contenders import COMPILED, OURS, STOCK, compiled, installed
 from fastattn.testing.bench.problem import Problem
-
-pytestmark = pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
 
 # How many of Multi30k's validation sentences (Elliott et al., 2016) have 0, 1, 2 ... tokens: the
 # English ones by BERT's tokenizer, and the German ones by T5's.
@@ -27,41 +23,65 @@ GERMAN = (
     0, 0, 0, 0, 0, 1, 0, 2, 3, 8, 12, 24, 43, 44, 56, 62, 67, 62, 58, 60, 58, 40, 56, 43, 52, 41,
     40, 26, 23, 20, 16, 12, 13, 7, 11, 10, 9, 8, 9, 0, 4, 2, 0, 2, 3, 0, 3, 0, 1, 0, 2, 0, 1,
 )  # fmt: skip
-BASE = size({"layers": 12, "width": 768, "heads": 12}, {"width": 32, "heads": 1})
+BASE = {"layers": 12, "width": 768, "heads": 12}
+MINI = {"layers": 6, "width": 384, "heads": 12}
+TINY = {"width": 32, "heads": 1}
 SOUND = {"num_mel_bins": 80, "max_source_positions": 1500}
+CLASSIFIER = {"family": "bert", "task": "SequenceClassification"}
 MODELS = {
-    "bert": {"task": "SequenceClassification"} | size({"vocab_size": 30_522}, {}),
-    "t5": size({"vocab_size": 32_128}, {}),
-    "whisper": size({"vocab_size": 51_865} | SOUND, {}),
+    "bert": CLASSIFIER | size(BASE | {"vocab_size": 30_522}, TINY),
+    "minilm": CLASSIFIER | size(MINI | {"vocab_size": 30_522}, TINY | {"heads": 2}),
+    "t5": {"family": "t5"} | size(BASE | {"vocab_size": 32_128}, TINY),
+    "vit": {"family": "vit"} | size(BASE | {"image_size": 224, "patch_size": 16}, TINY),
+    "whisper": {"family": "whisper"} | size(BASE | {"vocab_size": 51_865} | SOUND, TINY),
 }
+SHAPES, NEW_TOKENS = size((12, 16), (2, 2))
 
 
-def new_model(family, dropout_p=0.0):
+def new_model(kind, dropout_p=0.0):
+    installed("transformers", "AutoConfig")
     with torch.device(DEVICE):
-        return families.build(family, dropout=dropout_p, **BASE, **MODELS[family])
+        return families.build(dropout=dropout_p, **MODELS[kind])
 
 
-def fine_tuning(family, sentences, dropout_p):
-    model, draw, batches = new_model(family), random.Random(0), []
-    for _ in range(size(8, 2)):
+def holding(weights, kind, dropout_p):
+    model = new_model(kind, dropout_p)
+    return copy.deepcopy(model, {id(p): weights[key] for key, p in model.named_parameters()})
+
+
+def problem(kind, sentences, dropout_p, trains, shapes):
+    """Random batches, of which no two have the same padded shape."""
+    model, draw, batches = new_model(kind), random.Random(0), {}
+    if not trains:
+        model.requires_grad_(False)
+    while len(batches) < shapes:
         lengths = [
             draw.choices(range(len(counts)), counts, k=size(sentences, 2))
             for counts in (ENGLISH, GERMAN)
         ]
-        batches.append(families.batch(model, *lengths))
-    inputs = {"names": tuple(batches[0]), "batches": [list(each.values()) for each in batches]}
-    inputs |= {"dtype": torch.bfloat16} | dict(model.named_parameters())
-    return Problem(inputs, dropout_p=dropout_p, period=len(batches))
+        batch = families.batch(model, *lengths)
+        if not trains:
+            del batch["labels"]
+        batches.setdefault(tuple(each.shape for each in batch.values()), list(batch.values()))
+    inputs = {"names": tuple(batch), "batches": list(batches.values()), "dtype": torch.bfloat16}
+    return Problem(inputs | dict(model.named_parameters()), dropout_p=dropout_p, period=shapes)
 
 
-def trainer(name, family, names, batches, dtype, dropout_p, **weights):
-    model = new_model(family, dropout_p)
-    model = copy.deepcopy(model, {id(p): weights[key] for key, p in model.named_parameters()})
+def compile_layers(model):
+    """By regions: the layers of a stack share their code, so each kind compiles once."""
+    layer = installed("transformers.modeling_layers", "GradientCheckpointingLayer")
+    for module in model.modules():
+        if isinstance(module, layer):
+            module.forward = compiled(module.forward, dynamic=None)
+
+
+def trainer(name, kind, names, batches, dtype, dropout_p, **weights):
+    model = holding(weights, kind, dropout_p)
     options = {"use_cache": False} if model.config.is_encoder_decoder else {}
     if name == OURS:
         fastattn.convert(model, unpad=True, fused_loss=model.config.is_encoder_decoder)
     elif name == COMPILED:
-        model = compiled(model, dynamic=None)
+        compile_layers(model)
     upcoming = cycle(dict(zip(names, each, strict=True)) | options for each in batches)
 
     def loss():
@@ -71,15 +91,47 @@ def trainer(name, family, names, batches, dtype, dropout_p, **weights):
     return loss
 
 
-def workload(name, family, sentences, dropout_p, targets=None):
-    build = partial(fine_tuning, family, sentences, dropout_p)
-    contenders = {each: partial(trainer, each, family) for each in (OURS, STOCK, COMPILED)}
+def generator(name, kind, names, batches, dtype, dropout_p, **weights):
+    """Rounding may break a tie either way, so the tokens are forced, and the last logits agree."""
+    model = holding(weights, kind, dropout_p).eval()
+    if name == OURS:
+        fastattn.convert(model, unpad=True)
+
+    def force(tokens, scores):
+        scores[:, 3 + tokens.shape[1]] += 1e4
+        return scores
+
+    options = {"max_new_tokens": NEW_TOKENS, "logits_processor": [force]}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    upcoming = cycle(dict(zip(names, each, strict=True)) | options for each in batches)
+
+    def generate():
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype != torch.float32):
+            return model.generate(**next(upcoming)).logits[-1].to(dtype)
+
+    return generate
+
+
+def training(name, kind, sentences, dropout_p, target=1.0, shapes=SHAPES):
+    build = partial(problem, kind, sentences, dropout_p, True, shapes)
+    contenders = {each: partial(trainer, each, kind) for each in (OURS, STOCK, COMPILED)}
     adamw = partial(torch.optim.AdamW, lr=1e-5, fused=True)
-    return Workload(name, build, contenders, targets or {}, optimizer=adamw)
+    return Workload(name, build, contenders, {STOCK: target}, headline=True, optimizer=adamw)
 
 
+def generating(kind, sentences, shapes):
+    build = partial(problem, kind, sentences, 0.0, False, shapes)
+    contenders = {each: partial(generator, each, kind) for each in (OURS, STOCK)}
+    return Workload(f"{kind}_generate", build, contenders, {STOCK: 1.0}, headline=True)
+
+
+# An image and a clip have one shape, in real training too.
 test_transformers = suite(
-    workload("bert_base", "bert", 32, 0.1, {STOCK: 2.5}),
-    workload("t5_base", "t5", 32, 0.1),
-    workload("whisper_small", "whisper", 8, 0.0),
+    training("bert_base", "bert", 32, 0.1, target=2.5),
+    training("t5_base", "t5", 32, 0.1, target=3.0),
+    training("vit_base", "vit", 64, 0.0, shapes=1),
+    training("whisper_small", "whisper", 8, 0.0),
+    training("minilm", "minilm", 32, 0.1),
+    generating("t5", 16, shapes=size(6, 2)),
+    generating("whisper", 4, shapes=1),
 )

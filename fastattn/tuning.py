@@ -61,6 +61,20 @@ def trying(settings: Settings) -> Iterator[None]:
         forget()
 
 
+@contextmanager
+def watching() -> Iterator[set[str]]:
+    """Use the defaults, and yield a set that gains the name of each setting that is read."""
+    names: set[str] = set()
+
+    class Watched(dict):
+        def get(self, name: str, default: Any = None) -> Any:
+            names.add(name)
+            return default
+
+    with trying(Watched()):
+        yield names
+
+
 @cache
 def stored(device: torch.device) -> Settings:
     """What the file for this GPU holds. A process reads it once."""

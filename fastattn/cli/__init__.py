@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 
 import fastattn
-from fastattn.cli import bench, check, compare
+from fastattn.cli import bench, check, compare, tune
 from fastattn.cli.terminal import UsageError
 
-COMMANDS = {"compare": compare, "bench": bench, "check": check}
+COMMANDS = {"compare": compare, "bench": bench, "check": check, "tune": tune}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

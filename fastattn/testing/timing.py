@@ -3,7 +3,8 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 
@@ -18,26 +19,48 @@ class Timing:
     wall: float  # seconds a step, back to back: the slower of the host and the GPU sets it
     gpu_samples: list[float]  # seconds of GPU time, from a cold cache and with no wait for the host
     peak_bytes: int  # above what was allocated before the step
+    fresh_samples: list[float] = field(default_factory=list)  # seconds on a shape's first step
 
     @property
     def gpu(self) -> float:
         return statistics.median(self.gpu_samples)
 
 
-def measure(step: Callable[[], object], seconds: float = 0.1, period: int = 1) -> Timing:
-    """Run `step` for about `seconds` on each of the two clocks. It must leave nothing allocated.
+def measure(step: Callable[[], object], seconds: float = 0.1) -> Timing:
+    """Run `step` for about `seconds` on each of the two clocks. It must leave nothing allocated."""
+    _wall_time(step, WARM_UP)
+    rounds = min(max(int(seconds / _wall_time(step, WARM_UP)), ROUNDS[0]), ROUNDS[1])
+    wall = statistics.median(_wall_time(step, rounds // 2) for _ in range(3))
+    return Timing(wall, _gpu_times(step, rounds, head_start=1.5 * wall), _peak_bytes(step))
 
-    A step that cycles over `period` batches runs in whole rounds. Each time is then the mean of a
-    round, and the peak is the highest in one.
+
+def measure_batches(step: Callable[[], object], period: int) -> Timing:
+    """For a step that cycles over `period` batches of different shapes, and has run the first.
+
+    The first half of them warm up, and the others are timed as they are first met. The two clocks
+    then take whole rounds, on shapes that are known by now.
     """
-    _wall_time(step, WARM_UP * period)
-    estimate = _wall_time(step, max(WARM_UP, period))
-    calls = min(max(int(seconds / estimate), ROUNDS[0]), ROUNDS[1])
-    rounds = max(calls // period, min(calls, 3))
-    wall = statistics.median(_wall_time(step, rounds // 2 * period) for _ in range(3))
-    times = _gpu_times(step, rounds * period, head_start=1.5 * wall)
-    means = [statistics.fmean(times[i : i + period]) for i in range(0, len(times), period)]
-    return Timing(wall, means, max(_peak_bytes(step) for _ in range(period)))
+    for _ in range(period // 2 - 1):
+        step()
+    fresh = _intervals(step, period - period // 2)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    # CUDA graphs are recorded at a shape's second step, so only the last round may replay them.
+    wall = min(_wall_time(step, period) for _ in range(2))
+    peak = torch.cuda.max_memory_allocated() - before
+    gpu = statistics.fmean(_gpu_times(step, period, head_start=1.5 * wall))
+    return Timing(wall, [gpu], peak, fresh)
+
+
+def _intervals(step: Callable[[], object], steps: int) -> list[float]:
+    """The seconds from each step's end to the next one's, with no sync between them."""
+    ends = [torch.cuda.Event(enable_timing=True) for _ in range(steps + 1)]
+    ends[0].record()
+    for end in ends[1:]:
+        step()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in pairwise(ends)]
 
 
 def _wall_time(step: Callable[[], object], rounds: int) -> float:

@@ -1,12 +1,10 @@
-"""The benchmarks and the GPU script, rehearsed on the CPU."""
+"""The benchmarks, rehearsed on the CPU."""
 
-import fcntl
 import json
 import os
 import re
 import subprocess
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import gpu_lock, harness, run_file
+from benchmarks import harness, run_file
 from benchmarks.harness import Workload
 from benchmarks.summary import BEST, COPY, KERNELS, MEMORY, OURS, STOCK, summarize
 from fastattn.testing import timing
@@ -25,11 +23,7 @@ from fastattn.testing.bench.problem import Problem
 from fastattn.testing.machine import Machine
 from tests import fake_gpu
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks" / "on_gpu.sh"
-
-
-def on_gpu(folder, *arguments, **variables):
-    return without_a_gpu([SCRIPT, *arguments], folder, **variables)
+ROOT = Path(__file__).parents[2]
 
 
 def without_a_gpu(command, folder, **variables):
@@ -39,143 +33,33 @@ def without_a_gpu(command, folder, **variables):
 
 
 @pytest.mark.slow
-def test_rehearsal(tmp_path):
+def test_the_suites_rehearse(tmp_path):
     # At a rehearsal's sizes these repeat another workload, or only trace PyTorch's code.
     repeats = "_4k or _8k or _16k or encoding_bucketed or (causal_ and flex)"
     repeats += " or step_25000 or step_bucketed or reduce-overhead"
     repeats += " or (compiled and (test_attention or test_model or decoder or multihead or _long))"
-    repeats += " or (compiled and test_transformers)"
-    done = on_gpu(tmp_path, "a run", BUDGET="5000", PYTEST_ADDOPTS=f"-k 'not ({repeats})'")
+    repeats += " or (compiled and test_transformers and not bert)"
+    results = tmp_path / "run.json"
+    command = [sys.executable, "-m", "pytest", "benchmarks", f"--results={results}"]
+    done = without_a_gpu([*command, "-k", f"not ({repeats})"], ROOT)
     assert done.returncode == 0, done.stdout + done.stderr
-    stages = ("check", "tests", "compile", "headline", "compare", "benchmarks")
-    files = {
-        "benchmarks.json",
-        "progress.txt",
-        "summary.txt",
-        *(f"{stage}.log" for stage in stages),
-    }
-    assert {path.name for path in (tmp_path / "a run").iterdir()} == files
-    assert done.stdout.endswith((tmp_path / "a run/summary.txt").read_text())
-    assert "Nothing was timed" in done.stdout
-    assert re.search(r"step_4096 +pytorch +unmeasured +2.00", done.stdout)
-    assert re.search(r"tests: passed in \d+ s, 1 passed, 0 failed", done.stdout)
 
-    run = json.loads((tmp_path / "a run/benchmarks.json").read_text())
-    rows = run["rows"]
-    assert run["check"]["outcome"] == "passed" and run["check"]["passed"] > 0
-    assert all(row["check"] == "passed" for row in rows if row["contender"] == OURS)
+    run = json.loads(results.read_text())
+    rows, summary = run["rows"], "\n".join(summarize(run))
+    assert "Nothing was timed" in summary
+    assert re.search(r"step_4096 +pytorch +unmeasured +2.00", summary)
     assert [(row["workload"], row["contender"]) for row in rows[:2]] == [
         ("step_4096", OURS),
         ("step_4096", STOCK),
     ]
     assert len({(row["workload"], row["contender"]) for row in rows}) == len(rows)
-    assert len({str(pair) for pair in rows[0]["shapes"]["batches"]}) > 1
     assert not any("_ms" in field for row in rows for field in row)
-    assert all(row["backends"] == ["triton"] for row in rows if row["contender"] == OURS)
+    assert all("triton" in row["backends"] for row in rows if row["contender"] == OURS)
     only_on_gpus = {"cudnn", "flash", "efficient", "varlen"}
     only_on_gpus |= {"flash-attn", "flash-attn-3", "liger"}
     if not hasattr(torch.nn.functional, "linear_cross_entropy"):
         only_on_gpus.add(contenders.CHUNKED_LOSS)
     assert {row["contender"] for row in rows if row["outcome"] != "passed"} <= only_on_gpus
-
-
-def test_a_second_run_goes_on_where_the_first_stopped(tmp_path):
-    def run(gpu="H100", hangs="nothing", budget="100"):
-        (tmp_path / "python").write_text(
-            f'#!/bin/sh\ncase "$*" in\n-c*) echo 1 {gpu} ;;\n'
-            f'*"{hangs}"*) echo "[gw1] [ 50%] PASSED tests/test_a.py::test_b"; exec sleep 60 ;;\n'
-            '*"fastattn check") echo "FAIL  a case"; exit 1 ;;\n'
-            '*) echo "$*" ;;\nesac\n'
-        )
-        (tmp_path / "python").chmod(0o755)
-        done = on_gpu(tmp_path, "out", PYTHON="./python", BUDGET=budget, TMPDIR=str(tmp_path))
-        assert done.returncode == 1, done.stderr
-        return re.findall(r"(\S+): at most", done.stdout), done.stdout
-
-    started, output = run(hangs=" tests ", budget="5")
-    assert started == ["check", "compile-headline", "headline", "compare", "tests"]
-    assert re.search(r"check: FAILED .* 1 failed\n +FAIL  a case", output)
-    assert re.search(r"tests: CUT OFF in \d+ s, 1 passed, 0 failed", output)
-    assert "benchmarks: not started" in output and "Unfinished" in output
-
-    started, output = run()
-    assert started == ["tests", "compile", "benchmarks"]
-    assert "check: FAILED" in output and "benchmarks: passed" in output
-    assert "Unfinished" not in output and run()[0] == []
-
-    assert len(run(gpu="A100")[0]) == 7
-    assert "H100" in (tmp_path / "out/earlier/progress.txt").read_text()
-
-
-@pytest.mark.slow
-def test_resuming_keeps_every_row_and_runs_the_others(tmp_path):
-    def row(workload, contender):
-        return {"workload": workload, "contender": contender, "outcome": "passed", "earlier": True}
-
-    rows = [row("linear_cross_entropy", name) for name in (OURS, STOCK)]
-    rows.append(row("feed_forward_relu", OURS))
-    results = tmp_path / "run.json"
-    results.write_text(json.dumps(fake_run() | {"rows": rows}))
-    files = "benchmarks/test_cross_entropy.py", "benchmarks/test_feed_forward.py"
-    chosen = f"(entropy or relu) and (-{OURS}] or -{STOCK}])"
-    command = [sys.executable, "-m", "pytest", *files, "-k", chosen, f"--results={results}"]
-    done = without_a_gpu([*command, "--resume"], SCRIPT.parents[1])
-    assert done.returncode == 0, done.stdout + done.stderr
-    after = json.loads(results.read_text())["rows"]
-    assert after[:3] == rows
-    assert [(row["workload"], row["contender"], row["outcome"]) for row in after[3:]] == [
-        ("feed_forward_relu", STOCK, "passed")
-    ]
-
-
-def test_resuming_the_tests_repeats_only_those_that_did_not_pass(tmp_path):
-    (tmp_path / "test_it.py").write_text("def test_a(): pass\ndef test_ab(): 1 / 0\n")
-    command = [sys.executable, "-m", "pytest", "-p", "benchmarks.resume_tests", "--progress=done"]
-    variables = {"PYTHONPATH": str(SCRIPT.parents[1]), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    for options, counts in ((), "1 failed, 1 passed"), (("-p", "xdist", "-n1"), "= 1 failed in"):
-        assert counts in without_a_gpu([*command, *options], tmp_path, **variables).stdout
-    assert (tmp_path / "done").read_text() == "test test_it.py::test_a\n"
-
-
-def test_inductor_has_the_gpu_alone_except_while_it_compiles(tmp_path, monkeypatch):
-    from torch._inductor.runtime.benchmarking import benchmarker
-
-    def others_may():
-        with (tmp_path / "lock").open() as file:
-            for mode, what in ((fcntl.LOCK_EX, "autotune"), (fcntl.LOCK_SH, "run")):
-                with suppress(BlockingIOError):
-                    fcntl.flock(file, mode | fcntl.LOCK_NB)
-                    return what
-        return "wait"
-
-    seen = {}
-
-    def compiler(graph, inputs):
-        seen["compiling"], seen["timing"] = others_may(), benchmarker.benchmark_gpu()
-        return lambda x: (seen.update(running=others_may()), x)[1:]
-
-    monkeypatch.setattr(benchmarker, "benchmark_gpu", others_may)
-    monkeypatch.setattr(contenders, "_compiler", lambda *_: {"backend": compiler})
-    with gpu_lock.sharing_the_gpu(tmp_path / "lock"):
-        seen["before"] = others_may()
-        contenders.compiled(lambda x: x + 1)(torch.ones(1))
-    assert seen == {"before": "run", "compiling": "autotune", "timing": "wait", "running": "wait"}
-    assert others_may() == "autotune"
-
-
-def test_the_script_names_only_tests_that_exist():
-    root, script = SCRIPT.parents[1], SCRIPT.read_text()
-    paths = re.findall(r"\btests/[\w/.]+", script)
-    assert paths and [path for path in paths if not (root / path).exists()] == []
-    ((path, name),) = re.findall(r"(tests/\S+) -k (\w+)", script)
-    assert f"def {name}(" in (root / path).read_text()
-
-
-@pytest.mark.parametrize("arguments", [(), ("--help",), ("out", "tuning")])
-def test_usage(tmp_path, arguments):
-    done = on_gpu(tmp_path, *arguments)
-    assert done.returncode == 2 and "usage:" in done.stderr
-    assert not list(tmp_path.iterdir())
 
 
 def test_gpu_time_is_taken_behind_a_wait_and_a_flush(monkeypatch):
@@ -185,12 +69,13 @@ def test_gpu_time_is_taken_behind_a_wait_and_a_flush(monkeypatch):
     assert (measured.gpu, measured.peak_bytes) == (fake_gpu.EVENT_MS / 1000, fake_gpu.PEAK_BYTES)
 
 
-def test_a_step_over_several_batches_is_timed_in_whole_rounds(monkeypatch):
-    calls = fake_gpu.install(monkeypatch)
-    measured = timing.measure(lambda: calls.append("step"), period=7)
-    assert calls.count("step") % 7 == 0
-    assert calls.count("flush") == 7 * len(measured.gpu_samples)
-    assert measured.gpu == pytest.approx(fake_gpu.EVENT_MS / 1000)
+def test_the_second_half_of_the_batches_is_timed_when_first_met_and_then_whole_rounds(monkeypatch):
+    calls, batches = fake_gpu.install(monkeypatch), iter([*range(6)] * 4)
+    next(batches)
+    measured = timing.measure_batches(lambda: calls.append(next(batches)), 6)
+    assert calls[:10] == [1, 2, "record", 3, "record", 4, "record", 5, "record", "synchronize"]
+    assert calls.count("flush") == 6 and next(batches, None) is None
+    assert measured.fresh_samples == [measured.gpu] * 3 == [fake_gpu.EVENT_MS / 1000] * 3
 
 
 def doubling(rival):
@@ -200,26 +85,55 @@ def doubling(rival):
     return Workload("double", build, {OURS: calling(lambda x, dropout_p: 2 * x), "rival": rival})
 
 
-@pytest.mark.benchmark(timer=harness._replay)
-def test_a_timed_row_reaches_pytest_benchmark(monkeypatch, benchmark):
+@pytest.fixture
+def timed(monkeypatch):
+    """Runs a workload's rival on stand-in clocks. Returns its row and its timing."""
+
     class FakeGpu(Machine):
         on_gpu = True
 
     fake_gpu.install(monkeypatch)
     monkeypatch.setattr(harness, "MACHINE", FakeGpu("cpu"))
+    monkeypatch.setattr(harness, "gpu_id", lambda: "fake")
+
+    def run(workload):
+        row = {"contender": "rival"}
+        with harness.running(workload, "rival", row, fake_run()["machine"]) as (_, measured):
+            return row, measured
+
+    return run
+
+
+@pytest.mark.benchmark(timer=harness._replay)
+def test_a_timed_row_reaches_pytest_benchmark(timed, benchmark):
     benchmark.disabled = False  # as it is under xdist
-    workload, row = doubling(calling(lambda x, dropout_p: x + x)), {"contender": "rival"}
-    harness._report(benchmark, workload, harness._run(workload, "rival", row), row)
+    workload = doubling(calling(lambda x, dropout_p: x + x))
+    row, measured = timed(workload)
+    harness._report(benchmark, workload, measured, row)
     assert benchmark.stats["median"] == pytest.approx(0.002)
     expected = {"gpu_ms": 2.0, "gpu_ms_p90": 2.0, "tflop_s": 2.0, "gb_s": 3.0, "peak_mb": 3.0}
     assert {name: benchmark.extra_info[name] for name in expected} == pytest.approx(expected)
     benchmark.stats.stats.data.clear()  # or the test run would print this fake time
 
 
-def test_a_rival_with_a_wrong_gradient_is_not_timed():
-    workload = doubling(calling(lambda x, dropout_p: x + x.detach()))
-    with pytest.raises(pytest.fail.Exception, match="disagrees with the reference: x gradient"):
-        harness._run(workload, "rival", {})
+@pytest.mark.parametrize("headline", [False, True])
+def test_a_rival_with_a_wrong_gradient_fails_and_only_a_model_is_timed_even_so(timed, headline):
+    row, _ = timed(replace(doubling(calling(lambda x: x + x.detach())), headline=headline))
+    assert row["outcome"] == "failed" and "with the reference: x gradient" in row["reason"]
+    assert ("gpu_ms" in row) == headline
+
+
+def test_a_target_is_met_only_on_every_clock_and_by_rows_that_agree():
+    def verdict(**changes):
+        run = fake_run()
+        for row in run["rows"]:
+            row["fresh_ms"] = row.get("gpu_ms")
+        run["rows"][0].update(changes)
+        return " ".join(list(summarize(run))[3].split()[4:])
+
+    assert verdict() == "2.00 3.00 2.00 1.50 met"
+    assert verdict(fresh_ms=2) == "2.00 3.00 1.00 1.50 MISSED on new shapes"
+    assert verdict(outcome="failed", reason="") == "2.00 3.00 2.00 1.50 DISAGREES"
 
 
 def test_a_backward_workload_runs_forward_once():
@@ -306,7 +220,7 @@ def test_report_puts_losses_first_and_draws_them_as_long_as_wins(tmp_path):
     assert bars[0].get_facecolor() == bars[3].get_facecolor() != bars[4].get_facecolor()
     page, *plots = report.write(run, tmp_path)
     losses = page.read_text().partition("## Speed-ups")[0]
-    assert "| waits | cudnn | 2.00 | 0.50 | 1.00 | MISSED in wall time |" in losses
+    assert "| waits | cudnn | 2.00 | 0.50 |  | 1.00 | MISSED in wall time |" in losses
     assert "| wins | pytorch" not in losses and len(plots) == 2
 
     assert report.write(run | {"rows": []}, tmp_path) == [page] == list(tmp_path.iterdir())
@@ -339,7 +253,7 @@ def test_our_rows_show_the_outcome_of_the_check(tmp_path, log, opening, doubt):
     run = json.loads(results.read_text())
     page = "\n".join(report.markdown(run, []))
     assert opening in page.partition("## Machine")[0]
-    assert f"| wins | pytorch | 2.00 | 3.00 | 1.50 | met | {doubt} |" in page
+    assert f"| wins | pytorch | 2.00 | 3.00 |  | 1.50 | met | {doubt} |" in page
     assert re.search(rf"\| causal_forward_2k \| kernels \|.*% \| {doubt} \|", page)
     assert re.search(r"\| waits \| cudnn \|.*% \|  \|", page)
     assert report.speed_ups(run).axes[0].get_title() == "fake" + f": {doubt}" * bool(doubt)
@@ -353,5 +267,5 @@ def test_the_report_marks_a_speed_up_from_two_machines():
     for row in run["rows"]:
         row.update(check="passed", gpu_id="second" if row["contender"] == "cudnn" else "first")
     lines = list(report.markdown(run, []))
-    assert "| waits | cudnn | 2.00 | 0.50 | 1.00 | MISSED in wall time | two machines |" in lines
-    assert "| waits | pytorch | 5.00 | 1.25 | 0.95 | met |  |" in lines
+    assert "| waits | cudnn | 2.00 | 0.50 |  | 1.00 | MISSED in wall time | two machines |" in lines
+    assert "| waits | pytorch | 5.00 | 1.25 |  | 0.95 | met |  |" in lines

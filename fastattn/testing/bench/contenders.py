@@ -19,9 +19,6 @@ COMPILED, FLEX, CHUNKED_LOSS = "compiled", "flex", "chunked-loss"
 Contender = Callable[..., Callable[[], Any]]
 Results = dict[str, Tensor]  # outputs and gradients, by name
 
-# Each is called after the compiler is reset, which drops its callbacks.
-after_reset: list[Callable[[], None]] = []
-
 
 class Unavailable(RuntimeError):
     """A rival is not installed, or can't express the call."""
@@ -59,8 +56,6 @@ def compiled(
     function: Callable[..., Any], dynamic: bool | None = False, mode: str | None = None
 ) -> Callable[..., Any]:
     torch.compiler.reset()  # or the shapes of earlier problems count towards the limit
-    for callback in after_reset:
-        callback()
     return torch.compile(function, dynamic=dynamic, **_compiler(mode))
 
 

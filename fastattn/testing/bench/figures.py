@@ -1,5 +1,6 @@
 """A time as rates, and as a share of what the GPU can do."""
 
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ def figures(measured: timing.Timing, problem: Problem) -> dict[str, float]:
     low, high = torch.tensor(measured.gpu_samples).quantile(torch.tensor([0.1, 0.9])).tolist()
     seconds = {"wall_ms": measured.wall, "gpu_ms": measured.gpu}
     seconds |= {"gpu_ms_p10": low, "gpu_ms_p90": high}
+    if fresh := measured.fresh_samples:
+        seconds |= {"fresh_ms": statistics.median(fresh), "fresh_ms_max": max(fresh)}
     result = {name: 1000 * value for name, value in seconds.items()}
     result["peak_mb"] = measured.peak_bytes / 1e6
     if problem.flops:
@@ -24,9 +27,11 @@ def figures(measured: timing.Timing, problem: Problem) -> dict[str, float]:
     return result
 
 
-def ceilings(device: str, dtype: torch.dtype = torch.bfloat16) -> dict[str, float]:
+def ceilings(
+    device: str, dtype: torch.dtype = torch.bfloat16, side: int | None = None
+) -> dict[str, float]:
     """What this GPU makes of a large copy, reads and writes together, and of a large matmul."""
-    side = CEILING_SIDE
+    side = side or CEILING_SIDE
     source = torch.randn(4 * side, side, device=device, dtype=dtype)
     target, square = torch.empty_like(source), source[:side]
     copy = timing.measure(lambda: target.copy_(source))

@@ -21,7 +21,7 @@ class Problem:
     flops: int = 0  # of the matmuls, on what the masks leave
     bytes: int = 0  # the fewest that any implementation must move
     dropout_p: float = 0.0
-    period: int = 1  # the batches that the calls cycle over; `flops` is their mean
+    period: int = 1  # the batches, each of its own shape, that calls cycle over. `flops` is a mean
 
 
 @dataclass(frozen=True)

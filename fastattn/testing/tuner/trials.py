@@ -1,0 +1,122 @@
+"""What runs on the GPU. Each `check` returns why its candidate is refused, or None."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from fastattn import tuning
+from fastattn.backend import use_backend
+from fastattn.functional.attention import stacked_attention
+from fastattn.kernels.common.device import Gpu, gpu, playing
+from fastattn.testing import timing
+from fastattn.testing.accuracy import Verdict
+from fastattn.testing.bench.contenders import leaves_of, make_step
+from fastattn.testing.bench.problem import Arguments, Draw
+from fastattn.testing.operations import OPERATIONS
+from fastattn.testing.operations.case import Case
+from fastattn.testing.tuner.tunables import Call, Tunable
+
+TOO_LARGE = "too large for an SM"
+SECONDS_A_CALL = 0.01
+
+
+def check_calls(tunable: Tunable, settings: tuning.Settings, device: str) -> str | None:
+    """The accuracy rule on each call that will be timed, which this also compiles."""
+
+    def verdicts() -> Iterator[Verdict]:
+        for call in tunable.calls:
+            with _one_sm(device) if call.tiny else nullcontext():
+                if not call.stacked:  # which has the kernels of another call
+                    yield from OPERATIONS[call.operation].measure(_inputs(call, device, True))
+                if device == "cuda":
+                    _step(call, device)
+
+    with _applied(tunable, settings):
+        return _refusal(verdicts())
+
+
+def case_names(tunable: Tunable, settings: tuning.Settings, device: str) -> list[str]:
+    """Those of `fastattn check` that the setting reaches, with every mask and each derived tile."""
+    with tuning.trying(settings):
+        return [name for name in _cases(tunable, device) if tunable.reaches(name)]
+
+
+def check_case(tunable: Tunable, settings: tuning.Settings, device: str, name: str) -> str | None:
+    def verdicts() -> Iterator[Verdict]:
+        yield from _cases(tunable, device)[name](device, 0)
+
+    with _applied(tunable, settings):
+        refusal = _refusal(verdicts())
+    return refusal and f"{refusal}, in {name}"
+
+
+def time_calls(tunable: Tunable, settings: tuning.Settings, device: str) -> list[float]:
+    """The GPU's seconds for each call."""
+    seconds = []
+    with _applied(tunable, settings):
+        for call in tunable.calls:
+            with _one_sm(device) if call.tiny else nullcontext():
+                seconds.append(timing.measure(_step(call, device), SECONDS_A_CALL).gpu)
+    return seconds
+
+
+def settings_read(model: torch.nn.Module, batches: list[dict], device: str) -> set[str]:
+    """By a converted model under autocast: in training, and for the last batch in eval."""
+    with tuning.watching() as names, _one_sm(device):
+        for batch in batches:
+            trains = batch is not batches[-1]
+            with torch.autocast(device, torch.bfloat16), torch.set_grad_enabled(trains):
+                result = model.train(trains)(**{k: v.to(device) for k, v in batch.items()})[0]
+            if trains:
+                result.sum().backward()
+    return names
+
+
+def _cases(tunable: Tunable, device: str) -> dict[str, Case]:
+    cases = OPERATIONS[tunable.calls[0].operation].cases
+    return dict(cases(device)) if cases else {}
+
+
+def _refusal(verdicts: Iterable[Verdict]) -> str | None:
+    try:
+        return next((f"wrong {verdict}" for verdict in verdicts if not verdict.ok), None)
+    except OutOfResources:
+        return TOO_LARGE
+
+
+@contextmanager
+def _applied(tunable: Tunable, settings: tuning.Settings) -> Iterator[None]:
+    torch.manual_seed(0)
+    cudnn = torch.backends.cudnn
+    before, cudnn.benchmark = cudnn.benchmark, True  # cuDNN only gets shapes that repeat
+    try:
+        with tuning.trying(settings), use_backend("auto" if tunable.is_handover else "triton"):
+            yield
+    finally:
+        cudnn.benchmark = before
+        torch.cuda.empty_cache()  # the other workers share the GPU
+
+
+def _one_sm(device: str) -> AbstractContextManager[None]:
+    """With one SM to fill, a small call takes the tiles of a large one."""
+    return playing(Gpu(gpu(torch.device(device, 0)).family, 1))
+
+
+def _inputs(call: Call, device: str, for_check: bool) -> Arguments:
+    draw = Draw(device, call.dtype, "training" if for_check else call.which, for_check)
+    shape = (call.checked_batch if for_check else call.shape[0], *call.shape[1:])
+    problem = OPERATIONS[call.operation].bench.build(draw, *shape, **call.options)
+    return problem.inputs | {"dropout_p": problem.dropout_p}
+
+
+def _step(call: Call, device: str) -> Callable[[], object]:
+    function, inputs = OPERATIONS[call.operation].function, _inputs(call, device, False)
+    if call.stacked:
+        parts = [inputs.pop(name).detach().transpose(1, 2) for name in ("query", "key", "value")]
+        inputs["query"] = torch.stack(parts, 2).permute(2, 0, 3, 1, 4).requires_grad_()
+        function = partial(stacked_attention, key=None, value=None)
+    forward = partial(function, **inputs)
+    return make_step(forward, leaves_of(inputs), backward_only=call.which == "backward")[0]
