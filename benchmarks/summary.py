@@ -136,14 +136,14 @@ def _figures(workloads: dict[str, Rows]) -> Iterator[str]:
 
 
 def _choices(choices: dict[str, dict]) -> Iterator[str]:
-    yield f"\n{'choice':<34}{'default, then rivals':<36}the rival's speed-up on each call"
+    yield f"\n{'choice':<39}{'default, then rivals':<36}the rival's speed-up on each call"
     for name, choice in choices.items():
         default, *rivals = choice["sides"]
-        yield f"{name:<34}{default['value']!s:<36}{default['refusal'] or ''}".rstrip()
+        yield f"{name:<39}{default['value']!s:<36}{default['refusal'] or ''}".rstrip()
         for rival in rivals:
             pairs = zip(default["seconds"], rival["seconds"], strict=False)
             ratios = " ".join(f"{ours / theirs:5.2f}" for ours, theirs in pairs)
-            yield f"{'':<34}{rival['value']!s:<36}{rival['refusal'] or ratios}"
+            yield f"{'':<39}{rival['value']!s:<36}{rival['refusal'] or ratios}"
     yield ""
 
 

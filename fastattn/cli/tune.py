@@ -144,4 +144,4 @@ def _line(contest: "Contest", winner: "Trial") -> str:
     faults = [
         f"\n    refused {each.value}: {each.refusal}" for each in challengers if each.is_fault
     ]
-    return f"{tunable.name:<34}{outcome}{''.join(faults)}"
+    return f"{tunable.name:<39}{outcome}{''.join(faults)}"

@@ -113,7 +113,8 @@ def test_both_sides_of_a_choice_are_recorded_and_nothing_is_tuned(tmp_path, monk
     run = RunFile(tmp_path / on_gpu.RESULTS).run
     assert [choice["outcome"] for choice in run["choices"].values()] == ["passed", "failed"]
     lines = [" ".join(line.split()) for line in summarize(run)]
-    assert lines[lines.index(f"{first.name} {first.default}") + 1] == f"{first.rivals[0]} 0.50 2.00"
+    place = lines.index(f"{first.name} {list(first.default)}")
+    assert lines[place + 1] == f"{list(first.rivals[0])} 0.50 2.00"
     assert not (tmp_path / "home").exists()
 
 
