@@ -16,6 +16,7 @@ import io
 import json
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ from fastattn.cli.text_files import lines_of, read_lines
 try:
     from sacrebleu import BLEU
     from translation import checkpoint, corpus, decoding, exported, flags
-    from translation.files import prepare_to_write, write_whole
+    from translation.files import claimed, prepare_to_write, write_whole
     from translation.presets import PRESETS, changed
     from translation.ranks import joined, launched
     from translation.runtime import console, is_out_of_memory
@@ -44,8 +45,8 @@ def train(args: argparse.Namespace) -> None:
         raise ValueError("--graph is for one GPU: leave it out under torchrun")
     if args.token_budget and not hasattr(PRESETS[args.model].config, "token_budget"):
         raise ValueError(f"--token-budget is for the Transformers, not --model {args.model}")
-    with joined(args.device) as ranks:
-        state, recipe, pairs, valid = ranks.first(lambda: prepared(args))
+    with joined(args.device) as ranks, ExitStack() as held:
+        state, recipe, pairs, valid = ranks.first(lambda: prepared(args, held))
         trainer = Trainer(state, recipe, pairs, args.device, ranks, args.token_budget, args.graph)
         with fastattn.explain() as choices:
             fastattn.add_layer_norm(torch.zeros(1, 8, device=args.device), None)
@@ -58,8 +59,11 @@ def train(args: argparse.Namespace) -> None:
         trainer.run(args.checkpoint, valid, args.save_every, args.stop_at)
 
 
-def prepared(args: argparse.Namespace) -> tuple[Any, Recipe, list[Any], list[Any]]:
-    """The checkpoint to go on from or a new one, the recipe, and both sets of pairs."""
+def prepared(args: argparse.Namespace, held: ExitStack) -> tuple[Any, Recipe, list[Any], list[Any]]:
+    """The checkpoint to go on from or a new one, the recipe, and both sets of pairs.
+
+    The checkpoint's lock goes on `held`.
+    """
     config, recipe = PRESETS[args.model]
     config, pieces = changed(config, args.set), args.vocab_size or config.vocab_size
     given = {field.name: getattr(args, field.name) for field in fields(Recipe)}
@@ -67,6 +71,7 @@ def prepared(args: argparse.Namespace) -> tuple[Any, Recipe, list[Any], list[Any
     lines = corpus.read_aligned(args.source, args.target)
     valid_lines = corpus.read_aligned(*args.valid) if args.valid else ([], [])
     prepare_to_write(args.checkpoint, args.source, args.target, *args.valid or ())
+    held.enter_context(claimed(args.checkpoint))
 
     digest = hashlib.sha256(json.dumps(lines).encode()).hexdigest()
     training = {"step": 0, "recipe": asdict(recipe), "vocab_size": pieces, "text": digest}

@@ -1,9 +1,10 @@
 """A checkpoint is one safetensors file: enough to translate with, and to resume from exactly.
 
-Version 1 of the format. A later one gets a new number, and `load` goes on reading this one.
+Version 2 of the format. `load` also reads version 1, which is the same without `sha256`.
 
     metadata   format          "fastattn-translate"
-               format_version  "1"
+               format_version  "2"
+               sha256          of the rest of the metadata, and of every tensor
                model           "transformer" or "rnn"
                config          JSON: every field of the model's config but token_budget
                training        JSON: the step, the recipe and a digest of the training text
@@ -14,6 +15,7 @@ Version 1 of the format. A later one gets a new number, and `load` goes on readi
                random.DEVICE.RANK    the same for each rank after the first, under torchrun
 """
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -28,7 +30,7 @@ from fastattn import models
 from translation.files import write_whole
 
 FORMAT = "fastattn-translate"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODELS = {
     "transformer": (models.Seq2SeqTransformer, models.Seq2SeqTransformerConfig),
     "rnn": (models.Seq2SeqRNN, models.Seq2SeqRNNConfig),
@@ -72,6 +74,7 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
         "config": json.dumps(saved_config(model.config)),
         "training": json.dumps(checkpoint.training),
     }
+    metadata["sha256"] = _digest(tensors, metadata)
     write_whole(path, safetensors.torch.save(tensors, metadata))
 
 
@@ -85,6 +88,9 @@ def load(path: Path) -> Checkpoint:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}
     except (safetensors.SafetensorError, OSError) as error:
         raise ValueError(f"{path} is damaged, or isn't a checkpoint ({error})") from None
+    if metadata["format_version"] != "1" or "sha256" in metadata:
+        if metadata.pop("sha256", None) != _digest(tensors, metadata):
+            raise ValueError(f"{path} is damaged: its contents don't match its checksum")
 
     def group(prefix: str) -> dict[str, Tensor]:
         return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
@@ -145,11 +151,19 @@ def _training_fault(checkpoint: Checkpoint) -> str | None:
     return None
 
 
+def _digest(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:
+    layouts = {name: (str(tensor.dtype), *tensor.shape) for name, tensor in tensors.items()}
+    digest = hashlib.sha256(json.dumps([metadata, layouts], sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def _check_format(metadata: dict[str, str], path: Path) -> None:
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path} holds tensors, but translate.py didn't write it")
-    if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+    if (version := metadata.get("format_version")) not in ("1", str(FORMAT_VERSION)):
         raise ValueError(
-            f"{path} has format version {version}, and this translate.py reads version "
+            f"{path} has format version {version}, and this translate.py reads up to "
             f"{FORMAT_VERSION}: get a newer fastattn"
         )

@@ -289,7 +289,7 @@ def test_batches_hold_every_sentence_once_within_the_budget(example):
         (f"train en de new {MODELS['small']} --lr 1e30 --batch-tokens 1", "lower --lr"),
         ("translate cut en", "cut is damaged"),
         ("translate foreign en", "translate.py didn't write it"),
-        ("translate newer en", "format version 2"),
+        ("translate newer en", "format version 3"),
         ("translate trained en --output en", "en is also an input"),
         ("train en de en/new", "can't write en/new in the folder"),
         ("train en new.partial new", "new.partial is also an input"),
@@ -339,7 +339,7 @@ def test_a_mistake_gets_its_cause_and_harms_no_file(command, message, run, capsy
     Path("latin").write_text("\n".join(TARGETS), "cp1252")
     Path("cut").write_bytes(Path("trained").read_bytes()[:-9])
     safetensors.save_file({"x": torch.ones(1)}, "foreign")
-    newer = {"format": "fastattn-translate", "format_version": "2"}
+    newer = {"format": "fastattn-translate", "format_version": "3"}
     safetensors.save_file({"x": torch.ones(1)}, "newer", newer)
     assert_refused(run, capsys, command, message)
 
@@ -392,6 +392,39 @@ def spoil(name):
 def test_a_damaged_checkpoint_is_not_trained_over(change, message, run, capsys):
     rewrite(change)
     assert_refused(run, capsys, f"train en de trained {RESUME}", message)
+
+
+def nudge(name):
+    return lambda tensors, _: tensors[name].view(-1)[:1].add_(1e-3)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        nudge("model.embedding.weight"),
+        nudge("optimizer.embedding.weight.exp_avg"),
+        edit("config", dropout=0.5),
+        lambda _, metadata: metadata.pop("sha256"),
+        lambda _, metadata: metadata.update(format_version="1"),
+    ],
+)
+def test_any_change_to_a_checkpoint_fails_its_checksum(change, run, capsys, example):
+    checkpoint = example("translation.checkpoint")
+    checkpoint.save(checkpoint.load(Path("trained")), Path("trained"))
+    rewrite(lambda *_: None)
+    assert checkpoint.load(Path("trained")).training["step"] > 0
+    rewrite(change)
+    assert_refused(run, capsys, "translate trained en", "don't match its checksum")
+
+
+def test_a_second_run_cannot_train_into_the_same_file(run, capsys, example):
+    Path("link").symlink_to("trained")
+    with example("translation.files").claimed(Path("trained")):
+        for name in ("trained", "link"):
+            assert_refused(run, capsys, f"train en de {name} {RESUME}", "another run is training")
+        assert run("translate trained en").splitlines() == TARGETS
+    run(f"train en de trained {RESUME}")
+    assert not list(Path().glob("*.lock"))
 
 
 def test_a_vocabulary_from_another_model_is_refused(run, capsys, example):
