@@ -1,7 +1,7 @@
 """`linear_cross_entropy`: the output projection and its loss as one operation."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from fastattn.checks.arguments import (
 )
 from fastattn.checks.values import check_range
 from fastattn.ops import cross_entropy as ops
+from fastattn.ops.registration import snapshot
 from fastattn.plans.plan import planned
 from fastattn.plans.tensors import TracedTensor
 from fastattn.reference import chunked_cross_entropy as reference
@@ -77,6 +78,8 @@ def _linear_cross_entropy(
     x, bias = autocast(x), autocast(bias)
     check_same_float_dtype(x=x, weight=weight, bias=bias)
     rows, labels = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1).to(torch.int64)
+    if torch.is_grad_enabled() and rows.requires_grad and not weight.requires_grad:
+        rows = cast(Tensor, snapshot(rows))  # backward keeps it, and a frozen `F.linear` wouldn't
     if class_weight is not None:
         class_weight = class_weight.to(torch.promote_types(x.dtype, torch.float32))
         if reduction == "mean":

@@ -69,7 +69,14 @@ def seeded_feed_forward(
     )
     seed = dropout_seed(dropout_p, x, seed)
     options = float(dropout_p), activation, may_fuse("feed_forward", x, w2), for_backward
-    return ops.feed_forward(x, w1, b1, w2, b2, seed, *options)[0]
+    return ops.feed_forward(as_linear_takes(x), w1, b1, w2, b2, seed, *options)[0]
+
+
+def as_linear_takes(x: Tensor) -> Tensor:
+    """Where no one stride steps through its rows, `F.linear` copies `x` and saves only the copy."""
+    if x.dim() < 3 or x.is_contiguous():
+        return x
+    return x.flatten(0, -2).view(x.shape)
 
 
 def may_fuse(op: str, x: Tensor, last_weight: Tensor) -> bool:

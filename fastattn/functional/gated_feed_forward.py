@@ -11,7 +11,12 @@ from fastattn.checks.arguments import (
     check_shape,
     check_tensors,
 )
-from fastattn.functional.feed_forward import check_activation, check_linear_maps, may_fuse
+from fastattn.functional.feed_forward import (
+    as_linear_takes,
+    check_activation,
+    check_linear_maps,
+    may_fuse,
+)
 from fastattn.functional.seeds import dropout_seed
 from fastattn.ops import gated_feed_forward as ops
 from fastattn.plans.plan import planned
@@ -65,4 +70,4 @@ def seeded_gated_feed_forward(
     for_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     seed = dropout_seed(dropout_p, x, seed)
     options = float(dropout_p), activation, may_fuse("gated_feed_forward", x, w_down), for_backward
-    return ops.gated_feed_forward(*tensors, seed, *options)[0]
+    return ops.gated_feed_forward(as_linear_takes(x), *tensors[1:], seed, *options)[0]

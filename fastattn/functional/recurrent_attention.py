@@ -64,7 +64,10 @@ def _one_head(
         query.unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1), key_padding_mask=padding,
         scale=1.0, need_weights=need_weights,
     )  # fmt: skip
-    return _without_axis_1(*result) if need_weights else _without_axis_1(result, None)
+    context, weights = result if need_weights else (result, None)
+    if context.requires_grad:  # backward needs it as it is, and a decoder may add to it in place
+        context = context.clone()
+    return _without_axis_1(context, weights)
 
 
 def _without_axis_1(context: Tensor, weights: Tensor | None) -> Attended:
