@@ -18,7 +18,13 @@ class Masks(NamedTuple):
 
     dense: Tensor | None
     padding: Tensor | None
-    causal: bool  # a promise about `dense`, which is then never read and may be None
+    causal: bool  # stands for `dense`, which is then never read and may be None
+    overruled: bool = False  # whether the caller gave the causal hint, but `dense` is applied
+
+    @property
+    def hint(self) -> bool:
+        """The `is_causal` to pass on to another module."""
+        return self.causal or self.overruled
 
 
 class Names(NamedTuple):

@@ -47,7 +47,7 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """The output and the attention weights, for a query, key and value that passed the checks."""
     query, key, value = inputs
-    if query is key and key is value and native.applies(query):
+    if query is key and key is value and bias is None and native.applies(query):
         done = native.self_attention(
             attention, weights, query, masks, need_weights, average_weights
         )
@@ -107,6 +107,8 @@ def _attend_packed(
     """The output for (tokens, width) inputs, of an attention that adds no keys of its own."""
     inputs = x, memory, memory
     q, k, v = _project(attention, weights, owner, inputs, _split_packed, stack_query=True)
+    if bias is not None and bias.dim() == 2:
+        bias = bias.expand(1, attention.heads, *bias.shape)
     heads = packed_attention(
         q, k, v, *sequences[:4], causal=sequences.causal, window=attention.window, diagonal=0,
         bias=bias, scale=attention.scale, dropout_p=attention.dropout_p, has_gaps=False, seed=seed,

@@ -10,6 +10,7 @@ from itertools import chain
 from operator import is_, itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -18,11 +19,13 @@ from torch.utils.module_tracker import ModuleTracker
 
 from fastattn.backend import is_dtensor
 from fastattn.fusion.sharded import is_sharded, original_type, other_hooks
+from fastattn.fusion.wrapped import only_moves_to
 
 # `functional_call` puts bare tensors in the parameters' place, and tracing puts its own.
 _ORDINARY = (nn.Parameter, type(None), Tensor, FakeTensor, FunctionalTensor)
 _SIMPLE = (type(None), bool, int, float, str)
 _PARAMETERS = itemgetter("_parameters")
+_REPLICAS_OWN = "_modules", "_parameters", "_buffers", "_former_parameters"
 _GLOBAL_HOOKS = [
     registry._global_forward_hooks,
     registry._global_forward_pre_hooks,
@@ -32,25 +35,32 @@ _GLOBAL_HOOKS = [
 
 
 def why_called(
-    module: Any, *types: type, ungathered: bool = False, idle: Callable[[Any], bool] | None = None
-) -> str | None:
+    module: Any, *types: type, ungathered: bool = False, idle: Callable[[Any], bool] | None = None,
+    on: torch.device | None = None,
+) -> str | None:  # fmt: skip
     """None if `module` is *plain*: exactly one of `types`, with ordinary parameters and no hooks.
 
     `ungathered` asks ahead of the call in which FSDP makes the parameters ordinary. `idle` tells
-    the forward hooks that may be skipped.
+    the forward hooks that may be skipped. `on` is the inputs' device, if that is known: a
+    `device_map`'s hook that would move them there may be skipped too.
     """
     if type(module) not in types:
-        return f"it is a {type(module).__name__}, not a {types[0].__name__}"
+        return f"it is a {_full_name(type(module))}, not a {_full_name(types[0])}"
     if module._forward_hooks or module._forward_pre_hooks:
         hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
         if idle is None or not all(map(idle, hooks)):
             return "it has a forward hook"
-    if reason := _why_intercepted(module):
+    if reason := _why_intercepted(module, on):
         return reason
     for name, parameter in module._parameters.items():
         if type(parameter) not in _ORDINARY and not (ungathered and is_dtensor(parameter)):
             return f"its {name} is a {type(parameter).__name__}"
     return None
+
+
+def _full_name(kind: type) -> str:
+    """With its module, since an adapter's class is often named as the one that it replaces."""
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def is_plain(module: Any, *types: type) -> bool:
@@ -68,7 +78,7 @@ def is_only_sharded(module: Any, kind: type) -> bool:
     )
 
 
-def _why_intercepted(module: nn.Module) -> str | None:
+def _why_intercepted(module: nn.Module, on: torch.device | None = None) -> str | None:
     """By anything but forward hooks of its own."""
     if module._backward_hooks or module._backward_pre_hooks:
         return "it has a backward hook"
@@ -80,7 +90,9 @@ def _why_intercepted(module: nn.Module) -> str | None:
     ):
         if hooks and not all(map(_only_watches, hooks.values())):
             return "a global hook is registered"
-    return "its forward is set on the instance" if "forward" in module.__dict__ else None
+    if "forward" in module.__dict__ and not only_moves_to(module, on):
+        return "its forward is set on the instance"
+    return None
 
 
 def _only_watches(hook: Any) -> bool:
@@ -152,6 +164,37 @@ class Snapshot:
             return _SameCall(value, self._comparable(value.keywords, depth=1))
         is_simple = type(value) in _SIMPLE or type(value).__eq__ is object.__eq__
         return value if is_simple else _Only(value)
+
+
+class ReplicaSnapshot(Snapshot):
+    """The same for all of a layer's `DataParallel` replicas, which are new modules at each step."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._empty = []
+        self._methods = dict(vars(type(layer)))
+        self._states = [self._comparable(state, depth=2) for state in _shared_states(layer)]
+        self._global_hooks = [self._comparable(hooks, depth=1) for hooks in _GLOBAL_HOOKS]
+
+    def holds(self, layer: nn.Module) -> bool:
+        try:
+            return (
+                not any(self._empty)
+                and vars(type(layer)) == self._methods
+                and self._states == _shared_states(layer)
+                and self._global_hooks == _GLOBAL_HOOKS
+            )
+        except (RuntimeError, ValueError):  # a number has become a tensor or an array
+            return False
+
+
+def _shared_states(replica: nn.Module) -> list[dict]:
+    """Each module's class and attributes, with names in place of the tables that are its own."""
+    state = vars(replica)
+    tables = {name: [*state.get(name, ())] for name in _REPLICAS_OWN}
+    states = [{**state, **tables, "__class__": type(replica)}]
+    for child in replica._modules.values():
+        states += () if child is None else _shared_states(child)
+    return states
 
 
 class _AnyOf:

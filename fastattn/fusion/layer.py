@@ -10,7 +10,7 @@ from torch import nn
 from fastattn.backend import reaches_kernels
 from fastattn.fusion.batch import Batch
 from fastattn.fusion.block import Attention, Block, Opaque, Weights, opaque_parts, weight_names
-from fastattn.fusion.guards import Snapshot
+from fastattn.fusion.guards import ReplicaSnapshot, Snapshot
 from fastattn.fusion.precision import cast_ahead, with_rounded_copy
 from fastattn.fusion.runner import run_block
 from fastattn.fusion.stacking import stack_projections
@@ -54,6 +54,8 @@ def described(
     """Don't `remember` a user's subclass: a snapshot sees nothing that happens to a class."""
     if not remember or torch.compiler.is_compiling():
         return Described(module, describe(module))
+    if "_is_replica" in module.__dict__:
+        return _described_replica(module, describe)
     memo = module.__dict__.get(MEMO)
     if memo and memo.snapshot.holds(module):
         return memo
@@ -61,6 +63,24 @@ def described(
     memo = Described(module, describe(module))
     memo.snapshot, memo.homes = snapshot, homes(module, memo.names)
     module.__dict__[MEMO] = memo
+    return memo
+
+
+def drop_description(module: nn.Module) -> None:
+    """Drop the module's description, and its replicas'."""
+    vars(module).pop(MEMO, None)
+    vars(module._state_dict_hooks).pop(MEMO, None)
+
+
+def _described_replica(replica: nn.Module, describe: Callable[[Any], Part]) -> Described[Part]:
+    """A replica lasts one step, and has no link to its original. They do share their tables of
+    hooks, so one of those keeps the description for all."""
+    shared = vars(replica._state_dict_hooks)
+    memo = shared.get(MEMO)
+    if not (memo and memo.snapshot.holds(replica)):
+        snapshot = ReplicaSnapshot(replica)
+        memo = Described(replica, describe(replica))
+        memo.snapshot, shared[MEMO] = snapshot, memo
     return memo
 
 

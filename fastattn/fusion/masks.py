@@ -8,10 +8,38 @@ from fastattn.checks.arguments import FLOATS
 from fastattn.checks.layers import Masks
 from fastattn.reference.tracing import has_values
 
+HIDING = -1e4  # a mask this low leaves a key no weight, as -1e9 and `finfo.min` are meant to
+
+
+def with_hint(
+    dense: Tensor | None, padding: Tensor | None, hint: bool, need_weights: bool = False
+) -> Masks:
+    """As in torch, the hint stands for the mask only without a padding mask or weights.
+
+    Beside either of those the mask counts, and it may hold a bias too.
+    """
+    if hint and dense is not None and (padding is not None or need_weights):
+        return Masks(dense, padding, False, overruled=True)
+    return Masks(dense, padding, hint)
+
 
 def dense_masks(*all_masks: Masks) -> list[Tensor]:
-    """The attention masks that have to be applied, as no causal hint stands for them."""
-    return [masks.dense for masks in all_masks if masks.dense is not None and not masks.causal]
+    """The attention masks that came with no causal hint."""
+    return [masks.dense for masks in all_masks if masks.dense is not None and not masks.hint]
+
+
+def hinted_masks(*all_masks: Masks) -> list[Tensor]:
+    """Those that came with the hint, and have to be applied unless they hold nothing else."""
+    return [masks.dense for masks in all_masks if masks.dense is not None and masks.overruled]
+
+
+def hidden(mask: Tensor) -> Tensor:
+    return mask if mask.dtype == torch.bool else mask <= HIDING
+
+
+def differs_from_causal(mask: Tensor) -> Tensor:
+    """A scalar on the mask's device."""
+    return (mask != causal_mask((mask.shape[-2], mask.shape[-1]), mask.dtype, mask.device)).any()
 
 
 def unread_dropped(masks: Masks) -> Masks:
@@ -37,7 +65,7 @@ def spelled_out(masks: Masks, query: Tensor, key: Tensor, batch_first: bool) -> 
 
 def as_floats(masks: Masks, dtype: torch.dtype) -> Masks:
     """The masks as torch's encoder and its layer hand them down."""
-    return Masks(additive(masks.dense, dtype), additive(masks.padding, dtype), masks.causal)
+    return Masks(additive(masks.dense, dtype), additive(masks.padding, dtype), *masks[2:])
 
 
 def length(sequences: Tensor, batch_first: bool) -> int:

@@ -84,7 +84,6 @@ def _attention_arguments(attention: Attention, weights: Weights) -> tuple | None
         or attention.extra_keys
         or attention.window is not None
         or attention.scale is not None
-        or attention.position_bias
         or attention.dropout_p
     ):
         return None
@@ -145,7 +144,7 @@ def _real_tokens(masks: Masks) -> Tensor | None:
 
 
 def _merged(masks: Masks, x: Tensor, heads: int) -> Mask | None:
-    dense, padding, causal = masks
+    dense, padding, causal, _ = masks
     if dense is None and padding is None and not causal:
         return None, None
     batch, length, _ = x.shape

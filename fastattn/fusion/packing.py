@@ -20,7 +20,7 @@ from fastattn.checks.attention import check_count
 from fastattn.checks.layers import check_positive
 from fastattn.checks.values import require
 from fastattn.fusion.batch import Sequences
-from fastattn.fusion.masks import why_unreadable
+from fastattn.fusion.masks import differs_from_causal, why_unreadable
 from fastattn.reference.tracing import is_static
 
 
@@ -38,10 +38,16 @@ class Packing(NamedTuple):
     # The attention masks that shared its host sync, each with whether it is all False or all zero.
     voids: tuple[tuple[Tensor, bool], ...] = ()
     spare: Tensor | None = None  # (tokens,), with a budget: True for a row that is no real token
+    # Likewise the masks that came with the causal hint, each with whether it is just that.
+    causals: tuple[tuple[Tensor, bool], ...] = ()
 
     def is_void(self, mask: Tensor) -> bool | None:
         """Whether an attention mask changes no score, or None if it wasn't read."""
         return next((void for read, void in self.voids if read is mask), None)
+
+    def is_causal(self, mask: Tensor) -> bool | None:
+        """Whether a hinted mask is just the causal one, or None if it wasn't read."""
+        return next((causal for read, causal in self.causals if read is mask), None)
 
 
 class Padded(NamedTuple):
@@ -96,11 +102,13 @@ def find_packing(
     twin: Tensor | None = None,
     dense: Sequence[Tensor] = (),
     budget: int | None = None,
+    hinted: Sequence[Tensor] = (),
 ) -> Packing | Padded:
     """The packing of a (batch, length) padding mask: one host sync, or none with `lengths`.
 
     `twin` is the mask under which a decoder reads this batch's output. It has to be the same.
-    `dense` are attention masks, which are read along with `mask` if that is read.
+    `dense` and `hinted` are attention masks, without the causal hint and with it. They are read
+    along with `mask` if that is read.
 
     With a `budget` of real tokens nothing is read, so the call can be compiled or captured. What
     the host would have checked is then asserted on the device.
@@ -136,14 +144,19 @@ def find_packing(
     sizes, restarts = real.sum(1), (real[:, 1:] > real[:, :-1]).sum(1)
     facts = sizes, restarts, restarts + real[:, 0], _departs(mask, real), _departs(twin, real)
     dense = [m for m in dense if not why_unreadable(m) and m.device == mask.device]
-    nonzero = (m.any().expand_as(sizes) for m in dense)
-    counts, late_runs, runs, biased, unlike, *active = torch.stack((*facts, *nonzero)).tolist()
+    hinted = [m for m in hinted if not why_unreadable(m) and m.device == mask.device]
+    hinted = [m for m in hinted if m.dim() > 1]  # the stack names any other as bad input
+    flags = (
+        flag.expand_as(sizes)
+        for flag in (*map(torch.any, dense), *map(differs_from_causal, hinted))
+    )
+    counts, late_runs, runs, biased, unlike, *differ = torch.stack((*facts, *flags)).tolist()
     if any(unlike):
         return SEEN_BY_DECODER
     if any(biased):
         return Padded("the padding mask holds numbers other than 0 and -inf")
-    voids = tuple((m, not flags[0]) for m, flags in zip(dense, active, strict=True))
-    found = not any(late_runs), max(runs) <= 1, voids
+    read = tuple((m, not row[0]) for m, row in zip((*dense, *hinted), differ, strict=True))
+    found = not any(late_runs), max(runs) <= 1, read[: len(dense)], None, read[len(dense) :]
     return _packing(mask, real, sizes, counts, batch_first, *found)
 
 
@@ -287,7 +300,8 @@ def _budgeted(
     sizes = real.sum(1, dtype=torch.int32)
     spare_sizes = sizes.new_full(((count + length - 1) // length,), length)
     offsets = F.pad(torch.cat((sizes, spare_sizes)).cumsum(0, dtype=torch.int32), (1, 0))
-    require(offsets[batch] <= budget, f"a batch has more real tokens than token_budget: {advice}")
+    # Against `count`, which fits in the offsets' 32 bits where the budget may not.
+    require(offsets[batch] <= count, f"a batch has more real tokens than token_budget: {advice}")
     # The real tokens in order, and then padded places for the spare rows, so that none repeats.
     spare, rows = (part[:count] for part in padding.flatten().byte().sort(stable=True))
     rows = rows if batch_first else rows % length * batch + rows // length

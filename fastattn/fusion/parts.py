@@ -9,11 +9,12 @@ from fastattn.fusion.block import Norm, Opaque
 from fastattn.fusion.guards import is_plain, why_called
 from fastattn.fusion.sharded import check_not_split, is_sharded
 from fastattn.fusion.weights import attribute
+from fastattn.fusion.wrapped import placement
 
 
 def describe_norm(owner: nn.Module, name: str, ungathered: bool = False) -> Norm | Opaque:
     norm = attribute(owner, name)
-    reason = why_called(norm, nn.LayerNorm, nn.RMSNorm, ungathered=ungathered)
+    reason = why_called(norm, nn.LayerNorm, nn.RMSNorm, ungathered=ungathered, on=placement(owner))
     if reason is None and len(norm.normalized_shape) != 1:
         reason = "it normalises over several axes"
     if reason is not None:

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 from fastattn.checks.arguments import check_choice, check_probability
 from fastattn.checks.attention import check_count
 from fastattn.checks.layers import check_positive
+from fastattn.checks.sizes import check_depth
 from fastattn.functional.local_attention import check_half_window
 from fastattn.nn.recurrent.attention import Alignment, Score
 from fastattn.nn.transformer.unpad import check_unpad
@@ -80,6 +81,9 @@ class Seq2SeqTransformerConfig(Seq2SeqConfig):
         super().__post_init__()
         sizes = "d_model", "nhead", "num_encoder_layers", "num_decoder_layers", "dim_feedforward"
         check_positive(**{name: getattr(self, name) for name in sizes})
+        check_depth(
+            num_encoder_layers=self.num_encoder_layers, num_decoder_layers=self.num_decoder_layers
+        )
         if self.d_model % self.nhead:
             raise ValueError(
                 f"d_model must be a multiple of nhead = {self.nhead}, got {self.d_model}"
@@ -138,6 +142,7 @@ class Seq2SeqRNNConfig(Seq2SeqConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_positive(d_model=self.d_model, num_layers=self.num_layers)
+        check_depth(num_layers=self.num_layers)
         check_choice("attention", self.attention, ("luong", "bahdanau"))
         check_choice("cell", self.cell, ("lstm", "gru"))
         check_choice("score", self.score, get_args(Score))

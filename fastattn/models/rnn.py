@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fastattn.backend import is_dtensor
 from fastattn.casting import without_autocast
 from fastattn.checks.models import check_config
+from fastattn.checks.sizes import check_fits, check_matrices
 from fastattn.checks.values import require
 from fastattn.fusion.sharded import is_sharded
 from fastattn.models.config import Seq2SeqRNNConfig
@@ -36,7 +37,12 @@ class Seq2SeqRNN(Seq2Seq):
 
     def __init__(self, config: Seq2SeqRNNConfig) -> None:
         check_config(config, Seq2SeqRNNConfig)
+        check_matrices(None, None, 3, d_model=config.d_model)
         super().__init__(config, config.d_model)
+        # Each layer of the decoder has two matrices of at least three gates.
+        size = config.num_layers * 6 * config.d_model**2 * self.embedding.weight.itemsize
+        causes = {"num_layers": config.num_layers, "d_model": config.d_model}
+        check_fits("the layers", size, self.embedding.weight.device, **causes)
         self.encoder = _Encoder(config)
         self.bridge = nn.Linear(config.d_model, config.num_layers * config.d_model)
         self.decoder = (_LuongDecoder if config.attention == "luong" else _BahdanauDecoder)(config)

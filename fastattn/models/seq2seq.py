@@ -10,6 +10,7 @@ from fastattn.backend import note
 from fastattn.checks.arguments import check_choice, check_flag, check_number, check_probability
 from fastattn.checks.layers import check_positive
 from fastattn.checks.models import check_tokens, check_vocabulary, non_finite_logits
+from fastattn.checks.sizes import MOST_TOKENS, check_fits, check_matrices
 from fastattn.checks.values import require
 from fastattn.functional.cross_entropy import linear_cross_entropy
 from fastattn.fusion.packing import HostLengths, Packing, check_lengths, pack, unpack
@@ -40,6 +41,7 @@ class Seq2Seq(KeepsGraph, Pretrained):
 
     def __init__(self, config: Seq2SeqConfig, width: int) -> None:
         super().__init__()
+        check_matrices(None, None, d_model=width, vocab_size=config.vocab_size)
         self.config = config
         self.embedding = nn.Embedding(config.vocab_size, width)
         self.dropout = nn.Dropout(config.dropout)
@@ -171,6 +173,13 @@ class Seq2Seq(KeepsGraph, Pretrained):
         model._check_tokens("source", source)
         max_length = source.shape[1] + 50 if max_length is None else max_length
         check_positive(max_length=max_length, beams=beams)
+        if max_length > MOST_TOKENS:
+            raise ValueError(f"max_length must be below 2**31, got {max_length}")
+        # For each hypothesis: float32 log-probabilities before and after a sum, a state and a path.
+        vocabulary, width = model.embedding.weight.shape
+        each = 8 * vocabulary + 2 * width + 8 * min(max_length, FIRST_CAPACITY)
+        size = source.shape[0] * beams * each
+        check_fits("the search", size, source.device, beams=beams, batch=source.shape[0])
         check_flag("need_alignments", need_alignments)
         check_flag("cuda_graph", cuda_graph)
         check_number("length_penalty", length_penalty)

@@ -11,8 +11,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fastattn.fusion.guards import inherits
-from fastattn.fusion.layer import MEMO
+from fastattn.fusion.layer import drop_description
 from fastattn.fusion.sharded import is_sharded, original_type
+from fastattn.fusion.wrapped import follow_class, runs_forward_of
 from fastattn.nn import coverage
 from fastattn.nn.transformer.model import DROP_INS, Transformer
 from fastattn.nn.transformer.stacks import TransformerDecoder, TransformerEncoder
@@ -48,11 +49,13 @@ def change_modules(model: nn.Module, unpad: bool | None, token_budget: int | Non
     for module in model.modules():
         _restore(module)
         # In eval, a stock layer's forward would bypass its attention, and a stock encoder's would
-        # hand nested tensors to its layers.
-        is_ours = isinstance(module, tuple(_STOCK)) and "forward" not in vars(module)
+        # then hand nested tensors to blocks that have never met one.
+        is_ours = isinstance(module, tuple(_STOCK)) and runs_forward_of(module, type(module))
         if isinstance(module, nn.TransformerEncoderLayer) and not is_ours:
             _overwrite(module, "activation_relu_or_gelu", 0)
-        if isinstance(module, nn.TransformerEncoder) and (unpad is False or not is_ours):
+        if isinstance(module, nn.TransformerEncoder) and (
+            unpad is False or (not is_ours and any(map(_overrides_a_block, module.layers)))
+        ):
             _overwrite(module, "use_nested_tensor", False)
         for option, value in zip(_OPTIONS, (unpad, token_budget), strict=True):
             if isinstance(module, _STACKS) and value is not None:
@@ -76,7 +79,7 @@ def revert(model: Model) -> Model:
     _change_classes(model, _STOCK)
     for module in model.modules():
         _restore(module)
-        vars(module).pop(MEMO, None)
+        drop_description(module)
         if type(module) in DROP_INS:
             for option in _OPTIONS:
                 vars(module).pop(option, None)
@@ -86,7 +89,7 @@ def revert(model: Model) -> Model:
 def _keep_padded_where_unguarded(model: nn.Module) -> None:
     """Only our `Transformer.forward` checks that the decoder masks what the encoder skipped."""
     for name, module in model.named_modules():
-        if isinstance(module, nn.Transformer) and not inherits(module, "forward", Transformer):
+        if isinstance(module, nn.Transformer) and not runs_forward_of(module, Transformer):
             logger.warning(
                 "convert left the encoder of %s padded: that Transformer keeps its own forward",
                 name or "the model",
@@ -94,6 +97,12 @@ def _keep_padded_where_unguarded(model: nn.Module) -> None:
             for part in module.encoder.modules():
                 if isinstance(part, _STACKS):
                     part.unpad = part.token_budget = None
+
+
+def _overrides_a_block(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.TransformerEncoderLayer) and not all(
+        inherits(layer, block, nn.TransformerEncoderLayer) for block in ("_sa_block", "_ff_block")
+    )
 
 
 def _check_model(model: nn.Module) -> None:
@@ -104,7 +113,7 @@ def _check_model(model: nn.Module) -> None:
 def _change_classes(model: nn.Module, classes: dict[type, type]) -> None:
     for module in model.modules():
         kind = parametrize.type_before_parametrizations(module)
-        if kind not in classes or "forward" in vars(module):
+        if kind not in classes or not follow_class(module):
             continue
         if kind is type(module):
             module.__class__ = classes[kind]
@@ -120,7 +129,7 @@ def _why_not_reverted(module: nn.Module) -> str | None:
         if (scripted := module.original_name) in (ours.__name__ for ours in _STOCK):
             return f"this {scripted} is TorchScript, whose code is fixed"
     elif kind in _STOCK:
-        if "forward" in vars(module):
+        if not runs_forward_of(module, kind):
             return "its forward is set on the instance. The modules inside it are not skipped"
     elif is_sharded(module) and original_type(module) in _STOCK:
         return "it is sharded: call revert before fully_shard"

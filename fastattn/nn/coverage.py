@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fastattn.fusion.block import Opaque
-from fastattn.fusion.guards import inherits
+from fastattn.fusion.wrapped import runs_forward_of
 from fastattn.nn.transformer import layers
 from fastattn.nn.transformer.model import DROP_INS
 from fastattn.nn.transformer.stacks import TransformerDecoder, TransformerEncoder
@@ -84,7 +84,7 @@ def _unit(module: nn.Module, name: str, in_stack: bool) -> Part:
     stock = next(kind for kind in _UNITS if isinstance(module, kind))
     kind = parametrize.type_before_parametrizations(module)
     is_layer = stock in _LAYERS
-    if inherits(module, "forward", DROP_INS[stock]):
+    if runs_forward_of(module, DROP_INS[stock]):
         return fused_part(name, layers.describe_ahead(module).opaque if is_layer else [], in_stack)
     if "forward" in vars(module):
         reason = "its forward is set on the instance"

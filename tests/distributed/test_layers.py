@@ -218,3 +218,24 @@ def test_a_dtensor_reaches_no_kernel(function):
         with recorded_launches() as names, pytest.raises(TypeError, match="is a DTensor"):
             getattr(fastattn, function)(*arguments)
         assert not names
+
+
+@on_ranks
+@pytest.mark.parametrize("through_the_wrapper", [True, False])
+def test_a_loss_outside_the_wrappers_forward_is_averaged_just_when_torchs_is(through_the_wrapper):
+    def gradients(loss_of):
+        torch.manual_seed(0)
+        model = nn.Linear(WIDTH, WIDTH)
+        model.head = nn.Parameter(torch.randn(5, WIDTH))
+        wrapper = nn.parallel.DistributedDataParallel(model)
+        x = states(model, torch.distributed.get_rank(), 3)
+        x = (wrapper if through_the_wrapper else model)(x)
+        loss_of(x, model.head, torch.tensor([0, 4, 2])).backward()
+        return model.weight.grad, model.head.grad
+
+    ours = gradients(fastattn.linear_cross_entropy)
+    stock = gradients(lambda x, head, target: nn.functional.cross_entropy(x @ head.T, target))
+    torch.testing.assert_close(ours, stock)
+    total = ours[1].clone()
+    torch.distributed.all_reduce(total)
+    assert torch.allclose(total, 2 * ours[1]) == through_the_wrapper

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -112,7 +113,9 @@ def test_the_attention_inside_a_subclass_runs_the_kernels_in_eval(kernels):
     stock = own_encoder().eval()
     model = fastattn.convert(copy.deepcopy(stock))
     assert type(model) is OwnEncoder and type(model.layers[0]) is OwnLayer
-    assert_infers(model, stock, source())
+    inputs = source()
+    with torch.no_grad():  # both leave zeros over the padding
+        torch.testing.assert_close(model(**inputs), stock(**inputs))
 
 
 @pytest.mark.parametrize("overrides", [{}, {"_ff_block": lambda self, x: 2 * x}])
@@ -135,7 +138,7 @@ def test_a_layer_whose_forward_is_wrapped_keeps_it_and_runs_the_kernels_in_eval(
 @pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
 def test_what_is_skipped_is_reported_with_the_reason(caplog):
     wrapped = nn.MultiheadAttention(4, 1)
-    wrapped.forward = wrapped.forward
+    wrapped.forward = partial(wrapped.forward, need_weights=False)
     traced = torch.jit.trace(
         nn.MultiheadAttention(4, 1), (torch.ones(2, 4),) * 3, check_trace=False
     )

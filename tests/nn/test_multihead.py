@@ -55,7 +55,7 @@ def test_the_causal_hint_is_top_left_and_the_mask_unread(backend, queries, keys,
     memory = randn(1, keys, WIDTH)
     inputs = {"query": randn(1, queries, WIDTH), "key": memory, "value": memory, "is_causal": True}
     if mask == "wrong":
-        inputs["attn_mask"] = ~causal_mask(queries, keys)
+        inputs |= {"attn_mask": ~causal_mask(queries, keys), "need_weights": False}
     assert_matches(*twins(KIND), inputs, {"attn_mask": causal_mask(queries, keys)})
 
 
@@ -99,7 +99,7 @@ def test_a_learned_padding_mask_gets_its_gradient(backend):
 def test_causality_and_padding_reach_the_kernel_apart(kernels):
     x, pad = randn(2, 6, WIDTH), floats(padding([6, 3], 6))
     with mock.patch.object(sublayer, "stacked_attention", wraps=sublayer.stacked_attention) as spy:
-        build(fastattn.nn, KIND)(x, x, x, pad, False, floats(causal_mask(6)), is_causal=True)
+        build(fastattn.nn, KIND)(x, x, x, pad, False, is_causal=True)
     given = spy.call_args.kwargs
     assert given["causal"] and given["key_padding_mask"].shape == pad.shape
     assert given["attend_mask"] is None and given["bias"] is None
@@ -108,7 +108,9 @@ def test_causality_and_padding_reach_the_kernel_apart(kernels):
 @pytest.mark.interpreter
 @pytest.mark.parametrize("batch_first", [True, False])
 @pytest.mark.parametrize("cross", [False, True])
-def test_one_matmul_for_each_input_and_no_copies(kernels, batch_first, cross):
+def test_one_matmul_for_each_input_and_no_copy_that_torch_does_not_make(
+    kernels, batch_first, cross
+):
     ours = build(fastattn.nn, KIND, batch_first=batch_first)
     x = randn(3, 3, WIDTH)
     memory, gradient = (randn(3, 3, WIDTH) if cross else x), torch.randn_like(x)
@@ -117,6 +119,7 @@ def test_one_matmul_for_each_input_and_no_copies(kernels, batch_first, cross):
     ran = {name: n for name, n in cost.launches.items() if not name.startswith("triton:")}
     matmuls = 3 if cross else 2
     # Attention's backward kernel gives `in_proj_bias` its gradient, so only `out_proj` sums.
+    assert ran.pop("clone", 0) == batch_first * (1 + cross)
     assert ran == {"addmm": matmuls, "mm": 2 * matmuls, "sum": 1}
 
 

@@ -66,11 +66,10 @@ def test_an_encoder_skips_trailing_padding_as_torchs_does(spell):
     "masks",
     [
         {"src_key_padding_mask": ~padding([0, 2], 4)},
-        {"src_key_padding_mask": padding([0, 0], 4)},
         {"src_key_padding_mask": padding([4, 2], 4).float()},
         {"src_key_padding_mask": padding([4, 2], 4), "mask": causal_mask(4)},
     ],
-    ids=["left padding", "all padding", "a bias", "causal too"],
+    ids=["left padding", "a bias", "causal too"],
 )
 def test_an_encoder_computes_every_position_under_other_masks(masks):
     ours, stock = evaluating("TransformerEncoder")

@@ -1,6 +1,7 @@
 """A stack that unpads gives the padded one's values and gradients, for less work."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -309,7 +310,7 @@ def test_a_wrapped_encoder_never_leaves_zeros_for_an_unmasked_decoder():
     x, padding = torch.randn(2, 3, 8), torch.tensor([[False] * 3, [False, True, True]])
     masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
     expected = model(x, x, **masks)
-    model.encoder.forward = model.encoder.forward  # as a wrapper would
+    model.encoder.forward = partial(model.encoder.forward)  # as a wrapper would
     torch.testing.assert_close(model(x, x, **masks), expected)
     with pytest.raises(ValueError, match="memory_key_padding_mask too"):
         model(x, x, src_key_padding_mask=padding)

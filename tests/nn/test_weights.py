@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import fastattn
 from tests.helpers import DEVICE, randn
-from tests.nn.helpers import KINDS, arguments, build, padding, slow_path, twins
+from tests.nn.helpers import KINDS, arguments, build, padding, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 
@@ -39,8 +39,7 @@ def offloaded(model, how, folder):
 def test_an_offloaded_model_gives_what_it_gave_before(backend, kind, how, tmp_path):
     ours, stock = (module.eval() for module in twins(kind, layers=1))
     inputs = arguments(kind, MASK[1:])
-    with slow_path():
-        expected = stock(*inputs)
+    expected = stock(*inputs)
     assert_close(offloaded(ours, how, tmp_path)(*inputs), expected)
 
 
@@ -57,14 +56,14 @@ def test_an_offloaded_attention_of_a_recurrent_decoder_does_too(backend):
     assert_close(step(), expected)
 
 
-def test_a_model_that_was_offloaded_first_keeps_torchs_code(caplog):
+def test_a_model_that_was_offloaded_first_is_converted_too(caplog):
     model = build(nn, "TransformerEncoder", layers=1).eval()
     inputs = arguments("TransformerEncoder", MASK)[:1]
     with torch.no_grad():
         expected = model(*inputs)
         fastattn.convert(offloaded(model, "whole layers", None))
         assert_close(model(*inputs), expected)
-    assert "layers.0: its forward is set on the instance" in caplog.text
+    assert type(model.layers[0]) is fastattn.nn.TransformerEncoderLayer and not caplog.text
 
 
 def test_a_wrapped_encoder_that_unpads_takes_two_copies_of_one_mask():

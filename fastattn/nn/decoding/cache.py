@@ -15,6 +15,7 @@ from fastattn.casting import autocast
 from fastattn.checks.arguments import check_integers, check_shape, check_tensors
 from fastattn.checks.attention import check_count, check_scale
 from fastattn.checks.layers import check_factory, check_positive
+from fastattn.checks.sizes import check_depth, check_fits
 from fastattn.checks.values import check_range, host_values, require
 from fastattn.functional.attention import stacked_attention
 
@@ -58,6 +59,12 @@ class KeyValueCache:
             beams=beams,
         )  # fmt: skip
         check_factory(device, dtype)
+        check_depth(layers=layers)
+        of_a_key = 2 * layers * heads * head_dim * (dtype or torch.get_default_dtype()).itemsize
+        check_fits(
+            "the cache", batch * capacity * beams * (of_a_key + beams), device, layers=layers,
+            batch=batch, heads=heads, capacity=capacity, head_dim=head_dim, beams=beams,
+        )  # fmt: skip
         self.batch, self.capacity, self.beams = batch, capacity, beams
         # A position's beams lie together, so the filled part is a prefix, where the kernel stops.
         shape = batch, heads, capacity, beams, head_dim

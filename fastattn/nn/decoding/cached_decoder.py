@@ -26,6 +26,7 @@ from fastattn.fusion.stream import Stream
 from fastattn.nn.decoding.cache import KeyValueCache, beams_as_queries, beams_as_rows
 from fastattn.nn.transformer.describe import attention_module
 from fastattn.nn.transformer.layers import DECODER_LAYERS, describe
+from fastattn.nn.transformer.skipped import check_masked
 from fastattn.nn.transformer.stacks import TransformerDecoder, finish
 
 
@@ -75,6 +76,7 @@ class CachedDecoder:
             raise ValueError(f"memory must not be empty, got shape {tuple(memory.shape)}")
         masks = Masks(None, memory_key_padding_mask, False)
         check_shapes(cross, memory, memory, memory, masks, MEMORY._replace(query="memory"))
+        check_masked(memory, masks, MEMORY)
 
         self._padding = memory_key_padding_mask
         self._memories = [_keys_and_values(layer, memory) for layer in self._layers]

@@ -14,6 +14,7 @@ from fastattn.checks.arguments import (
     check_tensors,
 )
 from fastattn.checks.layers import check_factory, check_like_weight, check_loaded, check_positive
+from fastattn.checks.sizes import check_matrices
 from fastattn.checks.values import require
 from fastattn.functional.additive_attention import check_padding
 from fastattn.functional.local_attention import check_half_window, check_step
@@ -55,6 +56,12 @@ class _DecoderAttention(nn.Module):
                 "score='general' takes any two widths"
             )
         self._score_dim = width = self.attn_dim if score == "concat" else query_dim
+        device, dtype = factory["device"], factory["dtype"]
+        inputs = {"query_dim": query_dim, "key_dim": self.key_dim}
+        if score == "concat":
+            check_matrices(device, dtype, 0, attn_dim=width, **inputs)
+        elif score == "general":
+            check_matrices(device, dtype, 0, **inputs)
         self.query_proj = _linear(query_dim, width, factory) if score == "concat" else None
         self.key_proj = _linear(self.key_dim, width, factory) if score != "dot" else None
         self.score_weight = None
@@ -268,8 +275,10 @@ class LuongAttention(_DecoderAttention):
         super().__init__(query_dim, key_dim, attn_dim, score, **factory)
         self.score, self.alignment, self.half_window = score, alignment, half_window
         self.value_dim = self.key_dim if value_dim is None else value_dim
+        check_matrices(device, dtype, query_dim=query_dim, value_dim=self.value_dim)
         self.position_predictor = None
         if alignment == "local-p":
+            check_matrices(device, dtype, query_dim=query_dim, attn_dim=self.attn_dim)
             self.position_predictor = nn.Sequential(
                 _linear(query_dim, self.attn_dim, factory),
                 nn.Tanh(),

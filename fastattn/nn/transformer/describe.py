@@ -14,6 +14,7 @@ from fastattn.fusion.guards import inherits, is_plain, why_called
 from fastattn.fusion.masks import as_floats, spelled_out
 from fastattn.fusion.parts import describe_dropout, describe_norm, dropout_rate
 from fastattn.fusion.sharded import check_not_split, is_sharded
+from fastattn.fusion.wrapped import only_moves_to, placement, runs_forward_of
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -48,13 +49,14 @@ def describe_attention(module: Any, prefix: str = "", cross: bool = False) -> At
     return Attention(
         weights=tuple(prefix + name for name in weights),
         biases=(f"{prefix}in_proj_bias",),
-        out=_out_projection(module.out_proj, prefix),
+        out=_out_projection(module, prefix),
         heads=int(module.num_heads),
         head_dim=int(module.head_dim),
         batch_first=bool(module.batch_first),
         dropout_p=module.dropout if module.training else 0.0,
         cross=cross,
         window=tuple(window) if isinstance(window, list) else window,
+        position_bias=not cross,
         learned_key=() if module.bias_k is None else (f"{prefix}bias_k", f"{prefix}bias_v"),
         zero_key=bool(module.add_zero_attn),
     )
@@ -71,19 +73,21 @@ def attention_module(layer: Any, cross: bool = False) -> nn.MultiheadAttention:
 
 def _attention(layer: Any, cross: bool, ours: type, ungathered: bool) -> Attention | Opaque:
     name, module = "multihead_attn" if cross else "self_attn", attention_module(layer, cross)
-    if reason := why_called(module, nn.MultiheadAttention, ours, ungathered=ungathered):
-        takes_hints = inherits(module, "forward", ours)
+    on = placement(layer)
+    if reason := why_called(module, nn.MultiheadAttention, ours, ungathered=ungathered, on=on):
+        takes_hints = runs_forward_of(module, ours)
         return Opaque("sublayer", name, reason, partial(_call_attention, cross, takes_hints))
     return describe_attention(module, f"{name}.", cross)
 
 
-def _out_projection(out_proj: Any, prefix: str) -> Linear | Opaque:
+def _out_projection(module: Any, prefix: str) -> Linear | Opaque:
     """Torch reads `out_proj`'s parameters and never calls it, and so do we.
 
     The exception is where only its call brings them here: under FSDP, or when they are offloaded.
     """
-    name = f"{prefix}out_proj"
-    if is_sharded(out_proj) or "forward" in vars(out_proj) or out_proj._forward_pre_hooks:
+    name, out_proj = f"{prefix}out_proj", module.out_proj
+    is_wrapped = "forward" in vars(out_proj) and not only_moves_to(out_proj, placement(module))
+    if is_sharded(out_proj) or is_wrapped or out_proj._forward_pre_hooks:
         return Opaque("sublayer", name, "its weights may be elsewhere", partial(_project, prefix))
     return Linear(f"{name}.weight", f"{name}.bias")
 
@@ -99,11 +103,12 @@ def _project(prefix: str, owner: nn.Module, heads: Tensor) -> Tensor:
 
 def _feed_forward(layer: Any, ungathered: bool) -> FeedForward | Opaque:
     activation, rate = _activation_name(layer.activation), dropout_rate(layer.dropout)
+    on = placement(layer)
     for name, reason in (
-        ("linear1", why_called(layer.linear1, nn.Linear, ungathered=ungathered)),
+        ("linear1", why_called(layer.linear1, nn.Linear, ungathered=ungathered, on=on)),
         ("activation", None if activation else "the kernels have only plain ReLU, GELU and SiLU"),
         ("dropout", why_called(layer.dropout, nn.Dropout, nn.Identity)),
-        ("linear2", why_called(layer.linear2, nn.Linear, ungathered=ungathered)),
+        ("linear2", why_called(layer.linear2, nn.Linear, ungathered=ungathered, on=on)),
     ):
         if reason is not None:
             return Opaque("feed_forward", name, reason, _call_feed_forward)
@@ -138,7 +143,7 @@ def _call_attention(cross: bool, takes_hints: bool, layer: Any, x: Tensor, batch
     key, masks = _keys_and_masks(layer, x, batch, cross, takes_hints)
     keywords = {"attn_mask": masks.dense, "key_padding_mask": masks.padding}
     module = attention_module(layer, cross)
-    return module(x, key, key, **keywords, need_weights=False, is_causal=masks.causal)[0]
+    return module(x, key, key, **keywords, need_weights=False, is_causal=masks.hint)[0]
 
 
 def _call_block(method: str, layer: Any, x: Tensor, batch: Batch) -> Tensor:
@@ -146,10 +151,10 @@ def _call_block(method: str, layer: Any, x: Tensor, batch: Batch) -> Tensor:
         return layer._ff_block(x)
     key, masks = _keys_and_masks(layer, x, batch, method == "_mha_block", takes_hints=False)
     if method == "_mha_block":
-        return layer._mha_block(x, key, *masks)
+        return layer._mha_block(x, key, masks.dense, masks.padding, masks.hint)
     if isinstance(layer, nn.TransformerEncoderLayer):
-        return layer._sa_block(x, masks.dense, masks.padding, is_causal=masks.causal)
-    return layer._sa_block(x, *masks)
+        return layer._sa_block(x, masks.dense, masks.padding, is_causal=masks.hint)
+    return layer._sa_block(x, masks.dense, masks.padding, masks.hint)
 
 
 def _keys_and_masks(

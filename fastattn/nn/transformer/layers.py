@@ -19,17 +19,20 @@ from fastattn.checks.layers import (
     check_input,
     check_shapes,
 )
+from fastattn.checks.sizes import check_matrices
 from fastattn.fusion import native
 from fastattn.fusion.batch import Batch
 from fastattn.fusion.block import Attention, Block, Norm
 from fastattn.fusion.layer import Described, described, run_layer
-from fastattn.fusion.masks import unread_dropped
+from fastattn.fusion.masks import unread_dropped, with_hint
 from fastattn.fusion.sharded import is_sharded, original_type
 from fastattn.fusion.stream import Stream, total
 from fastattn.nn.tracing import traced_forward
 from fastattn.nn.transformer.describe import attention_module, describe_layer
 from fastattn.nn.transformer.multihead import MultiheadAttention, set_window
 from fastattn.nn.transformer.nested import nest_like, unnest_keys
+from fastattn.nn.transformer.ownership import unshared
+from fastattn.nn.transformer.skipped import check_masked
 from fastattn.reference.attention import Window
 
 
@@ -58,6 +61,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         window: Window | None = None,
     ) -> None:
         check_window(window)
+        check_matrices(device, dtype, 3, d_model=d_model, dim_feedforward=dim_feedforward)
         super().__init__(
             d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first,
             norm_first, bias, device, dtype,
@@ -78,12 +82,13 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         if _batch is not None:  # see `run`
             return total(run_layer(self, found, Stream(src), _batch))
         check_is_tensor("src", src)
-        masks = Masks(src_mask, src_key_padding_mask, as_bool("is_causal", is_causal))
+        masks = with_hint(src_mask, src_key_padding_mask, as_bool("is_causal", is_causal))
         if (output := encode_natively((self,), src, masks, SOURCE)) is not None:
             return output
         x, masks = unnest_keys("src", src, masks, self)
         check_encoding(self, found.part, x, masks, SOURCE)
-        return nest_like(total(run(self, found, Stream(x), Batch(masks), called=True)), src)
+        stream = entering(self, found.part, x)
+        return nest_like(total(run(self, found, stream, Batch(masks), called=True)), src)
 
 
 class TransformerDecoderLayer(nn.TransformerDecoderLayer):
@@ -111,6 +116,7 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         window: Window | None = None,
     ) -> None:
         check_window(window)
+        check_matrices(device, dtype, 3, d_model=d_model, dim_feedforward=dim_feedforward)
         super().__init__(
             d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first,
             norm_first, bias, device, dtype,
@@ -136,15 +142,17 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
             return total(run_layer(self, found, Stream(tgt), _batch._replace(memory=memory)))
         check_is_tensor("tgt", tgt)
         check_is_tensor("memory", memory)
-        masks = Masks(tgt_mask, tgt_key_padding_mask, as_bool("tgt_is_causal", tgt_is_causal))
-        memory_masks = Masks(
+        masks = with_hint(tgt_mask, tgt_key_padding_mask, as_bool("tgt_is_causal", tgt_is_causal))
+        memory_masks = with_hint(
             memory_mask, memory_key_padding_mask, as_bool("memory_is_causal", memory_is_causal)
         )
         x, masks = unnest_keys("tgt", tgt, masks, self)
         memory, memory_masks = unnest_keys("memory", memory, memory_masks, self)
         batch = Batch(masks, memory_masks, memory)
         check_decoding(self, found.part, x, batch)
-        return nest_like(total(run(self, found, Stream(x), batch, called=True)), tgt)
+        stream = entering(self, found.part, x)
+        batch = batch._replace(memory=unshared_memory(self, memory))
+        return nest_like(total(run(self, found, stream, batch, called=True)), tgt)
 
 
 ENCODER_LAYERS = (TransformerEncoderLayer, nn.TransformerEncoderLayer)
@@ -167,6 +175,21 @@ def describe_ahead(layer: nn.Module) -> Described[Block]:
 
 def _describe(layer: nn.Module) -> Block:
     return describe_layer(layer, MultiheadAttention)
+
+
+def entering(layer: nn.Module, block: Block, x: Tensor) -> Stream:
+    """A caller's tensor as the stream of `layer`. A norm that comes first may save it."""
+    norm, body, _, norm_first = block.sublayers[0]
+    if torch.is_grad_enabled() and isinstance(body, Attention):
+        if not (norm_first and isinstance(norm, Norm)):
+            (x,) = unshared(attention_module(layer), x)
+    return Stream(x)
+
+
+def unshared_memory(layer: nn.Module, memory: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        (memory,) = unshared(attention_module(layer, cross=True), memory)
+    return memory
 
 
 def run(
@@ -222,5 +245,6 @@ def check_decoding(layer: Any, block: Block, tgt: Tensor, batch: Batch) -> None:
     if isinstance(block.sublayers[1].body, Attention):
         module = attention_module(layer, cross=True)
         check_shapes(module, tgt, memory, memory, cross, MEMORY)
+        check_masked(memory, cross, MEMORY)
         if not is_sharded(layer):
             check_input(module, "memory", memory)

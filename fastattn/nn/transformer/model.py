@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.checks.arguments import check_is_tensor
-from fastattn.checks.layers import SOURCE, Masks, as_bool, check_same_batch, check_sequences
+from fastattn.checks.layers import SOURCE, as_bool, check_same_batch, check_sequences
+from fastattn.checks.sizes import check_depth, check_matrices
 from fastattn.fusion.batch import Batch
-from fastattn.fusion.guards import inherits, is_plain
-from fastattn.fusion.masks import dense_masks, why_unreadable
+from fastattn.fusion.guards import is_plain
+from fastattn.fusion.masks import dense_masks, hinted_masks, why_unreadable, with_hint
 from fastattn.fusion.packing import (
     SEEN_BY_DECODER,
     Lengths,
@@ -20,6 +21,7 @@ from fastattn.fusion.packing import (
     find_packing,
     unread_masks,
 )
+from fastattn.fusion.wrapped import runs_forward_of
 from fastattn.nn.tracing import traced_forward
 from fastattn.nn.transformer.layers import (
     DECODER_LAYERS,
@@ -70,6 +72,8 @@ class Transformer(nn.Transformer):
         token_budget: int | None = None,
     ) -> None:
         check_unpad(unpad, token_budget)
+        check_depth(num_encoder_layers=num_encoder_layers, num_decoder_layers=num_decoder_layers)
+        check_matrices(device, dtype, 3, d_model=d_model, dim_feedforward=dim_feedforward)
         super().__init__(
             d_model, nhead, num_encoder_layers, num_decoder_layers, dim_feedforward, dropout,
             activation, custom_encoder, custom_decoder, layer_norm_eps, batch_first, norm_first,
@@ -105,9 +109,9 @@ class Transformer(nn.Transformer):
         check_same_batch("tgt", tgt, "src", src, self.batch_first)
         check_lengths("src_lengths", src_lengths, "src_key_padding_mask", src_key_padding_mask)
         check_lengths("tgt_lengths", tgt_lengths, "tgt_key_padding_mask", tgt_key_padding_mask)
-        source = Masks(src_mask, src_key_padding_mask, as_bool("src_is_causal", src_is_causal))
-        own = Masks(tgt_mask, tgt_key_padding_mask, as_bool("tgt_is_causal", tgt_is_causal))
-        cross = Masks(
+        source = with_hint(src_mask, src_key_padding_mask, as_bool("src_is_causal", src_is_causal))
+        own = with_hint(tgt_mask, tgt_key_padding_mask, as_bool("tgt_is_causal", tgt_is_causal))
+        cross = with_hint(
             memory_mask, memory_key_padding_mask, as_bool("memory_is_causal", memory_is_causal)
         )
         if _is_plain_throughout(self):
@@ -123,6 +127,7 @@ class Transformer(nn.Transformer):
             self, self.batch_first, src_key_padding_mask, tgt_key_padding_mask,
             memory_key_padding_mask, src_lengths, tgt_lengths,
             dense=dense_masks(source, own, cross),
+            hinted=(hinted_masks(source, cross), hinted_masks(own)),
         )  # fmt: skip
         memory = self.encoder(
             src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal,
@@ -146,8 +151,8 @@ def unpads(stack: Any) -> bool:
 
 def _takes_lengths(stack: Any) -> bool:
     if isinstance(stack, TransformerEncoder):
-        return inherits(stack, "forward", TransformerEncoder)
-    return isinstance(stack, TransformerDecoder) and inherits(stack, "forward", TransformerDecoder)
+        return runs_forward_of(stack, TransformerEncoder)
+    return isinstance(stack, TransformerDecoder) and runs_forward_of(stack, TransformerDecoder)
 
 
 def share_packings(
@@ -160,11 +165,13 @@ def share_packings(
     target: Lengths,
     *,
     dense: Sequence[Tensor] = (),
+    hinted: tuple[Sequence[Tensor], Sequence[Tensor]] = ((), ()),
 ) -> tuple[dict[str, Lengths], dict[str, Lengths]]:
     """The lengths to pass to `model.encoder` and to `model.decoder`, as keywords.
 
     Each mask is read once, and before the encoder fills the queue that a read has to wait for.
-    The attention masks, `dense`, share the first host sync.
+    The attention masks, `dense`, share the first host sync. Those that are `hinted` share the
+    source's and the target's.
     """
     memory = None if memory_mask is None else source
     if source_mask is not None and unpads(model.encoder):
@@ -172,7 +179,9 @@ def share_packings(
             source = SEEN_BY_DECODER
         else:
             budget = model.encoder.token_budget
-            source = find_packing(source_mask, source, batch_first, memory_mask, dense, budget)
+            source = find_packing(
+                source_mask, source, batch_first, memory_mask, dense, budget, hinted[0]
+            )
             if isinstance(source, Packing):
                 memory = source._replace(mask=memory_mask)
             elif memory_mask is source_mask:
@@ -189,7 +198,7 @@ def share_packings(
             )
     if target_mask is not None and unpads(model.decoder):
         unread, budget = unread_masks(dense, memory), model.decoder.token_budget
-        target = find_packing(target_mask, target, batch_first, dense=unread, budget=budget)
+        target = find_packing(target_mask, target, batch_first, None, unread, budget, hinted[1])
     encodes = source is not None and _takes_lengths(model.encoder)
     decodes = (target is not None or memory is not None) and unpads(model.decoder)
     return (

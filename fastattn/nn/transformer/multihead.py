@@ -7,13 +7,16 @@ from torch import Tensor, nn
 
 from fastattn.checks.attention import check_window
 from fastattn.checks.layers import MULTIHEAD, Masks, as_bool, check_input, check_shapes
+from fastattn.checks.sizes import check_matrices
 from fastattn.fusion.attention import attend
 from fastattn.fusion.block import Weights
 from fastattn.fusion.layer import described
-from fastattn.fusion.masks import unread_dropped
+from fastattn.fusion.masks import unread_dropped, with_hint
 from fastattn.fusion.weights import check_weights
 from fastattn.nn.transformer.describe import describe_attention
 from fastattn.nn.transformer.nested import nest_like, unnest, unnest_keys
+from fastattn.nn.transformer.ownership import unshared
+from fastattn.nn.transformer.skipped import check_masked
 from fastattn.plans.inputs import Fixed
 from fastattn.plans.plan import planned
 from fastattn.reference.attention import Window
@@ -23,7 +26,8 @@ class MultiheadAttention(nn.MultiheadAttention):
     """`torch.nn.MultiheadAttention` on the fused kernel, with its arguments and its state dict.
 
     Weights are returned by default, as torch does: pass `need_weights=False` if you don't use them.
-    `is_causal=True` needs no `attn_mask`, and doesn't read one.
+    `is_causal=True` needs no `attn_mask`. As in torch, it stands for one only with
+    `need_weights=False` and no padding mask, and otherwise the mask is applied.
 
     With `window=(left, right)`, query `i` sees keys `i - left` to `i + right`, and the kernel skips
     the tiles outside. None on a side is unbounded.
@@ -48,6 +52,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         window: Window | None = None,
     ) -> None:
         check_window(window)
+        check_matrices(device, dtype, 3, embed_dim=embed_dim, kdim=kdim, vdim=vdim)
         super().__init__(
             embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim,
             batch_first, device, dtype,
@@ -65,7 +70,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        masks = Masks(attn_mask, key_padding_mask, as_bool("is_causal", is_causal))
+        is_causal = as_bool("is_causal", is_causal)
         need_weights = as_bool("need_weights", need_weights)
         average_attn_weights = as_bool("average_attn_weights", average_attn_weights)
         check_input(self, "query", query)
@@ -73,11 +78,15 @@ class MultiheadAttention(nn.MultiheadAttention):
             check_input(self, "key", key)
         if value is not key:
             check_input(self, "value", value)
+        masks = with_hint(attn_mask, key_padding_mask, is_causal, need_weights)
         if query.is_nested or key.is_nested or value.is_nested:
             return _attend_nested(
                 self, query, key, value, masks, need_weights, average_attn_weights
             )
         check_shapes(self, query, key, value, masks, MULTIHEAD)
+        check_masked(key, masks, MULTIHEAD)
+        if torch.is_grad_enabled():
+            query, key, value = unshared(self, query, key, value)
         return _attend(self, query, key, value, masks, need_weights, average_attn_weights)
 
 

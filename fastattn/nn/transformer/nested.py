@@ -35,12 +35,12 @@ def unnest_keys(name: str, keys: Tensor, masks: Masks, module: nn.Module) -> tup
         return keys, masks
     check_unmasked(name, keys, masks)
     padded, padding = unnest(name, keys, module)
-    return padded, Masks(None, padding, masks.causal)
+    return padded, Masks(None, padding, masks.hint)
 
 
 def check_unmasked(name: str, keys: Tensor, masks: Masks) -> None:
     if keys.is_nested and (
-        masks.padding is not None or (masks.dense is not None and not masks.causal)
+        masks.padding is not None or (masks.dense is not None and not masks.hint)
     ):
         raise ValueError(
             f"{name} is nested, so it takes no masks but the causal hint: pad it to use them"

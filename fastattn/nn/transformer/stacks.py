@@ -8,17 +8,20 @@ real tokens into that stream at its entrance, and spreads them out again at its 
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from fastattn.checks.arguments import check_is_tensor
 from fastattn.checks.layers import SOURCE_OF_STACK, Masks, as_bool
+from fastattn.checks.sizes import check_depth, check_fits
 from fastattn.fusion.batch import Batch
 from fastattn.fusion.block import Norm, weight_names
 from fastattn.fusion.guards import inherits, is_plain
-from fastattn.fusion.masks import as_floats, is_causal_mask, length, spelled_out
-from fastattn.fusion.packing import Lengths, Packing, between, check_lengths, pack, unpack
+from fastattn.fusion.masks import as_floats, is_causal_mask, length, spelled_out, with_hint
+from fastattn.fusion.packing import Lengths, Packing, check_lengths, pack, unpack
 from fastattn.fusion.parts import describe_norm
 from fastattn.fusion.stream import Stream, normalize, total
 from fastattn.fusion.weights import check_weights, fetch
+from fastattn.fusion.wrapped import runs_forward_of
 from fastattn.nn.tracing import traced_forward
 from fastattn.nn.transformer.describe import is_batch_first
 from fastattn.nn.transformer.layers import (
@@ -30,14 +33,18 @@ from fastattn.nn.transformer.layers import (
     check_encoding,
     describe,
     encode_natively,
+    entering,
     run,
+    unshared_memory,
 )
 from fastattn.nn.transformer.multihead import MultiheadAttention
 from fastattn.nn.transformer.nested import nest_like, unnest_keys
+from fastattn.nn.transformer.skipped import mark_skipped
 from fastattn.nn.transformer.unpad import (
     Packed,
     blanked,
     check_unpad,
+    nested_away,
     pack_decoding,
     pack_encoding,
     torch_would_nest,
@@ -72,6 +79,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         unpad: bool | None = None,
         token_budget: int | None = None,
     ) -> None:
+        _check_copies(encoder_layer, num_layers)
         super().__init__(encoder_layer, num_layers, norm, enable_nested_tensor, mask_check)
         adopt(self.layers)
         set_unpad(self, unpad, token_budget)
@@ -91,27 +99,30 @@ class TransformerEncoder(nn.TransformerEncoder):
         if not layers:
             return finish(self, Stream(src))
         first = layers[0]
-        causal = _is_causal("is_causal", is_causal, mask, src, first)
-        masks = Masks(mask, src_key_padding_mask, causal)
+        masks = _masks(mask, src_key_padding_mask, "is_causal", is_causal, src, first)
         plain = [is_plain(layer, *ENCODER_LAYERS) for layer in layers]
         native = all(plain) or all(map(_keeps_stock_forward, layers))
         unpad = unpad_of(self)
-        if native and not (unpad and masks.padding is not None):
-            may_nest = unpad is None and getattr(self, "use_nested_tensor", False)
-            output = encode_natively(layers, src, masks, SOURCE_OF_STACK, may_nest)
+        nests = unpad is None and torch_would_nest(self, src, masks)
+        if native and not (unpad and masks.padding is not None) and not (nests and masks.causal):
+            output = encode_natively(layers, src, masks, SOURCE_OF_STACK, nests)
             if output is not None:
                 return output if self.norm is None else self.norm(output)
 
         x, masks = unnest_keys("src", src, masks, first)
+        if src.is_nested:
+            nests = unpad is None and torch_would_nest(self, x, masks)
         blanks = None
-        if masks.padding is not None and (
-            torch_would_nest(self, x, masks) if unpad is None else unpad
-        ):
+        if masks.padding is not None and (unpad or nests):
             packed = pack_encoding(layers, x, masks, src_lengths, bool(unpad), self.token_budget)
             if isinstance(packed, Packed):
-                batch = Batch(between(packed.queries, packed.queries, masks.causal))
-                return nest_like(_run_packed(self, packed, x, batch), src)
-            blanks = masks.padding if unpad and packed.blanks else None
+                output = nest_like(_run_packed(self, packed, x), src)
+                return mark_skipped(output) if unpad else output
+            if packed.blanks and unpad:
+                blanks = masks.padding
+            elif packed.blanks and nests:  # torch's nested tensor would hold none of the padding
+                blanks = nested_away(masks.padding)
+                x = blanked(Stream(x), blanks, first).residual
 
         stream, checked = Stream(x), False
         for index, layer in enumerate(layers):
@@ -119,16 +130,18 @@ class TransformerEncoder(nn.TransformerEncoder):
                 found = describe(layer)
                 if not checked:
                     check_encoding(layer, found.part, stream.residual, masks, SOURCE_OF_STACK)
+                    stream = entering(layer, found.part, stream.residual)
                 place = f"layers.{index}", layer is not layers[-1]
                 stream, checked = run(layer, found, stream, Batch(masks), *place), True
                 continue
-            if not inherits(layer, "forward", TransformerEncoderLayer):
+            if not runs_forward_of(layer, TransformerEncoderLayer):
                 masks = as_floats(spelled_out(masks, x, x, is_batch_first(first)), x.dtype)
             keywords = {"src_mask": masks.dense, "src_key_padding_mask": masks.padding}
-            output = layer(total(stream), **keywords, is_causal=masks.causal)
+            output = layer(total(stream), **keywords, is_causal=masks.hint)
             stream, checked = Stream(output), False
         stream = stream if blanks is None else blanked(stream, blanks, first)
-        return nest_like(finish(self, stream), src)
+        output = nest_like(finish(self, stream), src)
+        return mark_skipped(output) if unpad and blanks is not None else output
 
 
 class TransformerDecoder(nn.TransformerDecoder):
@@ -151,6 +164,7 @@ class TransformerDecoder(nn.TransformerDecoder):
         unpad: bool | None = None,
         token_budget: int | None = None,
     ) -> None:
+        _check_copies(decoder_layer, num_layers)
         super().__init__(decoder_layer, num_layers, norm)
         adopt(self.layers)
         set_unpad(self, unpad, token_budget)
@@ -179,9 +193,8 @@ class TransformerDecoder(nn.TransformerDecoder):
         if not layers:
             return finish(self, Stream(tgt))
         first = layers[0]
-        causal = _is_causal("tgt_is_causal", tgt_is_causal, tgt_mask, tgt, first)
-        own = Masks(tgt_mask, tgt_key_padding_mask, causal)
-        cross = Masks(
+        own = _masks(tgt_mask, tgt_key_padding_mask, "tgt_is_causal", tgt_is_causal, tgt, first)
+        cross = with_hint(
             memory_mask, memory_key_padding_mask, as_bool("memory_is_causal", memory_is_causal)
         )
         x, own = unnest_keys("tgt", tgt, own, first)
@@ -191,26 +204,23 @@ class TransformerDecoder(nn.TransformerDecoder):
             lengths = tgt_lengths, memory_lengths
             packed = pack_decoding(layers, x, Batch(own, cross, memory), lengths, self.token_budget)
             if isinstance(packed, Packed):
-                queries, keys = packed.queries, packed.keys
-                within, across = (
-                    between(queries, queries, own.causal),
-                    between(queries, keys, cross.causal),
-                )
-                return nest_like(
-                    _run_packed(self, packed, x, Batch(within, across, pack(memory, keys))), tgt
-                )
+                return nest_like(_run_packed(self, packed, x, memory), tgt)
             blanks = own.padding if packed.blanks else None
 
-        stream, checked = Stream(x), False
+        stream, checked, saved = Stream(x), False, memory
         for index, layer in enumerate(layers):
             if is_plain(layer, *DECODER_LAYERS):
-                found, batch = describe(layer), Batch(own, cross, memory)
+                found = describe(layer)
                 if not checked:
-                    check_decoding(layer, found.part, stream.residual, batch)
+                    check_decoding(layer, found.part, stream.residual, Batch(own, cross, memory))
+                    stream = entering(layer, found.part, stream.residual)
+                if saved is memory:  # one copy serves all the layers
+                    saved = unshared_memory(layer, memory)
+                batch = Batch(own, cross, saved)
                 place = f"layers.{index}", layer is not layers[-1]
                 stream, checked = run(layer, found, stream, batch, *place), True
                 continue
-            if not inherits(layer, "forward", TransformerDecoderLayer):
+            if not runs_forward_of(layer, TransformerDecoderLayer):
                 own = spelled_out(own, x, x, is_batch_first(first))
                 cross = spelled_out(cross, x, memory, is_batch_first(first))
             output = layer(
@@ -220,8 +230,8 @@ class TransformerDecoder(nn.TransformerDecoder):
                 memory_mask=cross.dense,
                 tgt_key_padding_mask=own.padding,
                 memory_key_padding_mask=cross.padding,
-                tgt_is_causal=own.causal,
-                memory_is_causal=cross.causal,
+                tgt_is_causal=own.hint,
+                memory_is_causal=cross.hint,
             )
             stream, checked = Stream(output), False
         stream = stream if blanks is None else blanked(stream, blanks, first)
@@ -245,6 +255,14 @@ def adopt(built: nn.Module) -> None:
             module.__class__ = PARTS[type(module)]
 
 
+def _check_copies(layer: nn.Module, num_layers: int) -> None:
+    check_depth(num_layers=num_layers)
+    if isinstance(layer, nn.Module) and isinstance(num_layers, int):
+        if weights := list(layer.parameters()):
+            size = num_layers * sum(weight.nbytes for weight in weights if not is_lazy(weight))
+            check_fits("the layers", size, weights[0].device, num_layers=num_layers)
+
+
 def _keeps_stock_forward(layer: nn.Module) -> bool:
     """Of a subclass. Torch's own CPU path serves it too, unless it overrides a block."""
     return (
@@ -262,12 +280,14 @@ def set_unpad(stack: Any, unpad: bool | None, token_budget: int | None) -> None:
         stack.token_budget = token_budget
 
 
-def _is_causal(
-    name: str, hint: bool | None, mask: Tensor | None, x: Tensor, layer: nn.Module
-) -> bool:
+def _masks(
+    mask: Tensor | None, padding: Tensor | None, name: str, hint: bool | None, x: Tensor,
+    layer: nn.Module,
+) -> Masks:  # fmt: skip
+    """Those of a stack's self-attention. `name` is the hint's."""
     if hint is not None or not isinstance(mask, Tensor) or x.is_nested or x.dim() < 2:
-        return as_bool(name, hint)
-    return is_causal_mask(mask, length(x, is_batch_first(layer)))
+        return with_hint(mask, padding, as_bool(name, hint))
+    return Masks(mask, padding, is_causal_mask(mask, length(x, is_batch_first(layer))))
 
 
 def finish(stack: Any, stream: Stream) -> Tensor:
@@ -279,7 +299,17 @@ def finish(stack: Any, stream: Stream) -> Tensor:
     return normalize(norm, weights, stack, stream)
 
 
-def _run_packed(stack: Any, packed: Packed, x: Tensor, batch: Batch) -> Tensor:
+def _run_packed(stack: Any, packed: Packed, x: Tensor, memory: Tensor | None = None) -> Tensor:
+    first, batch = stack.layers[0], packed.batch
+    # A side without padding isn't gathered, so it is still the caller's.
+    if packed.queries.rows is None:
+        x = entering(first, packed.layers[0].part, x).residual
+    if memory is not None:
+        for layer in stack.layers if packed.keys.rows is None else ():
+            if (copy := unshared_memory(layer, memory)) is not memory:
+                memory = copy
+                break
+        batch = batch._replace(memory=pack(memory, packed.keys))
     stream = Stream(pack(x, packed.queries))
     for layer, found in zip(stack.layers, packed.layers, strict=True):
         stream = run(layer, found, stream, batch, followed=found is not packed.layers[-1])

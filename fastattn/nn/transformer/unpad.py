@@ -8,17 +8,25 @@ from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
 from fastattn.backend import note, reaches_kernels
-from fastattn.casting import autocast_dtype
 from fastattn.checks.layers import SOURCE_OF_STACK, Masks
+from fastattn.checks.values import require
 from fastattn.fusion.batch import Batch
 from fastattn.fusion.block import Block
 from fastattn.fusion.guards import is_only_sharded, why_called
 from fastattn.fusion.layer import Described
-from fastattn.fusion.masks import dense_masks, why_unreadable
+from fastattn.fusion.masks import (
+    additive,
+    dense_masks,
+    differs_from_causal,
+    hidden,
+    hinted_masks,
+    why_unreadable,
+)
 from fastattn.fusion.packing import (
     Lengths,
     Packing,
     Padded,
+    between,
     check_budget,
     find_packing,
     is_padding,
@@ -42,6 +50,7 @@ NO_PADDING = Padded("there is no padding", blanks=False)
 BROKEN_WINDOW = Padded("a window spans padding that lies between real tokens")
 MASKED = Padded("there is an attention mask that is neither causal nor all False or zero")
 UNREAD = Padded("with token_budget no attention mask is read: pass the causal hint, or no mask")
+UNREAD_HINTED = Padded("a mask beside the causal hint can't be read here: pass the hint alone")
 
 
 class Packed(NamedTuple):
@@ -50,6 +59,7 @@ class Packed(NamedTuple):
     layers: list[Described[Block]]
     queries: Packing
     keys: Packing  # the memory's, or in an encoder the queries' again
+    batch: Batch  # without its memory
 
 
 def check_unpad(unpad: bool | None, token_budget: int | None = None) -> None:
@@ -67,28 +77,49 @@ def unpad_of(stack: Any) -> bool | None:
 
 
 def torch_would_nest(encoder: Any, src: Tensor, masks: Masks) -> bool:
-    """Whether torch's encoder would skip this call's padding, provided that it is trailing."""
-    return (
+    """Whether torch's encoder would skip this call's padding, provided that it is trailing.
+
+    These are its very conditions. It asks nothing about hooks, or about the later layers.
+    """
+    first = encoder.layers[0]
+    if not (
         getattr(encoder, "use_nested_tensor", False)
-        and not encoder.layers[0].training
-        and not torch.compiler.is_compiling()
-        and not has_torch_function((src,))  # as under `with torch.device(...)`
+        and not first.training
         and masks.dense is None
-        and not masks.causal
+        and isinstance(masks.padding, Tensor)
         and src.dim() == 3
-        and autocast_dtype(src) is None
+        and not src.is_nested
+        and not masks.padding.is_nested
+        and (masks.padding.shape, masks.padding.device) == (src.shape[:2], src.device)
+        and src.device.type in ("cpu", "cuda", "xpu")
+        and not (torch.compiler.is_compiling() and getattr(encoder, "mask_check", True))
+        and not torch.is_autocast_enabled()  # CUDA's, on any device
         and torch.backends.mha.get_fastpath_enabled()
-        and not (torch.is_grad_enabled() and (src.requires_grad or _learns(encoder.layers[0])))
-    )
+    ):
+        return False
+    tensors = [src, *_deciding_weights(first)]
+    if has_torch_function(tensors):  # as under `with torch.device(...)`
+        return False
+    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
 
 
-def _learns(layer: nn.Module) -> bool:
-    """A `DataParallel` replica has no `parameters()`: its weights are ordinary attributes."""
-    return any(
-        isinstance(weight, Tensor) and weight.requires_grad
-        for module in layer.modules()
-        for weight in (*module._parameters.values(), *vars(module).values())
-    )
+def _deciding_weights(layer: Any) -> list[Tensor]:
+    attention = getattr(layer, "self_attn", None)
+    parts = [getattr(layer, name, None) for name in ("norm1", "norm2", "linear1", "linear2")]
+    parts.append(getattr(attention, "out_proj", None))
+    weights = [getattr(part, name, None) for part in parts for name in ("weight", "bias")]
+    weights += [getattr(attention, name, None) for name in ("in_proj_weight", "in_proj_bias")]
+    return [weight for weight in weights if isinstance(weight, Tensor)]
+
+
+def nested_away(padding: Tensor) -> Tensor:
+    """The positions that torch's nested tensor would leave out. It makes none unless all padding is
+    trailing. A mask that adds to some scores is no mere padding, whatever torch takes it for."""
+    absent = hidden(padding)
+    stray = (absent[:, :-1] & ~absent[:, 1:]).any()
+    if padding.dtype != torch.bool:
+        stray = stray | ((padding != 0) & ~absent).any()
+    return absent & ~stray
 
 
 def pack_encoding(
@@ -133,7 +164,10 @@ def _encoding(
         return Padded("unpad=None skips only padding that follows the real tokens")
     if _has_window(found, cross=False) and not keeps_distances(tokens):
         return BROKEN_WINDOW
-    return Packed(found, tokens, tokens) if _are_void(dense, tokens) else MASKED
+    if not _are_void(dense, tokens):
+        return MASKED
+    batch = _self_attention(masks, tokens, src.dtype)
+    return batch if isinstance(batch, Padded) else Packed(found, tokens, tokens, batch)
 
 
 def _decoding(
@@ -155,10 +189,51 @@ def _decoding(
         return NO_PADDING
     if _has_window(found, cross=False) and not keeps_distances(queries):
         return BROKEN_WINDOW
-    by_positions = cross.causal or _has_window(found, cross=True)
+    for mask in hinted_masks(cross):
+        if not (is_causal := keys.is_causal(mask)):
+            return UNREAD_HINTED if is_causal is None else MASKED
+    by_positions = cross.hint or _has_window(found, cross=True)
     if by_positions and not (keeps_positions(queries) and keeps_positions(keys)):
         return Padded("the cross-attention goes by positions, which this padding would shift")
-    return Packed(found, queries, keys) if _are_void(dense, keys, queries) else MASKED
+    if not _are_void(dense, keys, queries):
+        return MASKED
+    if isinstance(within := _self_attention(own, queries, tgt.dtype), Padded):
+        return within
+    return Packed(found, queries, keys, within._replace(cross=between(queries, keys, cross.hint)))
+
+
+def _self_attention(masks: Masks, tokens: Packing, dtype: torch.dtype) -> Batch | Padded:
+    """What stands for `masks` between packed tokens.
+
+    A mask that overrules the causal hint is nearly always just causal. Where the host hasn't seen
+    that, the mask goes along as a bias, which each sequence reads from its top left corner.
+    """
+    batch, mask = Batch(between(tokens, tokens, masks.hint)), masks.dense
+    if mask is None or not masks.overruled:
+        return batch
+    if (is_causal := tokens.is_causal(mask)) is not None:
+        return batch if is_causal else MASKED
+    if mask.dim() != 2 or mask.requires_grad:
+        return UNREAD_HINTED
+    if tokens.spare is None and not tokens.trailing:
+        return UNREAD_HINTED
+    require(
+        ~(~hidden(mask)).triu(1).any(),
+        "with token_budget or lengths, a mask beside the causal hint has to hide every later key: "
+        "pass is_causal=False with any other",
+    )
+    if tokens.spare is not None and tokens.mask is not None:
+        padding = is_padding(tokens.mask)
+        require(
+            (padding[:, :-1] <= padding[:, 1:]).all() | ~differs_from_causal(mask),
+            "with token_budget, a causal mask that holds more needs all padding on the right",
+        )
+    longest = tokens.longest if tokens.rows is None else min(tokens.longest, tokens.rows.shape[0])
+    corner = mask[:longest, :longest]
+    # A new tensor either way: the caller may edit its own before backward.
+    return batch._replace(
+        bias=corner.clone() if corner.is_floating_point() else additive(corner, dtype)
+    )
 
 
 def _are_void(dense: Sequence[Tensor], *packings: Packing) -> bool:
@@ -185,7 +260,8 @@ def _tokenwise(
         return Padded("there is no batch, or it is empty")
     found: list[Described[Block]] = []
     for index, layer in enumerate(layers):
-        if (reason := why_called(layer, *kinds)) and not is_only_sharded(layer, kinds[0]):
+        reason = why_called(layer, *kinds, on=x.device)
+        if reason and not is_only_sharded(layer, kinds[0]):
             return Padded(f"layers.{index} has to be called: {reason}")
         found.append(this := describe_ahead(layer))
         if index and this.key is not None and this.key is found[0].key:
@@ -205,7 +281,9 @@ def _packing(
 ) -> Packing | Padded:  # fmt: skip
     batch_first = is_batch_first(layer)
     if masks.padding is not None:
-        return find_packing(masks.padding, lengths, batch_first, dense=dense, budget=budget)
+        return find_packing(
+            masks.padding, lengths, batch_first, None, dense, budget, hinted_masks(masks)
+        )
     batch, length = x.shape[:2] if batch_first else (x.shape[1], x.shape[0])
     return whole(batch, length, batch_first, x.device)
 
