@@ -1,13 +1,20 @@
 """One matmul for Q, K and V where they are separate modules, whose parameters stay as they are.
 
-The weights are concatenated on each call. In a plan that is part of autocast's one cast.
+The weights are concatenated on each call. In a plan that is part of autocast's one cast, which
+backward keeps, as it keeps stock's. Without a cast it keeps the parameters, and joins them again.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
+from fastattn.casting import autocast, cast_dtype
 from fastattn.fusion.block import Attention, Block, Linear, Weights
+from fastattn.plans.tensors import TracedTensor
+from fastattn.plans.trace import wants_gradient
 
 
 def stack_projections(block: Block, weights: Weights) -> tuple[Block, Weights]:
@@ -18,7 +25,7 @@ def stack_projections(block: Block, weights: Weights) -> tuple[Block, Weights]:
     for sublayer in block.sublayers:
         body: Any = sublayer.body
         parts: Any = body.projections if isinstance(body, Attention) else ()
-        if parts and all(isinstance(part, Linear) for part in parts):
+        if parts and all(isinstance(part, Linear) for part in parts) and _pays(parts, weights):
             if body.cross:
                 stacks = [parts[0], _stacked(parts[1:], weights)]
             else:
@@ -32,13 +39,88 @@ def stack_projections(block: Block, weights: Weights) -> tuple[Block, Weights]:
     return Block(tuple(sublayers)), weights
 
 
+def _pays(parts: tuple[Linear, ...], weights: Weights) -> bool:
+    """A compiler chooses what backward keeps, and would keep the stack."""
+    return not (torch.compiler.is_compiling() and _is_extra(weights[parts[0].weight]))
+
+
+def _is_extra(weight: Any) -> bool:
+    """Whether backward could keep a copy of `weight`, where stock's has the parameter itself."""
+    return torch.is_grad_enabled() and cast_dtype(weight) in (None, weight.dtype)
+
+
 def _stacked(parts: tuple[Linear, ...], weights: Weights) -> Linear:
     """The stack goes into `weights`, in place of the first of its parts."""
     first = parts[0]
     matrices: Any = [weights[part.weight] for part in parts]
     biases = [weights[part.bias] for part in parts]
-    weights[first.weight] = torch.cat(matrices)
+    stack: Any = Stacked(matrices) if _is_extra(matrices[0]) else torch.cat(matrices)
+    weights[first.weight] = stack
     if given := [bias for bias in biases if bias is not None]:
         filled = [given[0].new_zeros(given[0].shape) if bias is None else bias for bias in biases]
         weights[first.bias] = torch.cat(filled)
     return first
+
+
+class Stacked:
+    """Matrices end to end, as the weight of one `F.linear`, whose backward keeps them apart."""
+
+    def __init__(self, matrices: Sequence[Any]) -> None:
+        self.matrices = tuple(matrices)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kw: Any = None) -> Any:
+        if function is not F.linear:
+            return NotImplemented
+        x, weight, bias = args
+        return _linear(autocast(x), autocast(bias), weight.matrices)
+
+
+def _linear(x: Any, bias: Any, matrices: tuple) -> Any:
+    if not isinstance(x, TracedTensor):
+        return _StackedLinear.apply(x, bias, *matrices)
+    with torch.no_grad():
+        result = F.linear(x, torch.cat(matrices), bias)  # type: ignore[arg-type]
+    saved = x if wants_gradient(*matrices) else None, matrices if wants_gradient(x) else ()
+    heights = tuple(matrix.shape[0] for matrix in matrices)
+    x.trace.differentiate(
+        _backward, (x, bias, *matrices), (result,), *saved, heights, wants_gradient(bias)
+    )
+    return result
+
+
+class _StackedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, *matrices: Tensor) -> Tensor:
+        needs_x, ctx.needs_bias, *needs_matrices = ctx.needs_input_grad
+        ctx.heights = tuple(matrix.shape[0] for matrix in matrices)
+        ctx.save_for_backward(x if any(needs_matrices) else None, *(matrices if needs_x else ()))
+        return F.linear(x, torch.cat(matrices), bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple:
+        x, *matrices = ctx.saved_tensors
+        return _backward(gradients, x, matrices, ctx.heights, ctx.needs_bias)
+
+
+def _backward(
+    gradients: Sequence[Any], x: Any, matrices: Sequence[Any], heights: tuple, needs_bias: bool
+) -> tuple:
+    """The gradients of the input, the bias and each matrix, of real tensors or traced ones."""
+    *leading, width = gradients[0].shape
+    rows = gradients[0].reshape(-1, width)
+    of_x, of_matrices = None, (None,) * len(heights)
+    if matrices:
+        of_x = torch.mm(rows, _joined(matrices)).view(*leading, matrices[0].shape[1])
+    if x is not None:
+        of_matrices = torch.mm(rows.t(), x.reshape(-1, x.shape[-1])).split_with_sizes(heights)
+    return of_x, rows.sum(0, dtype=rows.dtype) if needs_bias else None, *of_matrices
+
+
+def _joined(matrices: Sequence[Any]) -> Any:
+    """In one launch. A traced `cat` would also launch the column sums that wait for the end."""
+    first = matrices[0]
+    if not isinstance(first, TracedTensor):
+        return torch.cat(list(matrices))
+    shape = sum(matrix.shape[0] for matrix in matrices), first.shape[1]
+    return first.result_of(shape, first.dtype, torch.cat, list(matrices))
