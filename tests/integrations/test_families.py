@@ -44,7 +44,7 @@ def test_on_the_reference_with_a_fused_loss(family, options):
     ours, inputs = converted(stock, fused_loss=True, **options), batch(stock)
     with fastattn.use_backend("reference"):
         choices = assert_as_stock(ours, stock, inputs | {"num_items_in_batch": 3})
-        assert ours(**inputs).logits is None and len(ours(**inputs, return_dict=False)) <= 2
+        assert ours(**inputs).logits is None
         assert ours.eval()(**inputs).logits.shape == (*inputs["labels"].shape, tiny.VOCABULARY)
     assert packed_stacks(choices) == bool(options) * stacks_with_padding(family)
 
@@ -84,14 +84,15 @@ def test_a_decoder_packs_by_its_own_mask():
     torch.testing.assert_close(logits[real], stock(**inputs).logits[real])
 
 
-def test_labels_on_padding_keep_a_stack_padded_or_break_its_budget():
+def test_labels_on_padding_are_computed_and_count_towards_a_budget():
     stock = build("bert")
     inputs = batch(stock)
     inputs["labels"] = inputs["input_ids"]
     choices = assert_as_stock(converted(stock, unpad=True, fused_loss=True), stock, inputs)
-    assert any("a label other than -100" in choice.reason for choice in choices)
+    assert any("every masked position is read" in choice.reason for choice in choices)
+    assert packed_stacks(assert_as_stock(converted(stock, token_budget=14), stock, inputs)) == 1
     if inputs["labels"].is_cpu:  # on a GPU these are assertions, which end the process
-        with pytest.raises(ValueError, match="a label other than -100"):
+        with pytest.raises(ValueError, match="masked ones that have a label"):
             converted(stock, token_budget=12)(**inputs)
         with pytest.raises(ValueError, match="more real tokens than token_budget"):
             converted(stock, token_budget=9)(**batch(stock))
@@ -120,14 +121,11 @@ def test_a_loss_that_reads_padding_stays_padded(caplog, task):
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
-def test_a_classifier_packs_unless_it_pools_padding(family):
+def test_a_classifier_packs_with_padding_on_either_side(family):
     stock = build(family, task="SequenceClassification", seq_classif_dropout=0.0)
-    ours = converted(stock, unpad=True)
-    assert packed_stacks(assert_as_stock(ours, stock, batch(stock))) == 1
-    assert packed_stacks(assert_as_stock(ours, stock, batch(stock, left=True))) == 0
-    if stock.device.type == "cpu":
-        with pytest.raises(ValueError, match="the head pools the first position"):
-            converted(stock, token_budget=12)(**batch(stock, left=True))
+    for ours in (converted(stock, unpad=True), converted(stock, token_budget=10)):
+        for left in (False, True):
+            assert packed_stacks(assert_as_stock(ours, stock, batch(stock, left=left))) == 1
 
 
 @pytest.mark.parametrize(("family", "task"), [("bert", "TokenClassification"), ("t5", None)])

@@ -59,6 +59,11 @@ def assert_as_stock(ours, stock, inputs, autocast=None):
     return choices
 
 
+def assert_close(found, expected):
+    """In float32, for results that `assert_as_stock` can't make."""
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5)
+
+
 def widened(model):
     return copy.deepcopy(model).double()
 

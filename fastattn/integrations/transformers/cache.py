@@ -43,7 +43,7 @@ class LayerCache:
             module, queries, keys, values,
             arguments.get("encoder_attention_mask" if cross else "attention_mask"),
             attention.dropout_p, attention.scale, output_attentions=False,
-            position_bias=self._bias if attention.position_bias else None,
+            position_bias=self._bias if attention.position_bias else None, averages=row.is_t5,
         )  # fmt: skip
         return output.transpose(1, 2)
 

@@ -20,8 +20,9 @@ class Options(NamedTuple):
     unpad: bool = False
     token_budget: int | None = None
     fused_loss: bool = False
-    is_pooled: bool = False  # a stack's first position is read, even if it is padding
-    why_padded: str = ""  # a stack's other padding may be read too
+    is_pooled: bool = False  # unused, but the pickles of 0.2.0 have a field here
+    why_padded: str = ""  # any of a stack's padding may be read
+    is_memory: bool = False  # a stack is the encoder of an encoder-decoder
 
 
 class Converted(nn.Module):
@@ -51,13 +52,17 @@ def subclass(stock: Any, row: Any, run: Callable[[Any, Arguments], Any]) -> type
     parameters = list(inspect.signature(stock.forward).parameters.values())[1:]
     names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
-    @wraps(stock.forward)  # `Trainer`, `generate` and PEFT read the signature
+    @wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names, args, strict=False), **kwargs)
-        if len(arguments) != len(args) + len(kwargs):  # too many, or one twice: it raises
+        # With too many, or one twice, it raises. A wrapper may keep this function past `revert`.
+        if len(arguments) != len(args) + len(kwargs) or not isinstance(self, Converted):
             return stock.forward(self, *args, **kwargs)
         return run(self, arguments)
 
+    # `Trainer`, `generate` and PEFT read the signature, and accelerate strips whatever is wrapped.
+    del vars(forward)["__wrapped__"]
+    vars(forward)["__signature__"] = inspect.signature(stock.forward)
     body = {"__module__": stock.__module__, "__doc__": stock.__doc__, "forward": forward}
     body |= {"_fastattn_stock": stock, "_fastattn_row": row}
     return type(stock.__name__, (stock, Converted), body)

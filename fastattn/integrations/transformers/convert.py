@@ -1,5 +1,6 @@
 """Gives transformers' modules our classes, and takes them back. Only `__class__` changes."""
 
+import importlib
 import logging
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,14 +12,8 @@ from fastattn.fusion.layer import MEMO
 from fastattn.fusion.sharded import is_sharded, original_type
 from fastattn.integrations.transformers import heads, layers, stacks
 from fastattn.integrations.transformers.classes import Converted, Options, is_converted, subclass
-from fastattn.integrations.transformers.families import (
-    POOL_FIRST,
-    SCORE_PADDING,
-    Head,
-    Layer,
-    Stack,
-    row_of,
-)
+from fastattn.integrations.transformers.families import SCORE_PADDING, Head, Layer, Stack, row_of
+from fastattn.integrations.transformers.wrappers import change_class, runs_class_forward
 from fastattn.nn.coverage import Part, fused_part
 
 logger = logging.getLogger("fastattn")
@@ -32,7 +27,7 @@ def convert(model: nn.Module, options: Options) -> None:
         kind, row = type(module), row_of(type(module))
         is_needed = not isinstance(row, Head) or row.decodes or options.unpad or options.fused_loss
         if row is not None and is_needed and _why_kept(module) is None:
-            module.__class__ = _converted(kind)
+            change_class(module, _converted(kind))
         if isinstance(module, Converted) and not isinstance(module._fastattn_row, Layer):
             module._fastattn_options = options
     if options.unpad:
@@ -57,7 +52,7 @@ def _reset(model: nn.Module) -> None:
             vars(module).pop("_fastattn_options", None)
             vars(module).pop(MEMO, None)
             if is_converted(type(module)):
-                module.__class__ = module._fastattn_stock
+                change_class(module, module._fastattn_stock)
 
 
 def new_converted(stock: type) -> nn.Module:
@@ -96,6 +91,8 @@ def _part(name: str, layer: Any) -> Part:
 
 def _converted(stock: type) -> type:
     row = row_of(stock)
+    if isinstance(row, Head):  # its outputs' classes can't register as pytrees inside a trace
+        importlib.import_module(f"{__package__}.outputs")
     return subclass(stock, row, _FORWARDS[type(row)])
 
 
@@ -111,31 +108,36 @@ def _why_kept(module: nn.Module) -> str | None:
         )
     if is_sharded(module):
         return "it is sharded: call convert before fully_shard"
-    if "forward" in vars(module):
-        return "its forward is set on the instance, as a device_map does"
+    if not runs_class_forward(module):
+        return "its forward is set on the instance"
     return None
 
 
 def _heed_readers_of_padding(name: str, module: Any) -> None:
     """Tell the stacks in `module` which of their padded positions its own code reads."""
     names = " ".join(kind.__name__ for kind in type(module).__mro__)
-    if _is_stack(module) and getattr(module, "pooler", None) is not None:
-        _tell([module], is_pooled=True)
-    if any(word in names for word in POOL_FIRST):
-        _tell(module.children(), is_pooled=True)
+    if "encoder" in module._modules and "decoder" in module._modules:
+        if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+            _tell([module.encoder], is_memory=True)
+    if not isinstance(module, Converted) and _is_kind_of_stack(module):
+        logger.warning("convert left %s padded: %s", name, _why_kept(module))
 
     reason = None
     head = next((row for row in map(row_of, type(module).__mro__) if isinstance(row, Head)), None)
     if any(word in names for word in SCORE_PADDING):
         readers, reason = module.modules(), "its loss can read the outputs at padding"
-    elif head and not isinstance(module, Converted):
+    elif head and (cause := _why_untold(module)):
         readers = [part for path, part in module.named_modules() if path == head.stack]
-        reason = f"its {head.stack} can't learn which labels count: {_why_kept(module)}"
+        reason = f"its {head.stack} can't learn which labels count: {cause}"
     if reason and _tell(readers, why_padded=f"in {name}, {reason}"):
         logger.warning(
             "convert left %s padded, since %s. If your loss skips the padding, convert the "
             "stack inside it instead", name, reason,
         )  # fmt: skip
+
+
+def _why_untold(head: nn.Module) -> str | None:
+    return heads.why_untold(head) if isinstance(head, Converted) else _why_kept(head)
 
 
 def _tell(modules: Iterable[Any], **options: Any) -> bool:
@@ -150,7 +152,16 @@ def _is_stack(module: Any) -> bool:
     return isinstance(module, Converted) and isinstance(module._fastattn_row, Stack)
 
 
+def _is_kind_of_stack(module: Any) -> bool:
+    return any(isinstance(row_of(kind), Stack) for kind in type(module).__mro__)
+
+
 def _report_heads(model: nn.Module) -> None:
+    kept = [module for module in model.modules() if could_fuse_loss(module)]
+    for head in kept:
+        logger.warning(
+            "convert left the loss of %s unfused: %s", type(head).__name__, _why_kept(head)
+        )
     found = [
         module
         for module in model.modules()
@@ -158,7 +169,7 @@ def _report_heads(model: nn.Module) -> None:
         and isinstance(module._fastattn_row, Head)
         and module._fastattn_row.linear
     ]
-    if not found:
+    if not found and not kept:
         logger.warning(
             "fused_loss changes nothing: %s has no masked language model and no encoder-decoder "
             "of a family that fastattn fuses",

@@ -36,6 +36,7 @@ class Head(NamedTuple):
     features: Callable[[Any, Tensor], Tensor] | None = None  # what comes before `linear`
     skipped: tuple[str, ...] = ()  # the modules around those, which a fused loss doesn't call
     bias: str = ""  # a buffer that is added to the logits
+    caches: bool = False  # whether stock fills a cache beside labels
 
     @property
     def decodes(self) -> bool:
@@ -207,20 +208,18 @@ FAMILIES: dict[str, dict[str, Layer | Stack | Head]] = {
     "bart": _like_bart("Bart", False, bias="final_logits_bias"),
     "marian": _like_bart("Marian", False, bias="final_logits_bias"),
     "mbart": _like_bart("MBart", True, bias="final_logits_bias"),
-    "m2m_100": _like_bart("M2M100", True),
-    "whisper": _like_bart("Whisper", True, linear="proj_out"),
+    "m2m_100": _like_bart("M2M100", True, caches=True),
+    "whisper": _like_bart("Whisper", True, linear="proj_out", caches=True),
     "t5": {
         "T5Block": Layer(t5, "T5", "layer.0.SelfAttention", "layer.1.EncDecAttention", is_t5=True),
         "T5Stack": Stack("block", causal=None),
-        "T5ForConditionalGeneration": Head("decoder", "", "lm_head", _t5_features),
+        "T5ForConditionalGeneration": Head("decoder", "", "lm_head", _t5_features, caches=True),
         "T5ForTokenClassification": _labelling("transformer.encoder"),
     },
 }
 # Their losses can read the outputs at padding: an answer's span comes from a softmax over all
 # positions, and the last of a row's left padding predicts its first token.
-SCORE_PADDING = "ForQuestionAnswering", "ForCausalLM", "LMHeadModel"
-# Over a BERT of any kind they read the first position, as a stack's own `pooler` does.
-POOL_FIRST = "ForSequenceClassification", "ForMultipleChoice"
+SCORE_PADDING = "ForQuestionAnswering", "SpanPredictor", "ForCausalLM", "LMHeadModel"
 
 
 def row_of(kind: type) -> Layer | Stack | Head | None:

@@ -12,33 +12,84 @@ from fastattn.fusion.packing import pack
 from fastattn.fusion.weights import attribute
 from fastattn.integrations.transformers.classes import Arguments, Converted, cache_of, call_stock
 from fastattn.integrations.transformers.reader import why_unlike
-from fastattn.integrations.transformers.stacks import LOSS, Loss
+from fastattn.integrations.transformers.stacks import LOSS, Loss, MaskWithLoss, starts_cache
 
 
 def forward(model: Any, arguments: Arguments) -> Any:
-    labels = arguments.get("labels")
-    if model._fastattn_row.decodes and _needs_no_cache(model, arguments):
+    row, labels = model._fastattn_row, arguments.get("labels")
+    as_dict = arguments.get("return_dict")
+    as_dict = model.config.return_dict if as_dict is None else as_dict
+    stack = _member(model, row.stack)
+    # A tuple has no way to say what is missing from it, so it gets all of stock's.
+    drops_cache = as_dict and row.decodes and _drops_cache(model, stack, arguments)
+    if drops_cache or (row.decodes and labels is not None and not row.caches):
         arguments["use_cache"] = False
-    if not isinstance(labels, Tensor):
-        return call_stock(model, arguments)
-    loss = Loss(attribute(model, model._fastattn_row.stack), labels)
-    if isinstance(loss.stack, Converted):
+
+    if isinstance(labels, Tensor):
+        loss = Loss(stack, labels)
+        if isinstance(stack, Converted) and stack._fastattn_options.unpad:
+            _tell_of_labels(model, arguments, loss)
+        if model._fastattn_options.fused_loss and model.training and row.linear:
+            if (reason := why_unfused(model) or _why_not_this_call(model, labels, as_dict)) is None:
+                return _with_fused_loss(model, arguments, loss, drops_cache)
+            note("linear_cross_entropy", "reference", reason)
+    result = call_stock(model, arguments)
+    if not drops_cache:
+        return result
+    from fastattn.integrations.transformers.outputs import Seq2SeqLMOutputWithoutCache
+
+    return Seq2SeqLMOutputWithoutCache(**result)
+
+
+def _member(model: Any, path: str) -> Any:
+    """None where the user has put something else in the way."""
+    for step in filter(None, path.split(".")):
+        model = getattr(model, step, None)
+    return model
+
+
+def _is_transformers(module: Any) -> bool:
+    """Whether transformers wrote its `forward`, which ours and accelerate's are named after."""
+    forward = getattr(module, "forward", None)
+    return (getattr(forward, "__module__", None) or "").startswith("transformers.")
+
+
+def why_untold(model: Any) -> str | None:
+    """Why the labels can't reach the stack whose output they score."""
+    row = model._fastattn_row
+    if row.body and not _is_transformers(_member(model, row.body)):
+        return f"{row.body} has a forward of its own"
+    return None
+
+
+def _tell_of_labels(model: Any, arguments: Arguments, loss: Loss) -> None:
+    """An encoder-decoder passes each keyword that it doesn't know to both of its stacks."""
+    row = model._fastattn_row
+    if row.decodes and why_untold(model):
+        return
+    if row.decodes and not _is_transformers(_member(model, row.body).encoder):
+        mask = arguments.get("decoder_attention_mask")
+        arguments["decoder_attention_mask"] = MaskWithLoss(mask, loss)
+    else:
         arguments[LOSS] = loss
-    if model._fastattn_options.fused_loss and model.training and model._fastattn_row.linear:
-        reason = why_unfused(model)
-        if reason is None and labels.shape[-1] <= getattr(model, "max_target_positions", 2**62):
-            return _with_fused_loss(model, arguments, loss)
-        note("linear_cross_entropy", "reference", reason or "the labels are too long")
-    return call_stock(model, arguments)
 
 
-def _needs_no_cache(model: Any, arguments: Arguments) -> bool:
+def _drops_cache(model: Any, decoder: Any, arguments: Arguments) -> bool:
     """BART keeps none beside labels. T5, Whisper and M2M-100 would fill one that nobody reads."""
     if arguments.get("use_cache") is not None or cache_of(arguments) is not None:
         return False
+    if not isinstance(decoder, Converted) or not starts_cache(decoder, arguments):
+        return False
     if arguments.get("labels") is None:
         return model.training and not model.config.use_cache  # T5's decoder has its own config
-    return model.training or model._fastattn_options.unpad
+    return model._fastattn_row.caches and (model.training or model._fastattn_options.unpad)
+
+
+def _why_not_this_call(model: Any, labels: Tensor, as_dict: bool) -> str | None:
+    if not as_dict:
+        return "with return_dict=False, the logits are found by their position"
+    is_long = labels.shape[-1] > getattr(model, "max_target_positions", 2**62)
+    return "the labels are too long" if is_long else None
 
 
 def why_unfused(model: Any) -> str | None:
@@ -47,6 +98,8 @@ def why_unfused(model: Any) -> str | None:
         return "its class has been given another forward"
     if not model.config.return_dict:  # some bodies then return a tuple, whatever the call asks
         return "its config has return_dict=False"
+    if reason := why_untold(model):
+        return reason
     for path in row.skipped:
         module = attribute(model, path)
         if reason := why_unlike(module, home, type(module).__name__):
@@ -67,10 +120,12 @@ def _is_default(loss: nn.CrossEntropyLoss) -> bool:
     return loss.weight is None and options == (-100, "mean", 0.0)
 
 
-def _with_fused_loss(model: Any, arguments: Arguments, loss: Loss) -> Any:
+def _with_fused_loss(model: Any, arguments: Arguments, loss: Loss, drops_cache: bool) -> Any:
     """The mean over the labels, as in stock, which takes `num_items_in_batch` and ignores it."""
+    from fastattn.integrations.transformers import outputs as kinds
+
     row, home = model._fastattn_row, sys.modules[model._fastattn_stock.__module__]
-    labels, as_dict = arguments.pop("labels"), arguments.get("return_dict")
+    labels = arguments.pop("labels")
     arguments["return_dict"] = True
     if row.decodes and all(
         arguments.get(name) is None for name in ("decoder_input_ids", "decoder_inputs_embeds")
@@ -92,14 +147,14 @@ def _with_fused_loss(model: Any, arguments: Arguments, loss: Loss) -> Any:
         bias = attribute(model, row.bias)[0].to(linear.weight.dtype)
     value = linear_cross_entropy(x, linear.weight, labels, bias)
 
-    if row.decodes:
-        rest = {name: each for name, each in outputs.items() if name != "last_hidden_state"}
-        result = home.Seq2SeqLMOutput(loss=value, **rest)
-    else:
-        result = home.MaskedLMOutput(
+    if not row.decodes:
+        return kinds.MaskedLMOutputWithoutLogits(
             loss=value, hidden_states=outputs.hidden_states, attentions=outputs.attentions
         )
-    return result.to_tuple() if as_dict is False else result
+    rest = {name: each for name, each in outputs.items() if name != "last_hidden_state"}
+    if drops_cache:
+        return kinds.Seq2SeqLMOutputWithoutLogitsOrCache(loss=value, **rest)
+    return kinds.Seq2SeqLMOutputWithoutLogits(loss=value, **rest)
 
 
 def _shifted(model: Any, home: Any, labels: Tensor) -> Tensor:

@@ -7,7 +7,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from fastattn.checks.layers import Masks
 from fastattn.functional.attention import stacked_attention, varlen_attention
+from fastattn.integrations.transformers.blind import LOWEST, averaging
 from fastattn.integrations.transformers.masks import Packing, Pattern, make_mask
 
 NAME = "fastattn"
@@ -80,12 +82,14 @@ def attention_forward(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     output_attentions: bool | None = None,
+    averages: bool = False,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """transformers' attention interface: (batch, heads, length, dim) in, with heads third out.
 
     The mask alone decides what a query sees, as in eager attention. `is_causal` and
-    `sliding_window` apply only if the model makes no mask.
+    `sliding_window` apply only if the model makes no mask. With a `position_bias`, or `averages`,
+    a query that sees no key averages the values, as it does in each of transformers' own functions.
     """
     for name, meaning in UNSUPPORTED.items():
         if keywords.get(name) is not None:
@@ -118,6 +122,13 @@ def attention_forward(
         for tensor in (pattern.padding, pattern.cache_lengths)
     )
     attend_mask, bias = None, position_bias
+    if (averages or bias is not None) and pattern.window is None:
+        if dense is not None and dense.dtype == torch.bool:
+            bias, dense = torch.where(dense, 0.0 if bias is None else bias, _lowest(bias)), None
+        elif padding is not None:
+            masks = averaging(Masks(None, padding, pattern.causal), query.shape[2], cache_lengths)
+            dense, padding, options["causal"] = masks.dense, masks.padding, masks.causal
+            cache_lengths = cache_lengths if dense is None else None
     if dense is not None and dense.dtype == torch.bool:
         attend_mask = dense
     elif dense is not None:
@@ -141,6 +152,10 @@ def attention_forward(
     if weights is not None and weights.requires_grad:
         output = _weighted_values(weights, value)
     return output.transpose(1, 2).contiguous(), weights
+
+
+def _lowest(bias: Tensor | None) -> float:
+    return LOWEST if bias is None else max(LOWEST, torch.finfo(bias.dtype).min)
 
 
 def _weighted_values(weights: Tensor, value: Tensor) -> Tensor:

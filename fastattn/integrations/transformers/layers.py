@@ -12,11 +12,12 @@ from torch import Tensor
 from fastattn.backend import note
 from fastattn.checks.layers import Masks
 from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Block, Opaque
-from fastattn.fusion.layer import Described, described, run_layer
+from fastattn.fusion.block import Block, Linear, Opaque
+from fastattn.fusion.layer import MEMO, Described, described, run_layer
 from fastattn.fusion.packing import Packing, pack, unpack
 from fastattn.fusion.stream import Stream, total
 from fastattn.fusion.weights import attribute
+from fastattn.integrations.transformers.blind import averages, averaging, with_position_bias
 from fastattn.integrations.transformers.cache import LayerCache, position_bias, why_unusable
 from fastattn.integrations.transformers.classes import Arguments, cache_of, call_stock
 from fastattn.integrations.transformers.masks import Pattern
@@ -30,6 +31,9 @@ ATTENTION_OPTIONS = frozenset((
     "is_causal", "cu_seq_lens_q", "cu_seq_lens_k", "sliding_window", "softcap", "s_aux", "head_mask"
 ))  # fmt: skip
 FLOAT16_LIMIT = torch.finfo(torch.float16).max - 1000
+# Over skipped padding. Sums hardly notice it, and unlike zeros it can be divided by its norm. Its
+# signs alternate, or a LayerNorm would make zeros of it. It is float16's least normal number.
+FILL = 2.0**-14
 
 
 class Route:
@@ -48,7 +52,26 @@ class Route:
 
 def describe(layer: Any, remember: bool = True) -> Described[Any]:
     """Its part is a `Block`, or else the `Opaque` module that keeps the whole layer unfused."""
-    return described(layer, _describe, remember)
+    found = described(layer, _describe, remember)
+    if found.homes is not None and _is_resized(layer, found):
+        vars(layer).pop(MEMO, None)
+        return described(layer, _describe, remember)
+    return found
+
+
+def _is_resized(layer: Any, found: Described[Any]) -> bool:
+    """Heads that are pruned through `.data` change nothing that a snapshot holds."""
+    if isinstance(found.part, Opaque):
+        return False
+    weights: Any = found.weights(layer)
+    for attention in found.part.attentions:
+        width = attention.heads * attention.head_dim
+        query, out = attention.projections[0], attention.out
+        if type(query) is Linear and weights[query.weight].shape[0] != width:
+            return True
+        if type(out) is Linear and weights[out.weight].shape[-1] != width:
+            return True
+    return False
 
 
 def _describe(layer: Any) -> Block | Opaque:
@@ -100,6 +123,7 @@ def forward(layer: Any, arguments: Arguments) -> Any:
     if route is None:
         return _alone(layer, arguments)
     x, queries, batch = arguments["hidden_states"], route.queries, route.batch
+    bias = arguments.get("position_bias")
     if isinstance(x, Stream):
         stream = x
     else:
@@ -109,7 +133,8 @@ def forward(layer: Any, arguments: Arguments) -> Any:
             batch = batch._replace(memory=pack(memory, route.keys) if route.keys else memory)
         if layer._fastattn_row.is_t5:
             longest = x.shape[1] if queries is None else min(queries.longest, len(stream.residual))
-            batch = batch._replace(bias=_bias(layer, arguments, longest))
+            bias = _bias(layer, arguments, longest)
+            batch = with_position_bias(batch, bias, _config(layer)._attn_implementation == "sdpa")
 
     if route.chain:
         found = route.chain[route.done]
@@ -122,9 +147,21 @@ def forward(layer: Any, arguments: Arguments) -> Any:
     followed = route.done < len(route.chain)
     stream = _run(layer, found, stream, batch, followed)
     if followed:
-        return _returned(layer, stream, batch.bias)
+        return _returned(layer, stream, bias)
     output = total(stream)
-    return _returned(layer, output if queries is None else unpack(output, queries), batch.bias)
+    if queries is not None:
+        output = unpack(output, queries, None if queries.rows is None else _fill(output))
+    return _returned(layer, output, bias)
+
+
+def _fill(like: Tensor) -> Tensor:
+    fill = like.new_full(like.shape[-1:], FILL)
+    fill[::2] = -FILL
+    return fill
+
+
+def _config(layer: Any) -> Any:
+    return attribute(layer, layer._fastattn_row.attention).config
 
 
 def _alone(layer: Any, arguments: Arguments) -> Any:
@@ -143,8 +180,11 @@ def _alone(layer: Any, arguments: Arguments) -> Any:
     cache, mask = cache_of(arguments), arguments.get("attention_mask")
     own = _masks(mask, attention.is_causal)
     cross = _masks(arguments.get("encoder_attention_mask"), causal=False)
-    if mask is None and attention.is_causal and attention.config._attn_implementation == "eager":
+    is_eager = attention.config._attn_implementation == "eager"
+    if is_eager and mask is None and attention.is_causal:
         reason = "eager attention without a mask is not causal"
+    elif is_eager and isinstance(mask, Tensor) and mask.dtype == torch.bool:
+        reason = "eager attention adds even a bool mask to its scores"
     elif cache is not None:
         reason = why_unusable(cache, memory is not None)
     elif own is None or cross is None:
@@ -156,8 +196,11 @@ def _alone(layer: Any, arguments: Arguments) -> Any:
     if cache is not None:
         batch = Batch(Masks(None, None, False), cache=LayerCache(layer, arguments, bias))
     else:
-        assert own is not None
-        batch = Batch(own, cross, memory, bias)
+        assert own is not None and cross is not None
+        if averages(layer, attention.config):
+            own, cross = averaging(own, x.shape[1]), averaging(cross, x.shape[1])
+        was_bool = isinstance(mask, Tensor) and mask.dtype == torch.bool
+        batch = with_position_bias(Batch(own, cross, memory), bias, was_bool)
     return _returned(layer, total(_run(layer, found, Stream(x), batch, False)), bias)
 
 

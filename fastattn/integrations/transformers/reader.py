@@ -113,11 +113,10 @@ class Reader:
         """`inputs` has the names of Q, K and V under `path`. `dropout_p` is for training."""
         module, paths = self.get(path), [f"{path}.{name}" for name in inputs.split()]
         projections = tuple(self.linear(each) for each in paths)
-        widths = [getattr(self.get(each), "out_features", None) for each in paths]
-        if widths[0] is None or any(width != widths[0] for width in widths):
-            raise Mismatch(path, "its projections don't state one out_features")
+        if (width := _width([self.get(each) for each in paths])) is None or width % head_dim:
+            raise Mismatch(path, "its projections don't have one width of whole heads")
         return Attention(
-            (), (), self.linear(out), widths[0] // head_dim, head_dim, projections=projections,
+            (), (), self.linear(out), width // head_dim, head_dim, projections=projections,
             dropout_p=dropout_p if module.training else 0.0, scale=module.scaling, **options,
         )  # fmt: skip
 
@@ -152,6 +151,20 @@ class Reader:
         if not isinstance(part, Opaque):
             return part
         return part._replace(tokenwise=_is_tokenwise(self.get(part.module)))
+
+
+def _width(modules: list[Any]) -> int | None:
+    """The outputs of each of Q, K and V. Pruning slices weights, and may leave `out_features`."""
+    widths = {_rows(module) for module in modules} - {None}
+    widths = widths or {getattr(module, "out_features", None) for module in modules}
+    return widths.pop() if len(widths) == 1 else None
+
+
+def _rows(module: Any) -> int | None:
+    """Of a linear layer's weight, also under an adapter. A quantised one has its own shape."""
+    module = getattr(module, "base_layer", module)
+    is_matrix = type(module) is nn.Linear and module.weight.dim() == 2
+    return module.weight.shape[0] if is_matrix else None
 
 
 def _is_tokenwise(module: Any) -> bool:

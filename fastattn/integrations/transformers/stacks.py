@@ -12,14 +12,14 @@ from torch import Tensor
 
 from fastattn.backend import note, reaches_kernels
 from fastattn.checks.layers import Masks
-from fastattn.checks.values import require
 from fastattn.fusion.batch import Batch
 from fastattn.fusion.guards import why_called
 from fastattn.fusion.layer import Described
-from fastattn.fusion.packing import Packing, Padded, between, find_packing, keeps_distances, whole
+from fastattn.fusion.packing import Packing, Padded, between
 from fastattn.fusion.sharded import is_sharded, original_type
 from fastattn.fusion.weights import attribute
 from fastattn.integrations.transformers import layers
+from fastattn.integrations.transformers.blind import averages, averaging
 from fastattn.integrations.transformers.classes import (
     Arguments,
     cache_of,
@@ -28,11 +28,15 @@ from fastattn.integrations.transformers.classes import (
 )
 from fastattn.integrations.transformers.layers import ROUTE, Route
 from fastattn.integrations.transformers.reader import is_recorder, why_unlike
+from fastattn.integrations.transformers.tokens import (
+    Positions,
+    Rules,
+    of_decoder,
+    of_encoder,
+    of_memory,
+)
 
 LOSS = "fastattn_loss"  # the keyword under which a head hands its stacks a `Loss`
-COUNTED = "a label other than -100 lies on a position that the attention mask calls padding"
-POOLED = "the head pools the first position, which the attention mask calls padding"
-PREDICTS = "a decoder's position that the attention mask calls padding predicts a real token"
 
 
 class Loss:
@@ -41,11 +45,20 @@ class Loss:
     def __init__(self, stack: Any, labels: Tensor) -> None:
         self.stack, self.labels = stack, labels
         self.tokens: Packing | None = None  # of that stack, if it packed
-        self.source: tuple[Tensor, Packing | Padded] | None = None  # an encoder's, with its mask
+        self.source: tuple[Tensor, Packing] | None = None  # an encoder's, with its mask
+
+
+class MaskWithLoss:
+    """A decoder's mask. It takes a `Loss` past an encoder that may refuse one more keyword."""
+
+    def __init__(self, mask: Tensor | None, loss: Loss) -> None:
+        self.mask, self.loss = mask, loss
 
 
 def forward(stack: Any, arguments: Arguments) -> Any:
     loss, options = arguments.pop(LOSS, None), stack._fastattn_options
+    if isinstance(given := arguments.get("attention_mask"), MaskWithLoss):
+        arguments["attention_mask"], loss = given.mask, given.loss
     causal = stack._fastattn_row.causal
     causal = bool(stack.config.is_decoder) if causal is None else causal
 
@@ -64,8 +77,9 @@ def forward(stack: Any, arguments: Arguments) -> Any:
     if options.unpad and _tokens(arguments) is not None:
         route = _packed(stack, found, arguments, causal, loss, chain)
     if route is None:
-        own = Masks(None, None if mask is None else mask == 0, causal)
-        cross = Masks(None, None if memory_mask is None else memory_mask == 0, False)
+        own, cross = Masks(None, _padding(mask), causal), Masks(None, _padding(memory_mask), False)
+        if averages(members[0], stack.config) and _tokens(arguments) is not None:
+            own, cross = (averaging(masks, _tokens(arguments).shape[1]) for masks in (own, cross))
         route = Route(Batch(own, cross), None, None, chain)
 
     # transformers takes any 4-D mask as finished, and passes it on unread.
@@ -81,6 +95,10 @@ def _tokens(arguments: Arguments) -> Any:
     """What gives the batch and the length. Images and sound have nothing of the kind."""
     tokens = arguments.get("input_ids")
     return arguments.get("inputs_embeds") if tokens is None else tokens
+
+
+def _padding(mask: Tensor | None) -> Tensor | None:
+    return None if mask is None else mask == 0
 
 
 def _why_another_loop(stack: Any) -> str | None:
@@ -101,7 +119,7 @@ def _why_not_this_call(stack: Any, arguments: Arguments, causal: bool) -> str | 
         return reason
     if getattr(config, "is_causal", None) is not None:
         return "its config has is_causal"
-    if cache_of(arguments) is not None or (causal and _starts_cache(stack, arguments)):
+    if cache_of(arguments) is not None or (causal and starts_cache(stack, arguments)):
         return "the call fills a cache"
     mask = arguments.get("attention_mask") if stack._fastattn_row.masked else None
     if mask is None and arguments.get("position_ids") is not None:
@@ -114,7 +132,7 @@ def _why_not_this_call(stack: Any, arguments: Arguments, causal: bool) -> str | 
     return None
 
 
-def _starts_cache(stack: Any, arguments: Arguments) -> bool:
+def starts_cache(stack: Any, arguments: Arguments) -> bool:
     checkpoints = getattr(stack, "gradient_checkpointing", False)
     if checkpoints and stack.training and torch.is_grad_enabled():  # transformers then keeps none
         return False
@@ -207,64 +225,39 @@ def _choose(
     options, mask = stack._fastattn_options, arguments.get("attention_mask")
     if options.why_padded:
         return Padded(options.why_padded)
-    budget = options.token_budget
     labels = loss.labels if loss is not None and loss.stack is stack else None
-    queries = _real_tokens(_tokens(arguments), mask, budget, labels, causal, options.is_pooled)
-    if loss is not None and labels is None and mask is not None:
-        loss.source = mask, queries
-    if isinstance(queries, Padded):
-        return queries
+    like = _tokens(arguments)
+    if labels is not None and labels.shape != like.shape[:2]:
+        return Padded("the labels are not shaped as the tokens")
+    ids, pad = arguments.get("input_ids"), getattr(stack.config, "pad_token_id", None)
+    positions = Positions(
+        like,
+        _padding(mask),
+        worded=None if ids is None or pad is None else ids != pad,
+        counted=None if labels is None else labels.to(like.device) != -100,
+    )
+    rules = Rules(
+        options.token_budget,
+        averages(attribute(stack, stack._fastattn_row.layers)[0], stack.config),
+        has_bias=found[0].part.attentions[0].position_bias,
+        is_memory=options.is_memory,
+    )
+    own = (of_decoder if causal else of_encoder)(positions, rules)
+    if isinstance(own, Padded):
+        return own
+    queries = own.packing
+    if loss is not None and labels is None and mask is not None:  # saves the decoder a host sync
+        loss.source = (mask, queries) if own.all_keys and rules.budget is None else None
 
     keys: Packing | Padded = queries
     memory, mask = arguments.get("encoder_hidden_states"), arguments.get("encoder_attention_mask")
-    if loss is not None and loss.source is not None and loss.source[0] is mask:
+    if loss is not None and loss.source is not None and loss.source[0] is mask and causal:
         keys = loss.source[1]
     elif memory is not None:
-        keys = _real_tokens(memory, mask, budget)
+        keys = of_memory(Positions(memory, _padding(mask)), positions, rules)
     if isinstance(keys, Padded):
         return keys
     if queries.rows is None and keys.rows is None:
         return Route(Batch(Masks(None, None, causal), Masks(None, None, False)), None, None, chain)
-    if found[0].part.attentions[0].position_bias and not keeps_distances(queries):
-        return Padded("the position bias spans padding that lies between real tokens")
     cross = None if memory is None else between(queries, keys, causal=False)
-    return Route(Batch(between(queries, queries, causal), cross), queries, keys, chain)
-
-
-def _real_tokens(
-    tokens: Tensor, mask: Tensor | None, budget: int | None, labels: Tensor | None = None,
-    causal: bool = False, is_pooled: bool = False,
-) -> Packing | Padded:  # fmt: skip
-    """Those that `mask` keeps. In a decoder, nothing after a row's last label counts either."""
-    if labels is not None and labels.shape != tokens.shape[:2]:
-        return Padded("the labels are not shaped as the tokens")
-    counted = None if labels is None else labels.to(tokens.device) != -100
-    padding = None if mask is None else mask == 0
-    read = {} if padding is None else _padding_read(padding, counted, causal, is_pooled)
-    if causal and counted is not None:
-        after = counted.flip(1).cumsum(1).flip(1) == 0
-        padding = after if padding is None else padding | after
-    if padding is None:
-        return whole(tokens.shape[0], tokens.shape[1], True, tokens.device)
-    packing = find_packing(padding, None, True, dense=list(read.values()), budget=budget)
-    if isinstance(packing, Packing):
-        for reason, positions in read.items():
-            if budget is not None:
-                require(~positions, f"with token_budget, {reason}")
-            elif not packing.is_void(positions):
-                return Padded(reason)
-    return packing
-
-
-def _padding_read(
-    padding: Tensor, counted: Tensor | None, causal: bool, is_pooled: bool
-) -> dict[str, Tensor]:
-    """Where a head would read an output that packing leaves out, by the reason."""
-    read = {}
-    if counted is not None:
-        read[COUNTED] = counted & padding
-    elif causal:  # as when T5's start token, which is its pad token, is masked
-        read[PREDICTS] = padding[:, :-1] & ~padding[:, 1:]
-    if is_pooled:
-        read[POOLED] = padding[:, 0] & ~padding.all(1)
-    return read
+    return Route(Batch(own.sequences, cross), queries, keys, chain)

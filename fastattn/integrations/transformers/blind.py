@@ -1,0 +1,67 @@
+"""A blind query sees no key. The kernels give it zeros, as `"sdpa"` does in most models.
+
+`"eager"`, and T5 under any name, hide a key by the lowest float instead. That swallows all of a
+blind query's scores, so it averages every value, later ones too. T5's start token is such a query
+under `decoder_input_ids != pad`, and a loss reads it. Nothing here makes a host sync.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastattn.checks.layers import Masks
+from fastattn.checks.values import host_values
+from fastattn.fusion.batch import Batch
+
+LOWEST = torch.finfo(torch.bfloat16).min  # float32 holds it too
+
+
+def averages(layer: Any, config: Any) -> bool:
+    """Whether a blind query of this layer averages the values."""
+    return layer._fastattn_row.is_t5 or config._attn_implementation == "eager"
+
+
+def blind_rows(padding: Tensor, causal: bool) -> Tensor:
+    """(batch,): whether a row has a blind query."""
+    return padding[:, 0] if causal else padding.all(1)
+
+
+def averaging(masks: Masks, queries: int, cache_lengths: Tensor | None = None) -> Masks:
+    """Masks that hide the same keys, under which a blind query averages the values."""
+    dense, padding, causal = masks.dense, masks.padding, masks.causal
+    if dense is not None and dense.dtype == torch.bool:
+        return Masks(_as_scores(dense), None, False)
+    if padding is None or padding.dtype != torch.bool:
+        return masks
+    seen = host_values(blind_rows(padding, causal))
+    if seen is not None and not seen.any():
+        return masks
+    if seen is None and not causal:  # on a GPU that is every batch, so nothing grows for it
+        return Masks(None, _as_scores(padding), False)
+    hidden = padding[:, None, None]
+    if causal:
+        keys = torch.arange(padding.shape[1], device=padding.device)
+        ends = padding.shape[1] if cache_lengths is None else cache_lengths.view(-1, 1, 1, 1)
+        last_seen = torch.arange(queries, device=padding.device)[:, None] + (ends - queries)
+        hidden = hidden | (keys > last_seen)
+    return Masks(_as_scores(hidden), None, False)
+
+
+def with_position_bias(batch: Batch, bias: Tensor | None, replaces: bool) -> Batch:
+    """T5's bias takes a dense mask in, so that its layers have one term to add.
+
+    `"sdpa"` doesn't add a bool mask. It `replaces` a hidden key's bias, which then has no gradient.
+    """
+    masks = batch.own
+    if bias is None or not isinstance(masks, Masks) or masks.dense is None:
+        return batch._replace(bias=bias)
+    if replaces:
+        bias = torch.where(masks.dense > LOWEST, bias, 0.0)
+    return batch._replace(own=masks._replace(dense=None), bias=bias + masks.dense)
+
+
+def _as_scores(hidden: Tensor) -> Tensor:
+    """The kernels skip tiles of -inf, so only blind queries get the lowest float."""
+    term = torch.full_like(hidden[..., :1], -torch.inf, dtype=torch.float32)
+    return torch.where(hidden, term.masked_fill(hidden.all(-1, keepdim=True), LOWEST), 0.0)

@@ -1,0 +1,446 @@
+"""A converted transformers model that is indexed, pruned, wrapped or patched acts as stock does."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import fastattn
+from benchmarks.families import FAMILIES, MASKED, SEQ2SEQ, batch
+from fastattn.testing import count_work
+from tests.integrations import tiny
+from tests.integrations.tiny import (
+    assert_as_stock,
+    assert_close,
+    build,
+    called,
+    converted,
+    packed_stacks,
+    stacks_with_padding,
+)
+
+transformers = tiny.transformers
+
+ALL_OPTIONS = {"unpad": True, "fused_loss": True}
+
+
+def layers_of(model):
+    base = transformers.modeling_layers.GradientCheckpointingLayer
+    return [module for module in model.modules() if isinstance(module, base)]
+
+
+# Outputs by position
+
+
+def kind(value):
+    return value.shape if torch.is_tensor(value) else type(value)
+
+
+@pytest.mark.parametrize("options", [{}, {"unpad": True}, {"fused_loss": True}], ids=str)
+@pytest.mark.parametrize("family", MASKED + SEQ2SEQ)
+def test_each_position_holds_what_stocks_does_or_says_why_not(family, options):
+    stock = build(family)
+    ours = converted(stock, **options)
+    extras = [{}, {"output_hidden_states": True}] + [{"use_cache": True}] * (family in SEQ2SEQ)
+    for training in (True, False):
+        for extra in extras:
+            inputs = batch(stock) | extra
+            outputs, expected = (model.train(training)(**inputs) for model in (ours, stock))
+            assert isinstance(outputs, type(expected))
+            assert len(outputs.to_tuple()) == len(expected)
+            for index, name in enumerate(expected):
+                if getattr(outputs, name) is not None:
+                    assert kind(outputs[index]) == kind(expected[index])
+                    assert outputs[index - len(expected)] is outputs[index:][0] is outputs[name]
+                    continue
+                cause = "fused_loss" if name == "logits" else "use_cache=True"
+                with pytest.raises(ValueError, match=cause):
+                    outputs[index]
+                assert outputs.to_tuple()[index] is None
+
+            outputs = ours(**inputs, return_dict=False)
+            assert list(map(kind, outputs)) == list(map(kind, expected.to_tuple()))
+            assert_close(outputs[0], expected.loss)
+
+
+def test_an_output_that_is_made_anew_keeps_its_gaps():
+    model = converted(build("t5"), **ALL_OPTIONS)
+    with torch.no_grad():
+        outputs = model(**batch(model))
+    copies = type(outputs)(dict(outputs)), pickle.loads(pickle.dumps(outputs))
+    for each in (*copies, torch.utils._pytree.tree_map(torch.clone, outputs)):
+        assert torch.equal(each[3], outputs.encoder_last_hidden_state)
+        with pytest.raises(ValueError, match="fused_loss"):
+            each[1]
+
+
+# Pruned heads
+
+
+def prune(model, how):
+    """Half of each attention's heads, with the stated sizes left as they were."""
+
+    def halve(module, name, axis):
+        if (old := getattr(module, name)) is not None:
+            half = old.data.chunk(2, axis)[0].clone()
+            if how == "data":
+                old.data, old.grad = half, None
+            else:
+                setattr(module, name, nn.Parameter(half))
+
+    inputs = "query key value q_lin k_lin v_lin q_proj k_proj v_proj q k v".split()
+    outputs = "attention.output.dense", ".out_lin", ".out_proj", ".o_proj", ".o"
+    for path, module in model.named_modules():
+        if path.rpartition(".")[2] in inputs:
+            halve(module, "weight", 0)
+            halve(module, "bias", 0)
+        elif path.endswith((*outputs, "relative_attention_bias")):
+            halve(module, "weight", 1)
+        if hasattr(module, "n_heads") and hasattr(module, "o"):  # stock T5 reads this one
+            module.n_heads //= 2
+        if type(module).__name__ == "WhisperAttention":  # and Whisper this
+            module.num_heads //= 2
+
+
+@pytest.mark.parametrize("how", ["parameter", "data"])
+@pytest.mark.parametrize("unpad", [False, True])
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [*((each, "reference") for each in FAMILIES if each != "flan_t5"), ("bert", "triton")],
+    indirect=["backend"],
+)
+def test_pruned_heads(family, backend, unpad, how):
+    stock = build(family, heads=4)
+    ours, inputs = converted(stock, unpad=unpad), batch(stock)
+    if how == "data":
+        ours(**inputs)
+    for model in (ours, stock):
+        prune(model, how)
+    choices = assert_as_stock(ours, stock, inputs)
+    assert not called(choices) and packed_stacks(choices) == unpad * stacks_with_padding(family)
+
+
+def test_pruned_heads_under_adapters():
+    peft = pytest.importorskip("peft")
+    stock = build("bert", heads=4)
+    prune(stock, "parameter")
+    config = peft.LoraConfig(r=2, target_modules=["query"], init_lora_weights=False)
+    stock.bert.encoder.layer[0].attention.self.query.out_features = 8
+    stock = peft.get_peft_model(stock, config)
+    assert packed_stacks(assert_as_stock(converted(stock, unpad=True), stock, batch(stock))) == 1
+
+
+# accelerate
+
+
+@pytest.fixture
+def accelerator():
+    accelerate = pytest.importorskip("accelerate")
+    reset = functools.partial(accelerate.state.AcceleratorState._reset_state, True)
+    reset()
+    yield accelerate.Accelerator(mixed_precision="bf16")
+    reset()
+
+
+def assert_keeps_its_gain(model, inputs, packed):
+    with fastattn.explain() as choices:
+        outputs = model(**inputs)
+    assert packed_stacks(choices) == packed and not called(choices)
+    assert "labels" not in inputs or outputs.logits is None
+    return outputs
+
+
+@pytest.mark.parametrize("first", ["convert", "prepare"])
+@pytest.mark.parametrize("family", ["bert", "bart", "t5"])
+def test_prepare_convert_and_revert_go_in_any_order(accelerator, family, first):
+    stock, inputs = build(family), batch(build(family))
+    with torch.autocast(tiny.DEVICE.type, torch.bfloat16):
+        fused, expected = (m(**inputs).loss for m in (converted(stock, **ALL_OPTIONS), stock))
+    model = accelerator.prepare(converted(stock, **ALL_OPTIONS) if first == "convert" else stock)
+    for _ in range(2):
+        fastattn.convert(model, **ALL_OPTIONS)
+        outputs = assert_keeps_its_gain(model, inputs, stacks_with_padding(family))
+        assert outputs.loss == fused and outputs.loss.dtype == torch.float32
+        with fastattn.explain() as choices:
+            assert fastattn.revert(copy.deepcopy(model))(**inputs).loss == expected
+        assert not choices and model(**inputs).loss == fused
+        assert fastattn.revert(model)(**inputs).loss == expected
+
+
+def test_a_prepared_stack_unpads_also_once_it_is_unwrapped(accelerator):
+    model = build("bert").bert
+    inputs = {name: each for name, each in batch(model).items() if name != "labels"}
+    fastattn.convert(accelerator.prepare(model), unpad=True)
+    assert_keeps_its_gain(model, inputs, packed=1)
+    assert_keeps_its_gain(accelerator.unwrap_model(model, keep_fp32_wrapper=False), inputs, 1)
+    fastattn.revert(model)
+    accelerator.unwrap_model(accelerator.prepare_model(model), keep_fp32_wrapper=False)
+    assert_keeps_its_gain(fastattn.convert(model, unpad=True), inputs, packed=1)
+
+
+def test_revert_and_convert_after_a_trainer_in_bfloat16(accelerator, tmp_path):
+    model = converted(build("bert"), **ALL_OPTIONS)
+    inputs = batch(model)
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=1, bf16=True, use_cpu=tiny.DEVICE.type == "cpu", save_strategy="no",
+        report_to=[], disable_tqdm=True, dataloader_pin_memory=False,
+    )  # fmt: skip
+    transformers.Trainer(model, arguments, lambda rows: dict(rows[0]), [inputs]).train()
+    expected = fastattn.revert(model)(**inputs).loss
+    loss = assert_keeps_its_gain(fastattn.convert(model, **ALL_OPTIONS), inputs, packed=1).loss
+    assert loss.item() == pytest.approx(expected.item(), rel=0.02)
+
+
+@pytest.mark.parametrize("first", ["convert", "dispatch"])
+@pytest.mark.parametrize("family", ["bert", "t5"])
+def test_a_device_map_of_one_device(family, first):
+    accelerate = pytest.importorskip("accelerate")
+    stock, inputs = build(family), batch(build(family))
+    model = converted(stock) if first == "convert" else copy.deepcopy(stock)
+    hook = accelerate.hooks.AlignDevicesHook(tiny.DEVICE, io_same_device=True)
+    fastattn.convert(accelerate.hooks.add_hook_to_module(model, hook), **ALL_OPTIONS)
+    assert_keeps_its_gain(model, inputs, stacks_with_padding(family))
+    assert fastattn.revert(model)(**inputs).loss == stock(**inputs).loss
+    accelerate.hooks.remove_hook_from_module(model)
+    fastattn.convert(model, **ALL_OPTIONS)
+    assert_keeps_its_gain(model, inputs, stacks_with_padding(family))
+
+
+def test_a_device_map_that_offloads_is_named(caplog):
+    accelerate = pytest.importorskip("accelerate")
+    stock = build("bert").bert.eval()
+    inputs = {name: each for name, each in batch(stock).items() if name != "labels"}
+    model = fastattn.convert(accelerate.cpu_offload(copy.deepcopy(stock), tiny.DEVICE), unpad=True)
+    assert "wholly fused 0 of 1" in caplog.text and "forward is set on the instance" in caplog.text
+    with fastattn.explain() as choices:
+        assert_close(model(**inputs)[0], stock(**inputs)[0])
+    assert any("the stack runs padded" in choice.reason for choice in choices)
+
+
+@pytest.mark.parametrize(
+    ("path", "told"),
+    [("", "left the loss of BertForMaskedLM unfused"), ("bert", "left bert padded")],
+)
+def test_another_forward_on_an_instance_stays_and_is_named(caplog, path, told):
+    stock = build("bert")
+    model = converted(stock, **ALL_OPTIONS)
+    module, calls = model.get_submodule(path), []
+    inner = module.forward
+    module.forward = lambda *args, **kwargs: calls.append(1) or inner(*args, **kwargs)
+    fastattn.convert(model, **ALL_OPTIONS)
+    assert f"{told}: its forward is set on the instance" in caplog.text
+    inputs = batch(stock)
+    assert_close(model(**inputs).loss, stock(**inputs).loss)
+    assert fastattn.revert(model)(**inputs).loss == stock(**inputs).loss and len(calls) == 2
+
+
+# The user's own parts
+
+
+class OwnEncoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(tiny.VOCABULARY, 16)
+
+    def forward(self, input_ids, attention_mask, inputs_embeds, return_dict=None):
+        return transformers.modeling_outputs.BaseModelOutput(self.table(input_ids))
+
+
+@pytest.mark.parametrize("options", [{}, ALL_OPTIONS], ids=str)
+@pytest.mark.parametrize("family", [each for each in SEQ2SEQ if each != "whisper"])
+def test_an_encoder_that_takes_no_other_keywords(family, options):
+    stock = build(family)
+    getattr(stock, "model", stock).encoder = OwnEncoder().to(tiny.DEVICE)
+    ours, inputs = converted(stock, **options), batch(stock)
+    assert packed_stacks(assert_as_stock(ours, stock, inputs)) == bool(options)
+    inputs["decoder_attention_mask"] = inputs["labels"] != -100
+    inputs["labels"] = inputs["labels"].clamp(min=0)  # the decoder must still hear of these
+    assert not packed_stacks(assert_as_stock(ours, stock, inputs))
+
+
+def test_a_body_of_ones_own_keeps_the_decoder_padded(caplog):
+    stock = build("bart")
+
+    class Body(type(stock.model)):
+        def forward(self, input_ids, **keywords):
+            assert not [name for name in keywords if "fastattn" in name]
+            return super().forward(input_ids, **keywords)
+
+    stock.model.__class__ = Body
+    inputs = batch(stock)
+    inputs["decoder_attention_mask"] = inputs["labels"] != -100
+    inputs["labels"] = inputs["labels"].clamp(min=0)
+    assert packed_stacks(assert_as_stock(converted(stock, **ALL_OPTIONS), stock, inputs)) == 1
+    assert "model has a forward of its own" in caplog.text
+
+
+@pytest.mark.parametrize("setting", ["frozen", "autocast"])
+@pytest.mark.parametrize("family", ["bert", "distilbert", "bart"])
+def test_a_layers_input_and_output_change_in_place(backend, family, setting):
+    """In float32, stock's own trainable layer keeps its input, and so raises."""
+    stock = layers_of(build(family))[0].requires_grad_(setting != "frozen")
+    x, weights = torch.randn(2, 2, 5, 16, device=tiny.DEVICE)
+
+    def gradient(layer):
+        leaf = x.clone().requires_grad_()
+        h = leaf * 1
+        with torch.autocast(tiny.DEVICE.type, torch.bfloat16, enabled=setting == "autocast"):
+            h += layer(h, None)
+            output = layer(h, None)
+        output += h
+        return torch.autograd.grad(output, leaf, weights)[0]
+
+    expected = gradient(stock)
+    error = (gradient(converted(stock)) - expected).norm() / expected.norm()
+    assert error < (0.03 if setting == "autocast" else 1e-5)
+
+
+# Memory
+
+
+def saved_bytes(model, inputs, autocast):
+    """Beside the parameters, as saved-tensor hooks see it. They make a layer run op by op."""
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        with torch.autocast(tiny.DEVICE.type, torch.bfloat16, enabled=autocast):
+            model(**inputs)
+    for parameter in model.parameters():
+        storages.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def saved_bytes_of_plans(model, inputs, autocast):
+    with count_work.count() as cost:
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            model(**inputs)
+    return cost.saved_bytes
+
+
+@pytest.mark.parametrize(
+    "measure", [saved_bytes, pytest.param(saved_bytes_of_plans, marks=pytest.mark.interpreter)]
+)
+@pytest.mark.parametrize(
+    ("dtype", "autocast"),
+    [(torch.float32, False), (torch.float32, True), (torch.bfloat16, True)],
+    ids=str,
+)
+@pytest.mark.parametrize("family", ["bert", "bart"])
+def test_a_small_batch_saves_no_more_than_stock(kernels, family, dtype, autocast, measure):
+    stock = build(family, width=64).to(dtype)
+    inputs = batch(stock, (4, 3), (3, 4))
+    assert 0 < measure(converted(stock), inputs, autocast) <= measure(stock, inputs, autocast)
+
+
+@pytest.mark.parametrize("frozen", ["key", "embeddings", "attention.self", "bias"])
+@pytest.mark.parametrize("anomaly", [False, True], ids=["plan", "op by op"])
+def test_the_gradients_of_q_k_and_v_with_some_parameters_frozen(kernels, frozen, anomaly):
+    stock = build("bert")
+    for name, parameter in stock.named_parameters():
+        parameter.requires_grad_(frozen not in name)
+    with torch.autograd.set_detect_anomaly(anomaly):
+        assert_as_stock(converted(stock), stock, batch(stock))
+
+
+# What transformers does to a model
+
+
+@pytest.mark.parametrize("asked", ["output_hidden_states", "output_attentions"])
+@pytest.mark.parametrize("first", ["convert", "ask"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_asking_once_for_states_or_attentions_leaves_fusion_on(caplog, family, first, asked):
+    stock = build(family, attention="eager")
+    ours, inputs = copy.deepcopy(stock), batch(stock)
+    if first == "convert":
+        fastattn.convert(ours, unpad=True)
+    ours(**inputs, **{asked: True})
+    assert any(module._forward_hooks for module in ours.modules())
+    if first == "ask":
+        fastattn.convert(ours, unpad=True)
+    with fastattn.explain() as choices:
+        assert_close(ours(**inputs).loss, stock(**inputs).loss)
+    assert not [record for record in caplog.records if record.name == "fastattn"]
+    assert choices and not called(choices)
+    assert packed_stacks(choices) == stacks_with_padding(family)
+
+
+@pytest.mark.parametrize("family", SEQ2SEQ)
+def test_a_cache_goes_by_either_name_and_arguments_by_position(family):
+    """The installed transformers' own name for it, and `past_key_values`, which all take."""
+    stock = build(family).eval()
+    inputs = batch(stock)
+    words = inputs.pop("labels").abs() % tiny.VOCABULARY
+    positional = *inputs.values(), *[None] * (family == "whisper")
+
+    def logits(model):
+        found = []
+        for use_old_name in (False, True):
+            first = model(*positional, words[:, :2])
+            name = list(first)[1]
+            cache = {"past_key_values" if use_old_name else name: first[name]}
+            found.append(model(*positional, words[:, 2:3], **cache).logits)
+        return found
+
+    with fastattn.explain() as choices:
+        assert_close(logits(converted(stock, unpad=True)), logits(stock))
+    assert choices and not called(choices)
+
+
+# Patched code, which a layer that is trusted for its class's name doesn't notice
+
+IGNORED = pytest.mark.xfail(strict=True, raises=AssertionError, reason="the patch is ignored")
+
+
+@IGNORED
+@pytest.mark.parametrize("how", ["after a first call", "through functools.wraps"])
+def test_a_forward_that_is_patched_on_its_class(backend, monkeypatch, how):
+    stock = build("bert")
+    ours, inputs = converted(stock), batch(stock)
+    owner = type(stock.bert.encoder.layer[0].attention.output)
+    original = owner.forward
+
+    def patched(self, hidden_states, input_tensor):
+        return original(self, 2 * hidden_states, input_tensor)
+
+    if how == "after a first call":
+        ours(**inputs)
+    else:
+        patched = functools.wraps(original)(patched)
+    monkeypatch.setattr(owner, "forward", patched)
+    assert_close(ours(**inputs).logits, stock(**inputs).logits)
+
+
+@IGNORED
+def test_a_method_that_is_set_on_a_layer(backend):
+    def with_skip(method):
+        return lambda x: method(x) + x
+
+    stock = build("bert")
+    ours, inputs = converted(stock), batch(stock)
+    for model in (ours, stock):
+        layer = model.bert.encoder.layer[0]
+        layer.feed_forward_chunk = with_skip(layer.feed_forward_chunk)
+    assert_close(ours(**inputs).logits, stock(**inputs).logits)
+
+
+@IGNORED
+def test_another_function_that_is_registered_as_sdpa(backend):
+    stock = build("bert")
+    ours, inputs = converted(stock), batch(stock)
+    original = transformers.AttentionInterface()["sdpa"]
+
+    def sharper(module, query, *rest, **keywords):
+        return original(module, 4 * query, *rest, **keywords)
+
+    transformers.AttentionInterface.register("sdpa", sharper)
+    try:
+        assert_close(ours(**inputs).logits, stock(**inputs).logits)
+    finally:
+        transformers.AttentionInterface.register("sdpa", original)
