@@ -6,14 +6,16 @@ The residual stream and the norms' parameters keep their dtypes, as in stock.
 from fastattn.casting import autocast
 from fastattn.fusion.batch import Batch
 from fastattn.fusion.block import Block, Weights, weight_names
-from fastattn.fusion.stacking import Stacked
+from fastattn.fusion.stacking import Stack
 from fastattn.fusion.stream import Stream
 
 
 def cast_ahead(block: Block, weights: Weights, batch: Batch) -> tuple[Weights, Batch]:
     """All that the block's matmuls will take, as they will take it."""
     names = [name for sublayer in block.sublayers for name in weight_names(sublayer.body)]
-    casts = {name: autocast(weights[name]) for name in names if type(weights[name]) is not Stacked}
+    casts = {
+        name: autocast(weights[name]) for name in names if not isinstance(weights[name], Stack)
+    }
     return weights | casts, batch._replace(memory=autocast(batch.memory))
 
 

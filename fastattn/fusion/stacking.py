@@ -54,7 +54,11 @@ def _stacked(parts: tuple[Linear, ...], weights: Weights) -> Linear:
     first = parts[0]
     matrices: Any = [weights[part.weight] for part in parts]
     biases = [weights[part.bias] for part in parts]
-    stack: Any = Stacked(matrices) if _is_extra(matrices[0]) else torch.cat(matrices)
+    stack: Any
+    if not _is_extra(matrices[0]):
+        stack = torch.cat(matrices)
+    else:
+        stack = (_TracedStack if isinstance(matrices[0], TracedTensor) else Stack)(matrices)
     weights[first.weight] = stack
     if given := [bias for bias in biases if bias is not None]:
         filled = [given[0].new_zeros(given[0].shape) if bias is None else bias for bias in biases]
@@ -62,7 +66,7 @@ def _stacked(parts: tuple[Linear, ...], weights: Weights) -> Linear:
     return first
 
 
-class Stacked:
+class Stack:
     """Matrices end to end, as the weight of one `F.linear`, whose backward keeps them apart."""
 
     def __init__(self, matrices: Sequence[Any]) -> None:
@@ -73,20 +77,25 @@ class Stacked:
         if function is not F.linear:
             return NotImplemented
         x, weight, bias = args
-        return _linear(autocast(x), autocast(bias), weight.matrices)
+        return weight.linear(autocast(x), autocast(bias))
+
+    def linear(self, x: Any, bias: Any) -> Any:
+        return _StackedLinear.apply(x, bias, *self.matrices)
 
 
-def _linear(x: Any, bias: Any, matrices: tuple) -> Any:
-    if not isinstance(x, TracedTensor):
-        return _StackedLinear.apply(x, bias, *matrices)
-    with torch.no_grad():
-        result = F.linear(x, torch.cat(matrices), bias)  # type: ignore[arg-type]
-    saved = x if wants_gradient(*matrices) else None, matrices if wants_gradient(x) else ()
-    heights = tuple(matrix.shape[0] for matrix in matrices)
-    x.trace.differentiate(
-        _backward, (x, bias, *matrices), (result,), *saved, heights, wants_gradient(bias)
-    )
-    return result
+class _TracedStack(Stack, TracedTensor):
+    """Torch asks a subclass first, so `F.linear` comes here though its input is traced too."""
+
+    def linear(self, x: Any, bias: Any) -> Any:
+        matrices: Any = self.matrices
+        with torch.no_grad():
+            result = F.linear(x, torch.cat(matrices), bias)
+        saved = x if wants_gradient(*matrices) else None, matrices if wants_gradient(x) else ()
+        heights = tuple(matrix.shape[0] for matrix in matrices)
+        x.trace.differentiate(
+            _backward, (x, bias, *matrices), (result,), *saved, heights, wants_gradient(bias)
+        )
+        return result
 
 
 class _StackedLinear(torch.autograd.Function):
@@ -109,7 +118,8 @@ def _backward(
     """The gradients of the input, the bias and each matrix, of real tensors or traced ones."""
     *leading, width = gradients[0].shape
     rows = gradients[0].reshape(-1, width)
-    of_x, of_matrices = None, (None,) * len(heights)
+    of_x = None
+    of_matrices: Sequence[Any] = (None,) * len(heights)
     if matrices:
         of_x = torch.mm(rows, _joined(matrices)).view(*leading, matrices[0].shape[1])
     if x is not None:

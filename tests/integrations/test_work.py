@@ -53,3 +53,21 @@ def test_a_layer_takes_a_share_of_sdpas_launches_and_bytes(family):
     print(f"\n{family}: {launches_of_stock} -> {launches}, bytes {saved / bytes_of_stock:.2f}")
     assert 10 < launches <= 0.4 * launches_of_stock
     assert 0 < saved <= (0.85 if family in LONGER else 0.7) * bytes_of_stock
+
+
+@pytest.mark.parametrize("family", ["bert", "bart", "t5"])
+def test_without_autocast_a_layer_keeps_its_plan_and_joins_its_weights_again(kernels, family):
+    def launches(autocast):
+        model = fastattn.convert(build(family))
+        inputs = batch(model)
+
+        def step():
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                loss = model(**inputs).loss
+            loss.backward()
+
+        return costs.count(step).launches
+
+    plain, cast = launches(False), launches(True)
+    assert plain["column_sums"] == cast["column_sums"] > 0
+    assert plain["cat"] - cast["cat"] == (1 if family == "bert" else 3)
