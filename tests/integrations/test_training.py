@@ -124,3 +124,17 @@ def test_it_compiles_as_one_graph_of_our_operators(kernels, family, options):
     with torch.compiler.set_stance("fail_on_recompile"):
         ours(**batch(stock, (4, 7), (5, 5)))
     assert len(graphs) == 1 and "torch.ops.fastattn.feed_forward" in graphs[0]
+
+
+@pytest.mark.slow
+def test_a_budget_compiles_for_any_batch_with_its_outputs_in_place():
+    stock = build("t5")
+    torch.compiler.reset()
+    model = converted(stock, token_budget=16, fused_loss=True)
+    ours = torch.compile(model, backend="eager", fullgraph=True, dynamic=True)
+    for lengths in ((7, 3), (2, 5)), ((4, 6, 2), (5, 3, 4)):
+        inputs = batch(stock, *lengths)
+        inputs["attention_mask"][0, 3:] = 0
+        outputs = ours(**inputs)
+        tiny.assert_close(outputs[0], stock(**inputs).loss)
+        assert outputs[3] is outputs.encoder_last_hidden_state

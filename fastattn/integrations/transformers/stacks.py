@@ -233,8 +233,8 @@ def _choose(
     positions = Positions(
         like,
         _padding(mask),
-        worded=None if ids is None or pad is None else ids != pad,
-        counted=None if labels is None else labels.to(like.device) != -100,
+        blank=None if ids is None or pad is None else ids == pad,
+        ignored=None if labels is None else labels.to(like.device) == -100,
     )
     rules = Rules(
         options.token_budget,

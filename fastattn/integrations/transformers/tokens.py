@@ -35,8 +35,8 @@ class Positions(NamedTuple):
 
     like: Tensor  # the tokens or their vectors, for the shape and the device
     padding: Tensor | None  # by the attention mask
-    worded: Tensor | None = None  # the token isn't the pad token
-    counted: Tensor | None = None  # its label isn't -100
+    blank: Tensor | None = None  # the token is the pad token
+    ignored: Tensor | None = None  # its label is -100
 
 
 class Rules(NamedTuple):
@@ -55,51 +55,49 @@ class Tokens(NamedTuple):
 
 
 def of_encoder(positions: Positions, rules: Rules) -> Tokens | Padded:
-    like, padding, worded, counted = positions
+    like, padding, blank, ignored = positions
     if padding is None:
         return _all_keys(_whole(like), causal=False)
-    skipped = padding
-    for read in (worded, counted):
-        skipped = skipped if read is None else skipped & ~read
-    spared = skipped if rules.is_memory else F.pad(skipped[:, 1:], (1, 0))
-    hidden = padding & ~spared
+    unread = padding
+    for flags in (blank, ignored):
+        unread = unread if flags is None else unread & flags
+    skipped = unread if rules.is_memory else F.pad(unread[:, 1:], (1, 0))
+    hidden = padding ^ skipped
 
     obstacles = {}
     if rules.averages and rules.budget is None:
         obstacles[BLIND] = blind_rows(padding, causal=False)
-    elif rules.averages and counted is not None:  # without labels, such a row only fills a batch
-        obstacles[BLIND] = blind_rows(padding, causal=False) & counted.any(1)
+    elif rules.averages and ignored is not None:  # without labels, such a row only fills a batch
+        obstacles[BLIND] = blind_rows(padding, causal=False) & ~ignored.all(1)
     if rules.has_bias:
-        obstacles[PRECEDES] = hidden & _until_last(~padding)
-    packing = _find(skipped, spared, rules.budget, obstacles, hidden)
+        obstacles[PRECEDES] = hidden[:, :-1] > padding[:, 1:]
+    packing = _find(skipped, unread, rules.budget, obstacles, hidden)
     if isinstance(packing, Padded):
         return packing
     if rules.has_bias and not keeps_distances(packing):
         return Padded(SPANS)
-    if packing.is_void(hidden) or spared is padding:
+    if packing.is_void(hidden) or skipped is padding:
         return _all_keys(packing, causal=False)
     return Padded(ALL_READ) if packing.rows is None else _with_hidden(packing, hidden)
 
 
 def of_decoder(positions: Positions, rules: Rules) -> Tokens | Padded:
-    like, padding, worded, counted = positions
+    like, padding, blank, ignored = positions
     obstacles = {}
-    if padding is not None and counted is not None:
-        obstacles[COUNTED] = counted & padding
+    if padding is not None and ignored is not None:
+        obstacles[COUNTED] = padding > ignored
     elif padding is not None:  # as when T5's start token, which is its pad token, is masked
-        obstacles[PREDICTS] = padding[:, :-1] & ~padding[:, 1:]
+        obstacles[PREDICTS] = padding[:, :-1] > padding[:, 1:]
 
-    skipped = spared = padding
-    if counted is not None and worded is not None:
+    skipped = free = padding
+    if ignored is not None and blank is not None:
         # A label is the next position's input, even one that equals the pad token, as in Whisper.
-        follows = F.pad(_until_last(counted)[:, :-1], (1, 0), value=True)
-        skipped = ~_until_last(counted | (worded & ~follows))
-        spared = skipped & ~follows
-        if padding is not None:
-            skipped, spared = skipped | padding, spared | padding
-    if skipped is None or spared is None:
+        unread = blank & ignored & F.pad(ignored[:, :-1], (1, 0))
+        skipped, free = unread.flip(1).cummin(1).values.flip(1), ignored
+        skipped = skipped if padding is None else skipped | padding
+    if skipped is None or free is None:
         return _all_keys(_whole(like), causal=True)
-    packing = _find(skipped, spared, rules.budget, obstacles)
+    packing = _find(skipped, free, rules.budget, obstacles)
     if isinstance(packing, Padded):
         return packing
     if rules.has_bias and not keeps_distances(packing):
@@ -114,33 +112,31 @@ def of_memory(memory: Positions, readers: Positions, rules: Rules) -> Packing | 
     obstacles = {}
     if rules.averages:
         obstacles[BLIND] = blind_rows(memory.padding, causal=False)
-        if rules.budget is not None and readers.counted is not None:
-            obstacles[BLIND] = obstacles[BLIND] & readers.counted.any(1)
-        elif rules.budget is not None and readers.padding is not None:
-            obstacles[BLIND] = obstacles[BLIND] & ~readers.padding.all(1)
+        unread = readers.padding if readers.ignored is None else readers.ignored
+        if rules.budget is not None and unread is not None:
+            obstacles[BLIND] = obstacles[BLIND] & ~unread.all(1)
     return _find(memory.padding, memory.padding, rules.budget, obstacles)
 
 
 def _find(
-    skipped: Tensor, spared: Tensor, budget: int | None, obstacles: dict[str, Tensor],
-    *asked: Tensor,
-) -> Packing | Padded:  # fmt: skip
-    """The packing of all but `spared`, unless an obstacle holds a True. The one host sync also
+    skipped: Tensor, free: Tensor, budget: int | None, obstacles: dict[str, Tensor], *asked: Tensor
+) -> Packing | Padded:
+    """The packing of all but `skipped`, unless an obstacle holds a True. The one host sync also
     learns whether each of `asked` does.
 
-    `skipped` has at most one more position in a row, which is computed beside the budget.
+    A budget is for what isn't `free`. Where that isn't `skipped`, each row gets one token more.
     """
     if budget is None:
-        packing = find_packing(spared, None, True, dense=[*obstacles.values(), *asked])
+        packing = find_packing(skipped, None, True, dense=[*obstacles.values(), *asked])
         for reason, found in obstacles.items():
             if isinstance(packing, Packing) and not packing.is_void(found):
                 return Padded(reason)
         return packing
     for reason, found in obstacles.items():
         require(~found, f"with token_budget, {reason}")
-    require((~skipped).sum() <= budget, OVER_BUDGET)
-    rows = budget if spared is skipped else budget + spared.shape[0]
-    return find_packing(spared, None, True, budget=rows)
+    require((~free).sum() <= budget, OVER_BUDGET)
+    rows = budget if free is skipped else budget + skipped.shape[0]
+    return find_packing(skipped, None, True, budget=rows)
 
 
 def _with_hidden(packing: Packing, hidden: Tensor) -> Tokens:
@@ -164,8 +160,3 @@ def _all_keys(packing: Packing, causal: bool) -> Tokens:
 
 def _whole(like: Tensor) -> Packing:
     return whole(like.shape[0], like.shape[1], True, like.device)
-
-
-def _until_last(flags: Tensor) -> Tensor:
-    """Each row's positions up to its last True, and that one."""
-    return flags.flip(1).cumsum(1).flip(1) > 0

@@ -46,7 +46,7 @@ def _around(function: Any, old: Any, new: Function) -> Function | None:
         return new
     inner = getattr(function, "__wrapped__", None)
     if _is_from(function, "accelerate.utils.operations") and hasattr(inner, "model_forward"):
-        from accelerate.utils import convert_outputs_to_fp32
+        from accelerate.utils import convert_outputs_to_fp32  # type: ignore[import-untyped]
 
         inner = _around(inner.model_forward, old, new)  # type: ignore[union-attr]
         return None if inner is None else convert_outputs_to_fp32(inner)
