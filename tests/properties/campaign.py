@@ -23,7 +23,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from tests.properties.catalogue import PROPERTIES, run_case
-from tests.properties.choices import Choices
+from tests.properties.choices import Choices, replayed
 
 ROUND = 40  # cases from one seed
 OTHER_VALUES = 6
@@ -52,7 +52,7 @@ class Campaign:
                 print(f"{self.cases.total()} cases so far", flush=True)
             if error is not None:
                 self.failures[check] += 1
-                again = repeats(check, choices.made)
+                again = repeats(check, choices)
                 self.persistent[check] += again > OTHER_VALUES // 2
                 report(check, seed, choices.made, error, again)
 
@@ -88,17 +88,9 @@ def failure_of(check, choices):
     return None
 
 
-def replayed(made, values, kind=Choices):
-    """The choices `made`, on tensors with other values."""
-    rest = iter([values, *(value for _, value in made[1:])])
-    return kind(lambda options: next(rest))
-
-
-def repeats(check, made, kind=Choices):
-    return sum(
-        failure_of(check, replayed(made, made[0][1] + step, kind)) is not None
-        for step in range(1, OTHER_VALUES + 1)
-    )
+def repeats(check, choices):
+    others = (replayed(choices, step) for step in range(1, OTHER_VALUES + 1))
+    return sum(failure_of(check, other) is not None for other in others)
 
 
 def report(check, seed, made, error, again):

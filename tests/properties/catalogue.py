@@ -29,5 +29,10 @@ PROPERTIES = {
 
 def run_case(check, choices):
     forget()  # a case may patch the tiles
+    draw(check, choices)
+
+
+def draw(check, choices):
+    """A case on the values that it chooses, with whatever plans are traced by now."""
     torch.manual_seed(choices.number("values", 0, 2**16))
     check(choices)

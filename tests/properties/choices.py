@@ -73,3 +73,10 @@ class Choices:
             return results
 
         return hooked
+
+
+def replayed(choices, step):
+    """The choices that a case has made, on other values. Its first is the seed of those."""
+    seed, *others = (value for _, value in choices.made)
+    rest = iter([seed + step, *others])
+    return type(choices)(lambda options: next(rest))

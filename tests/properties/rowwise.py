@@ -94,8 +94,10 @@ def linear_cross_entropy(c):
     vocabulary, width = c.size("vocabulary", 300, 1, 2, 4096, 4097), c.size("width", 40)
     ignore_index = c.one_of("ignore_index", -100, 0, vocabulary)
     target = torch.randint(vocabulary, tokens, device=DEVICE)
-    target[torch.rand(tokens, device=DEVICE) < c.one_of("ignored", 0.0, 0.3, 1.0)] = ignore_index
-    counted = bool((target[0] != ignore_index).any())  # the mean of nothing is NaN
+    ignored = c.one_of("ignored", 0.0, 0.3, 1.0)
+    target[torch.rand(tokens, device=DEVICE) < ignored] = ignore_index
+    if counted := ignored < 1 and ignore_index != vocabulary - 1:  # the mean of nothing is NaN
+        target[0, 0] = vocabulary - 1
     inputs = {
         "x": randn(*tokens, width, dtype=dtype, scale=c.one_of("size", 1.0, 1.0, 5.0)),
         "weight": randn(vocabulary, width, dtype=dtype, scale=0.3),

@@ -1,38 +1,28 @@
-"""The same few cases of each property on every run.
+"""The same few cases of each property on every run. None may miss the accuracy rule.
 
 Hypothesis mixes the constants of whatever is imported into its draws, so that even its seeded cases
 change with any edit, and some would miss the accuracy rule by chance. These come from `random`.
 """
 
 import random
-import re
 
 import pytest
 
 from fastattn.testing.launches import recorded_launches
 from tests.properties import drop_ins
-from tests.properties.campaign import repeats
-from tests.properties.catalogue import PROPERTIES, run_case
+from tests.properties.catalogue import PROPERTIES
 from tests.properties.choices import Choices
+from tests.properties.pooling import pooled_verdicts
 
 
 def run(check, cases, kind=Choices):
-    """Which case is unlucky in its rounding depends on the CPU. Two may miss the rule narrowly, if
-    they then meet the rule on most other values."""
-    unlucky = []
     for seed in range(cases):
         choices = kind(random.Random(seed).choice)
         try:
-            run_case(check, choices)
+            misses = [str(each) for each in pooled_verdicts(check, choices) if not each.ok]
         except Exception as error:
-            if not is_narrow(error) or len(unlucky) == 2 or repeats(check, choices.made, kind) > 2:
-                raise AssertionError(f"{error}, given {choices.made}") from error
-            unlucky.append(seed)
-
-
-def is_narrow(error):
-    misses = re.findall(r"error (\S+), allowed ([^\s;']+)", str(error))
-    return bool(misses) and all(float(found) < 1.5 * float(allowed) for found, allowed in misses)
+            raise AssertionError(f"{error}, given {choices.made}") from error
+        assert not misses, f"{misses}, given {choices.made}"
 
 
 @pytest.mark.parametrize("check", PROPERTIES, ids=lambda check: check.__name__)
