@@ -9,8 +9,9 @@ TRITONS := .venvs/triton-oldest/triton .venvs/triton-newest/triton
 LAYOUTS := tests/compiled/test_dot_layouts.py
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal -q
 
-.PHONY: run test test-slow test-compiled test-layouts test-compiled-core test-tritons
-.PHONY: test-transformers test-oldest test-newest test-installs campaign lint bench clean
+.PHONY: run test test-slow test-slow-core test-compiled test-layouts test-compiled-core
+.PHONY: test-tritons test-transformers test-oldest test-newest test-installs
+.PHONY: other-versions campaign lint bench clean
 
 run: $(VENV)/installed
 	$(BIN)/fastattn compare --dtype bfloat16 --autocast --unpad --fused-loss
@@ -20,7 +21,11 @@ test: $(VENV)/installed
 
 # The rest: compiling for each GPU, torch.compile, pretrained models and the benchmarks' rehearsal.
 test-slow: $(VENV)/installed
-	$(BIN)/python $(PYTEST) tests -m slow
+	$(BIN)/python $(PYTEST) tests -m slow $(ONLY)
+
+# CI's share: those of the library. It leaves out those of the benchmark scripts.
+test-slow-core:
+	$(MAKE) test-slow ONLY="--ignore tests/benchmarks --durations 20"
 
 # The kernels' PTX for one GPU, run on the CPU. TRITON=oldest takes Triton 3.6.0.
 test-compiled: $(VENV)/installed $(TRITON:%=.venvs/triton-%/triton)
@@ -80,6 +85,8 @@ bench: $(VENV)/installed
 
 clean:
 	rm -rf $(VENV) .venvs build dist *.egg-info
+
+other-versions: $(TRITONS) .venvs/transformers-oldest/transformers
 
 # Every build of torch but the CPU's brings a Triton, which pip must not overwrite.
 $(VENV)/installed: pyproject.toml setup.py constraints.txt
