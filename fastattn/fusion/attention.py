@@ -65,7 +65,7 @@ def attend(
         # Torch appends these keys. In front they lie below every query's diagonal, so that
         # causality still needs no mask.
         keys, values = _with_extra_keys(attention, weights, keys, values)
-        dense, padding = (None if m is None else F.pad(m, (extra, 0)) for m in (dense, padding))
+        dense, padding = (_behind_zeros(mask, extra) for mask in (dense, padding))
     if need_weights and not reaches_kernels(queries):
         # The formula's matmuls would copy the heads anyway, and the keys in the slow direction.
         queries, keys = queries.contiguous(), None if keys is None else keys.contiguous()
@@ -95,7 +95,9 @@ def attend(
     if shares is not None:
         if autocast_widens(shares):  # it treats torch's softmax as it does LayerNorm
             shares = shares.to(torch.promote_types(shares.dtype, torch.float32))
-        shares = shares.roll(-extra, -1) if extra else shares
+        if extra:
+            sizes, last = (extra, shares.shape[-1] - extra), shares.dim() - 1
+            shares = torch.cat(shares.split_with_sizes(sizes, last)[::-1], last)
         shares = shares if batched else shares.squeeze(0)
     return _project_heads(attention, weights, owner, heads, query.shape), shares
 
@@ -196,6 +198,13 @@ def _split_packed(attention: Attention, projected: Tensor, stacked: int = 0) -> 
     return projected.unflatten(1, (attention.heads, -1))
 
 
+def _behind_zeros(mask: Tensor | None, count: int) -> Tensor | None:
+    """`F.pad`, in operators that a plan can replay."""
+    return (
+        None if mask is None else torch.cat([mask.new_zeros((*mask.shape[:-1], count)), mask], -1)
+    )
+
+
 def _with_extra_keys(
     attention: Attention, weights: Weights, keys: Tensor, values: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
@@ -204,7 +213,7 @@ def _with_extra_keys(
     extras = []
     if attention.learned_key:
         learned: Any = [weights[name] for name in attention.learned_key]
-        extras.append(torch.stack(learned).view(shape).to(keys.dtype))
+        extras.append(torch.cat(learned).view(shape).to(keys.dtype))
     if attention.zero_key:
         extras.append(keys.new_zeros(shape))
 
