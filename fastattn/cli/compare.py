@@ -216,7 +216,7 @@ def _measure(
         judged=judged._replace(autocast=autocast), interpreted_layers=INTERPRETED_LAYERS,
         convert=convert, begin=begin,
     )  # fmt: skip
-    if options.batch > (most := _judged_sentences(machine)):
+    if result.converted and options.batch > (most := _judged_sentences(machine)):
         result.notes.append(f"Agreement is judged on the first {most} sentences.")
     return result
 

@@ -1,4 +1,4 @@
-"""What would gain more, the largest gain first."""
+"""What would gain more, the largest gain first, and what is amiss in the inputs."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -24,9 +24,9 @@ def advise(
         yield "Run under torch.autocast with bfloat16, which takes the tensor cores."
         if not allows_tf32():
             yield "Or allow TF32: torch.set_float32_matmul_precision('high')."
-    if could_unpad and survey.paddings:
-        padded = sum(int(mask.sum()) for mask in survey.paddings)
-        share = padded / sum(mask.numel() for mask in survey.paddings)
+    if could_unpad and survey.masks:
+        padded = sum(int(mask.sum()) for mask in survey.masks)
+        share = padded / sum(mask.numel() for mask in survey.masks)
         if share >= WORTHWHILE_PADDING:
             yield f"Convert with unpad=True, to skip the {share:.0%} of positions that are padding."
     if ours is not None and ours.pace == "host":
@@ -39,6 +39,14 @@ def advise(
         yield f"Pass {hint}=True to {_some(names)}: the mask is causal, and need not be read."
     if survey.with_weights:
         yield f"Pass need_weights=False to {_some(survey.with_weights)}, unless you use them."
+
+
+def warn(survey: Survey) -> Iterator[str]:
+    if name := survey.blinding_mask:
+        yield (
+            f"Change {name}: it hides every key from a query that feeds the loss, and stock may "
+            "then look ahead. Leave the start token unmasked, or pad on the right."
+        )
 
 
 def _some(names: list[str]) -> str:

@@ -67,13 +67,16 @@ class Call(NamedTuple):
         return self._replace(args=args, kwargs=kwargs)
 
     def forward(self, model: nn.Module) -> Pass:
+        """The model gets containers of its own, to which it may add its results."""
         device, enabled = device_of(model, self), self.autocast is not None
+        inputs = self.inputs()
+        args, kwargs = copy.deepcopy((self.args, self.kwargs), {id(t): t for t in inputs.values()})
         with (
             torch.set_grad_enabled(self.train),
             torch.autocast(device.type, self.autocast, enabled),
         ):
-            result = model(*self.args, **self.kwargs)
-        leaves = dict(model.named_parameters()) | self.inputs()
+            result = model(*args, **kwargs)
+        leaves = dict(model.named_parameters()) | inputs
         wanted = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
         return Pass({name: as_real(t) for name, t in tensors_in(result, "output")}, wanted)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -43,9 +44,20 @@ def without_values() -> Iterator[None]:
         yield
 
 
-def count(run: Callable[[], None], as_on_gpu: bool = False) -> count_work.Cost:
+def count(
+    run: Callable[[], None], as_on_gpu: bool = False, planned: bool = True
+) -> count_work.Cost:
+    """`as_on_gpu` counts torch's attention as the fused operator that a GPU has."""
+    if as_on_gpu:
+        cost = _count(run, mode := _FusedAttention(), planned)
+        if mode.was_needed:  # or the count is better without it, as a function mode ends plans
+            return cost
+    return _count(run, nullcontext(), planned)
+
+
+def _count(run: Callable[[], None], mode: Any, planned: bool) -> count_work.Cost:
     with recorded_launches() as kernels, without_values():
-        with count_work.observe() as cost, _FusedAttention() if as_on_gpu else nullcontext():
+        with count_work.observe(planned) as cost, mode:
             run()
     cost.launches.update(kernels)
     return cost
@@ -67,15 +79,22 @@ class _SkippedMatmuls(TorchDispatchMode):
 class _FusedAttention(TorchFunctionMode):
     """With dropout or a learned bias the CPU's attention stores its scores, and a GPU's doesn't."""
 
+    was_needed = False
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
+        if func is torch.autograd.backward and isinstance(args[0][0], torch.Tensor):
+            with self:  # a checkpoint has to find the same attention. Edges don't come back here.
+                return func(list(map(get_gradient_edge, args[0])), *args[1:], **kwargs)
         if func is F.multi_head_attention_forward and not kwargs["need_weights"]:
+            self.was_needed |= args[10] > 0
             args = *args[:10], 0.0, *args[11:]  # dropout_p
         elif func is F.scaled_dot_product_attention:
             kwargs |= dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False))
             mask, args = kwargs.get("attn_mask"), args[:3]
             is_learned = getattr(mask, "requires_grad", False)
+            self.was_needed |= is_learned or kwargs.get("dropout_p", 0) > 0
             kwargs |= {"dropout_p": 0.0, "attn_mask": mask.detach() if is_learned else mask}  # type: ignore[union-attr]
         return func(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.backend import explain, use_backend
-from fastattn.comparison import copies, relu
+from fastattn.comparison import copies, padding, relu
 from fastattn.comparison.call import Call, Pass, as_real, seed_all, tensors_in
 from fastattn.comparison.report import Agreement
 from fastattn.comparison.survey import Survey, hookable
@@ -19,9 +19,10 @@ from fastattn.testing.accuracy import Verdict, judge
 
 # Stock's error in fewer numbers than this is luck, so its usual error elsewhere stands in for it.
 FEW = 16
-# Among a model's many tensors one often misses by the luck of rounding, but not by this factor.
-NARROW_MISS = 4
-TRIES = 3
+# Under autocast a gradient is float32, so the rule's 2 eps allows nothing for half precision's
+# rounding. On a layer's input of fewer numbers than this, a few roundings would decide the verdict.
+ENOUGH = 4096
+MOST_PASSES = 4
 
 
 class Trio(NamedTuple):
@@ -35,7 +36,16 @@ class Trio(NamedTuple):
 class Judgement(NamedTuple):
     agreements: list[Agreement]
     origin: str | None  # where the difference begins, if there is one
-    skips_padding: bool
+    changed_padding: list[str]  # the outputs that differ from stock's over the padding
+    notes: list[str]
+
+
+class _Findings(NamedTuple):
+    """What one pass of each of the three models shows."""
+
+    agreements: dict[str, Agreement]
+    sizes: dict[str, int]
+    changed_padding: list[str]
     notes: list[str]
 
 
@@ -44,62 +54,92 @@ def judge_models(
 ) -> Judgement:
     """Neither model may draw random numbers. `fused` names the modules that run as a whole.
 
-    After a narrow miss the weights are scaled a little, which changes every rounding and no fault.
+    The number of passes follows from the sizes, before any result is seen, and every pass counts.
     """
-    first = judgement = _judge(ours, stock, call, survey, fused, has_relu)
-    for _ in range(TRIES - 1):
-        misses = _misses(judgement)
-        if not misses or not all(each.error < NARROW_MISS * each.allowed for each in misses):
-            break
-        with torch.no_grad():
-            for weight in (*ours.parameters(), *stock.parameters()):
-                if weight.is_floating_point():
-                    weight.mul_(1 + 2**-6)
-        judgement = _judge(ours, stock, call, survey, fused, has_relu)
-    if _misses(judgement) or judgement is first:
-        return first
-    judgement.notes.append(
-        f"At first one missed narrowly ({_misses(first)[0]}). With the weights scaled a little "
-        "none did, so that was rounding. The table is of those weights."
+    count = 1
+    if call.autocast is not None:
+        numbers = min(filter(None, map(survey.sizes.get, fused)), default=ENOUGH)
+        count = min(math.ceil(ENOUGH / numbers), MOST_PASSES)
+    passes = []
+    for seed in range(count):
+        if seed:
+            _rescale((*ours.parameters(), *stock.parameters()))
+        passes.append(_judge(ours, stock, call, survey, has_relu, seed))
+    agreements = _with_allowance_for_few(
+        {name: _pooled([each.agreements[name] for each in passes]) for name in passes[0].sizes},
+        {name: count * size for name, size in passes[0].sizes.items()},
     )
-    return judgement
+    failed = [each.ours.name for each in agreements if not each.ours.ok]
+    origin = _origin(ours, stock, call, survey, fused, failed) if failed else None
+    notes = passes[0].notes
+    if count > 1:
+        notes.append(f"The inputs are small, so each error is taken over {count} passes.")
+    changed = dict.fromkeys(name for each in passes for name in each.changed_padding)
+    return Judgement(agreements, origin, list(changed), notes)
 
 
-def _misses(judgement: Judgement) -> list[Verdict]:
-    return [each.ours for each in judgement.agreements if not each.ours.ok]
+@torch.no_grad()
+def _rescale(weights: Iterable[Tensor]) -> None:
+    """This changes every rounding, and no fault."""
+    for weight in weights:
+        if weight.is_floating_point():
+            weight.mul_(1 + 2**-6)
+
+
+def _pooled(passes: Sequence[Agreement]) -> Agreement:
+    """The rule on the passes' tensors laid end to end, each scaled to the same size."""
+
+    def rms(errors: Iterable[float]) -> float:
+        return math.hypot(*errors) / math.sqrt(len(passes))
+
+    if len(passes) == 1:
+        return passes[0]
+    error, baseline = (rms(side.error for side in sides) for sides in zip(*passes, strict=True))
+    floor = min(ours.allowed - 2 * stock.error for ours, stock in passes)
+    name, allowed = passes[0].ours.name, 2 * baseline + floor
+    return Agreement(Verdict(name, error, allowed), Verdict(name, baseline, allowed))
 
 
 def _judge(
-    ours: nn.Module, stock: nn.Module, call: Call, survey: Survey, fused: list[str], has_relu: bool
-) -> Judgement:
+    ours: nn.Module, stock: nn.Module, call: Call, survey: Survey, has_relu: bool, seed: int
+) -> _Findings:
     models, signs = Trio(ours, stock, copies.widened(stock)), []
     if has_relu and call.train:
         copies.share_buffers(stock, ours)
-        seed_all(0)
-        with relu.Recorder() as recorder:
-            call.copied().forward(ours)
-        signs = recorder.results
+        signs = _relu_results(ours, call)
     with explain() as choices:
         passes = _forward(models, call, signs)
     paddings = survey.paddings if any(choice.op == "unpad" for choice in choices) else []
 
-    results, incoming = _outputs(passes, paddings), {}
-    if not results:
+    if not (outputs := _outputs(passes)):
         raise ValueError("the model returned no tensor: compare needs some among its outputs")
-    generator = torch.Generator().manual_seed(0)
-    for name, (trio, real) in results.items():
+    trios, incoming, changed = {}, {}, []
+    generator = torch.Generator().manual_seed(seed)
+    for name, trio in outputs.items():
+        skipped = _skipped(trio, paddings)
+        trios[name] = _without(trio, skipped)
+        if skipped is not None and not _agreement(name, _at(trio, skipped)).ours.ok:
+            changed.append(name)
         if trio.ours.is_floating_point():
-            noise = torch.randn(trio.ours.shape, generator=generator, device="cpu")
-            incoming[name] = noise.to(trio.ours) * real
-    trios = {
-        name: Trio(*(_masked(t, real) for t in trio)) for name, (trio, real) in results.items()
-    }
+            noise = torch.randn(trio.ours.shape, generator=generator, device="cpu").to(trio.ours)
+            incoming[name] = noise if skipped is None else noise.masked_fill(skipped, 0)
     if call.train:
-        trios |= _gradients(passes, incoming)
-    agreements = _agreements(trios)
-    failed = [each.ours.name for each in agreements if not each.ours.ok]
-    origin = _origin(models, call, survey, fused, failed) if failed else None
-    return Judgement(agreements, origin, bool(paddings), list(_doubts(call, trios, agreements)))
+        trios |= _gradients(passes, incoming, signs)
+    agreements = {name: _agreement(name, trio) for name, trio in trios.items()}
+    notes = list(_doubts(call, trios, list(agreements.values())))
+    if lacking := [name for name in passes.stock.outputs if name not in outputs]:
+        notes.append(f"The converted model doesn't return {', '.join(lacking)}.")
+    sizes = {name: trio.ours.numel() for name, trio in trios.items()}
+    return _Findings(agreements, sizes, changed, notes)
+
+
+def _relu_results(ours: nn.Module, call: Call) -> list[Tensor]:
+    seed_all(0)
+    with relu.Recorder() as recorder:
+        done = call.copied().forward(ours)
+        if recorder.lacks_some:  # as in a reentrant checkpoint, which backward runs again
+            done.gradients({name: torch.ones_like(t) for name, t in done.outputs.items()})
+    return recorder.results
 
 
 def _doubts(call: Call, trios: dict[str, Trio], agreements: list[Agreement]) -> Iterator[str]:
@@ -122,7 +162,7 @@ def _forward(models: Trio, call: Call, signs: list[Tensor]) -> Trio:
         seed_all(0)
         if model is models.ours:
             return own.forward(model)
-        with use_backend("reference"), relu.Lender(signs) if signs else nullcontext():
+        with _as_stock(signs):
             return own.forward(model)
 
     copies.share_buffers(models.stock, models.ours, models.exact)
@@ -135,41 +175,44 @@ def _forward(models: Trio, call: Call, signs: list[Tensor]) -> Trio:
         raise ValueError(f"compare judges by float64, in which the model fails: {error}") from error
 
 
-def _outputs(passes: Trio, paddings: list[Tensor]) -> dict[str, tuple[Trio, Any]]:
-    """Those that all three have (a fused loss has no logits), with masks of the real tokens."""
-    trios = {
+@contextmanager
+def _as_stock(signs: list[Tensor]) -> Iterator[None]:
+    with use_backend("reference"), relu.Lender(signs) if signs else nullcontext():
+        yield
+
+
+def _outputs(passes: Trio) -> dict[str, Trio]:
+    """Those that all three have: a fused loss has no logits."""
+    return {
         name: Trio(*(_dense(each.outputs[name].detach()) for each in passes))
         for name in passes.ours.outputs
         if name in passes.stock.outputs
     }
-    return {name: (trio, _real_rows(trio, paddings)) for name, trio in trios.items()}
 
 
 def _dense(tensor: Tensor) -> Tensor:
     return torch.nested.to_padded_tensor(tensor, 0.0) if tensor.is_nested else tensor.to_dense()
 
 
-def _real_rows(trio: Trio, paddings: list[Tensor]) -> Any:
-    """Unpadding changes what comes out over the padding. Of the masks that fit, the likeliest."""
-    if trio.ours.shape != trio.exact.shape or not trio.ours.is_floating_point():
-        return True
-    fitting = [
-        ~mask.view(*mask.shape, *[1] * (trio.ours.dim() - 2)).to(trio.ours.device)
-        for padding in paddings
-        for mask in (padding, padding.t().contiguous())
-        if mask.shape == trio.ours.shape[:2]
-    ]
-    errors = trio.ours.double() - trio.exact
-    return min(fitting, key=lambda real: float(_masked(errors, real).norm()), default=True)
+def _skipped(trio: Trio, paddings: list[Tensor]) -> Tensor | None:
+    def agrees_at(mask: Tensor) -> bool:
+        there = _at(trio, mask)
+        return there.ours.numel() >= FEW and _agreement("", there).ours.ok
+
+    return padding.skipped(trio.ours, trio.exact, paddings, agrees_at)
 
 
-def _masked(tensor: Tensor, real: Any) -> Tensor:
-    return tensor if real is True else tensor.masked_fill(~real, 0)
+def _at(trio: Trio, mask: Tensor) -> Trio:
+    return Trio(*(tensor.masked_select(mask) for tensor in trio))
 
 
-def _gradients(passes: Trio, incoming: dict[str, Tensor]) -> dict[str, Trio]:
+def _without(trio: Trio, mask: Tensor | None) -> Trio:
+    return trio if mask is None else Trio(*(tensor.masked_fill(mask, 0) for tensor in trio))
+
+
+def _gradients(passes: Trio, incoming: dict[str, Tensor], signs: list[Tensor]) -> dict[str, Trio]:
     ours = passes.ours.gradients(incoming)
-    with use_backend("reference"):  # a checkpoint runs its forward pass again
+    with _as_stock(signs):  # a checkpoint runs its forward pass again
         found = ours, passes.stock.gradients(incoming), passes.exact.gradients(incoming)
     return {
         f"{name} gradient": Trio(
@@ -183,9 +226,9 @@ def _gradients(passes: Trio, incoming: dict[str, Tensor]) -> dict[str, Trio]:
     }
 
 
-def _agreements(trios: dict[str, Trio]) -> list[Agreement]:
-    agreements = {name: _agreement(name, trio) for name, trio in trios.items()}
-    sizes = {name: trio.ours.numel() for name, trio in trios.items()}
+def _with_allowance_for_few(
+    agreements: dict[str, Agreement], sizes: dict[str, int]
+) -> list[Agreement]:
     usual = [agreements[name].ours.allowed for name, size in sizes.items() if size >= FEW]
     for name, (ours, stock) in agreements.items():
         if sizes[name] < FEW and usual and ours.allowed > 0:
@@ -209,18 +252,19 @@ def _agreement(name: str, trio: Trio) -> Agreement:
 
 
 def _origin(
-    models: Trio, call: Call, survey: Survey, fused: list[str], failed: list[str]
-) -> str | None:
+    ours: nn.Module, stock: nn.Module, call: Call, survey: Survey, fused: list[str],
+    failed: list[str],
+) -> str | None:  # fmt: skip
     """The first module whose output is wrong, or else the last whose gradients are."""
     if any(name.startswith("output") for name in failed):
+        models = Trio(ours, stock, copies.widened(stock))
         with ExitStack() as stack:
             seen = Trio(*(stack.enter_context(_module_outputs(m, fused)) for m in models))
             _forward(models, call, [])
         for name in seen.ours:
             if all(name in each for each in seen):
                 trio = Trio(*(each[name] for each in seen))
-                real = _real_rows(trio, survey.paddings)
-                verdict = _agreement(name, Trio(*(_masked(t, real) for t in trio))).ours
+                verdict = _agreement(name, _without(trio, _skipped(trio, survey.paddings))).ours
                 if trio.ours.numel() >= FEW and trio.ours.dtype == trio.stock.dtype:
                     if not verdict.ok:
                         return f"the output of {name or 'the model'}"

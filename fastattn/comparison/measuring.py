@@ -11,7 +11,7 @@ from torch import nn
 from fastattn import conversion
 from fastattn.backend import Choice, explain, use_backend
 from fastattn.comparison import copies, costs
-from fastattn.comparison.advice import advise
+from fastattn.comparison.advice import advise, warn
 from fastattn.comparison.call import Call, device_of, seed_all
 from fastattn.comparison.judging import Judgement, judge_models
 from fastattn.comparison.report import Comparison, Figures
@@ -23,6 +23,7 @@ from fastattn.testing.strict_interpreter import skipping
 MOST_INTERPRETED_FLOPS = 10**11
 # Dropout is compiled in or out. This rate takes the kernels that training takes, and drops nothing.
 IDLE_RATE = 1e-30
+REMARKS = "unpad", "plan", "tuning"  # the entries of `explain()` that are no operation of ours
 
 COUNTING, TIMING = "Counting launches", "Timing"
 JUDGING_REFERENCE, JUDGING_KERNELS = "Judging on PyTorch's operators", "Judging the kernels"
@@ -69,13 +70,21 @@ def measure(
     if options or not conversion.is_converted(ours):  # or it keeps its settings
         convert(ours, **options)
     parts = conversion.parts(ours)
-
-    with use_backend("reference"):
-        of_stock = _counted(stock, call, machine, as_on_gpu=not machine.on_gpu)
-    with use_backend("triton" if machine.interprets else "auto"):
-        with explain() as choices:
-            of_ours = _counted(ours, call, machine)
+    backend: Any = "triton" if machine.interprets else "auto"
+    with use_backend(backend):
         unwatched = _choices(ours, judged if machine.interprets else call)
+    if not any(part.is_fused for part in parts) and all(c.op in REMARKS for c in unwatched):
+        return Comparison(notes=[], parts=parts, converted=False)
+
+    notes += warn(survey)
+    with use_backend("reference"):
+        of_stock = _counted(stock, call, machine)
+    unplanned = _reasons(unwatched, "plan")
+    with use_backend(backend), explain() as choices:
+        of_ours = _counted(ours, call, machine)
+        # Counting keeps plans in spite of any hook, the model's own too, such as a checkpoint's.
+        if set(unplanned) - set(_reasons(choices, "plan")):
+            of_ours = _counted(ours, call, machine, planned=False)
     if machine.on_gpu:
         begin(TIMING)
         with use_backend("reference"):
@@ -89,16 +98,16 @@ def measure(
     judgements = dict(_judgements(ours, stock, judged, machine, interpreted_layers, notes, begin))
     for judgement in judgements.values():
         notes += judgement.notes
-        if judgement.skips_padding:
-            notes.append("Outputs over the padding are left out, since unpadding changes them.")
-    notes += [f"Tuned: {choice.reason}" for choice in unwatched if choice.op == "tuning"]
+    notes += [f"Tuning: {reason}" for reason in _reasons(unwatched, "tuning")]
     handovers = (c for c in choices if c.backend == "reference" and "be called" not in c.reason)
+    changed = (name for each in judgements.values() for name in each.changed_padding)
     return Comparison(
         notes=list(dict.fromkeys(notes)),
         parts=parts,
         handovers=sorted(set(handovers)),
-        unplanned=sorted({choice.reason for choice in unwatched if choice.op == "plan"}),
+        unplanned=unplanned,
         agreements={setting: each.agreements for setting, each in judgements.items()},
+        changed_padding=list(dict.fromkeys(changed)),
         origin=next((each.origin for each in judgements.values() if each.origin), None),
         stock=of_stock,
         ours=of_ours,
@@ -111,6 +120,10 @@ def _choices(ours: nn.Module, call: Call) -> list[Choice]:
     with skipping(), explain() as choices:
         costs.step(ours, call)()
     return choices
+
+
+def _reasons(choices: list[Choice], op: str) -> list[str]:
+    return sorted({choice.reason for choice in choices if choice.op == op})
 
 
 def _judgements(
@@ -208,10 +221,10 @@ def _blaming_the_inputs() -> Iterator[None]:
         raise ValueError(f"the stock model fails on these args and kwargs: {cause}") from error
 
 
-def _counted(model: nn.Module, call: Call, machine: Machine, as_on_gpu: bool = False) -> Figures:
+def _counted(model: nn.Module, call: Call, machine: Machine, planned: bool = True) -> Figures:
     if machine.obstacle:
         return Figures()
-    cost = costs.count(costs.step(model, call), as_on_gpu)
+    cost = costs.count(costs.step(model, call), as_on_gpu=not machine.on_gpu, planned=planned)
     return Figures(cost.launches.total(), cost.saved_bytes if call.train else None)
 
 

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 RELUS = torch.ops.aten.relu.default, torch.ops.aten.relu_.default
 ROWS_AT_ONCE = 2048
+SAMPLED_ROWS = 8
 
 
 class Recorder(TorchDispatchMode):
@@ -22,24 +23,30 @@ class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.results: list[Tensor] = []
+        self.lacks_some = False  # without autograd, a fused one keeps nothing
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         if op in RELUS:
             self.results.append(_rows(result).clone())
         elif op is torch.ops.fastattn.feed_forward.default and "relu" in args[6:]:
-            self.results.append(result[1])  # what it keeps for backward, if there is one
+            if (kept := result[1]) is None or not kept.numel():
+                self.lacks_some = True
+            else:
+                self.results.append(kept)
         return result
 
 
 class Lender(TorchDispatchMode):
+    """It finds our ReLU by its values, since a checkpoint runs some again, in another order."""
+
     def __init__(self, results: list[Tensor]) -> None:
         super().__init__()
-        self._results = iter(results)
+        self._results = results
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        ours = next(self._results, None) if op in RELUS else None
-        if ours is None or ours.numel() == 0 or _rows(args[0]).shape[1] != ours.shape[1]:
+        ours = _likest(_rows(args[0]), self._results) if op in RELUS else None
+        if ours is None:
             return op(*args, **kwargs or {})
         x = _rows(args[0])
         is_active = _nearest(x.relu(), ours) > 0
@@ -53,6 +60,16 @@ class Lender(TorchDispatchMode):
 
 def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1] if tensor.dim() and tensor.numel() else 1)
+
+
+def _likest(rows: Tensor, results: list[Tensor]) -> Tensor | None:
+    sample = rows[:: max(len(rows) // SAMPLED_ROWS, 1)].relu().float()
+
+    def distance(result: Tensor) -> float:
+        return float(torch.cdist(sample, result.float()).nan_to_num(torch.inf).amin(1).sum())
+
+    fitting = [result for result in results if len(result) and result.shape[1] == rows.shape[1]]
+    return min(fitting, key=distance, default=None)
 
 
 def _nearest(rows: Tensor, ours: Tensor) -> Tensor:

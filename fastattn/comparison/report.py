@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ GROUPS = {
     "": "other gradients",
 }
 FAILURES_SHOWN = 10
+NEAR_MISS = 2  # times what is allowed. It changes the words, and never the verdict.
 
 Rows = dict[str, tuple[str, Callable[[float], str]]]  # a field of `Figures` -> its label and format
 
@@ -59,13 +60,15 @@ class Comparison:
 
     notes: list[str]  # on how it was measured
     parts: list[Part]  # each attention and layer, and how much of it is fused
-    handovers: list[Choice]  # what ran on PyTorch's operators, and why
-    unplanned: list[str]  # why some layers launch their kernels op by op, with no plan
-    agreements: dict[str, list[Agreement]]  # by the setting that was judged
-    origin: str | None  # where a difference begins
-    stock: Figures
-    ours: Figures
-    advice: list[str]
+    converted: bool = True  # if nothing was, nothing is judged or counted
+    handovers: list[Choice] = field(default_factory=list)  # what ran on PyTorch's operators
+    unplanned: list[str] = field(default_factory=list)  # why some layers run op by op
+    agreements: dict[str, list[Agreement]] = field(default_factory=dict)  # by the setting judged
+    changed_padding: list[str] = field(default_factory=list)  # outputs that differ over padding
+    origin: str | None = None  # where a difference begins
+    stock: Figures = field(default_factory=Figures)
+    ours: Figures = field(default_factory=Figures)
+    advice: list[str] = field(default_factory=list)
 
     @property
     def agrees(self) -> bool:
@@ -80,6 +83,10 @@ class Comparison:
         return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
     def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
+        if not self.converted:
+            yield "Nothing was converted: the model runs its own code, so nothing is compared."
+            yield from _coverage(self.parts, [])
+            return
         yield from self.notes
         yield from _coverage(self.parts, self.handovers)
         yield from (f"Op by op, with no plan: {reason}" for reason in self.unplanned)
@@ -88,6 +95,11 @@ class Comparison:
             yield _agreement_table(agreements)
         yield from _costs(self.stock, self.ours)
         yield from self._verdict()
+        if self.changed_padding:
+            yield (
+                f"Over the padding, unpadding changes {', '.join(self.changed_padding)}. Those "
+                "positions are left out of the verdict: if your code reads them, don't unpad."
+            )
         if self.advice:
             yield "\nTo gain more:"
             yield from (f"- {line}" for line in self.advice)
@@ -95,18 +107,27 @@ class Comparison:
     def _verdict(self) -> Iterator[Any]:
         from rich.text import Text
 
-        failures: dict[str, str] = {}
-        for setting, agreements in self.agreements.items():
-            for ours, _ in agreements:
-                if not ours.ok:
-                    failures.setdefault(ours.name, f"{ours}, with {setting}")
+        misses = [
+            (ours, setting)
+            for setting, agreements in self.agreements.items()
+            for ours, _ in agreements
+            if not ours.ok
+        ]
         names = [each.ours.name for each in next(iter(self.agreements.values()))]
-        if failures:
+        if misses:
+            failures = {miss.name: f"{miss}, with {setting}" for miss, setting in misses}
             yield from list(failures.values())[:FAILURES_SHOWN]
             begins = f" The difference begins in {self.origin}." if self.origin else ""
+            next_step = "`fastattn check` can find the kernel."
+            if all(miss.error < NEAR_MISS * miss.allowed for miss, _ in misses):
+                most = max(miss.error / miss.allowed for miss, _ in misses)
+                next_step = (
+                    f"It is a near miss, by at most {most:.2f} times what is allowed. A small "
+                    "fault does that, and so can rounding on few tokens: more tokens tell which."
+                )
             yield Text(
                 f"fastattn disagrees with stock in {len(failures)} of {len(names)} tensors.{begins}"
-                " `fastattn check` can find the kernel.",
+                f" {next_step}",
                 "bold red",
             )
             return
@@ -185,8 +206,8 @@ def _side_by_side(title: str, rows: Rows, stock: Figures, ours: Figures) -> Any:
     from fastattn.testing.tables import table
 
     result = table(title, "stock", "fastattn", "stock / fastattn")
-    for field, (label, show) in rows.items():
-        before, after = getattr(stock, field), getattr(ours, field)
+    for name, (label, show) in rows.items():
+        before, after = getattr(stock, name), getattr(ours, name)
         if after is not None:
             result.add_row(
                 label, show(before), show(after), f"{before / after:.2f}" if after else ""

@@ -1,15 +1,16 @@
 """What one stock pass shows of a model: the order of its modules, its padding and its hints."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import wraps
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
+from fastattn.comparison.call import tensors_in
 from fastattn.fusion.masks import is_causal_mask
 from fastattn.fusion.packing import is_padding
 
@@ -26,33 +27,50 @@ HINTS = {
 @dataclass
 class Survey:
     order: list[str] = field(default_factory=list)  # of the modules' first calls
-    paddings: list[Tensor] = field(default_factory=list)  # (batch, length), True for padding
+    sizes: dict[str, int] = field(default_factory=dict)  # module -> numbers in its first input
+    masks: list[Tensor] = field(default_factory=list)  # (batch, length), True for padding
+    paddings: list[Tensor] = field(default_factory=list)  # those, and all else that may be skipped
     unhinted: dict[str, str] = field(default_factory=dict)  # module -> the hint that it lacks
     with_weights: list[str] = field(default_factory=list)  # attentions that return their weights
+    blinding_mask: str | None = None  # one that hides every key from a query which has a label
 
-    def note(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if name in self.order:
+    def note(self, name: str, module: nn.Module, arguments: dict[str, Any]) -> None:
+        self._note_paddings(module, arguments)
+        self._note_blind_queries(module, arguments)
+        if name in self.sizes:
             return
         self.order.append(name)
-        arguments = _by_name(module, args, kwargs)
-        self._note_paddings(arguments)
+        self.sizes[name] = next((tensor.numel() for _, tensor in tensors_in(arguments, "")), 0)
         if isinstance(module, _TORCHS):
             self._note_hints(name, arguments)
         if isinstance(module, nn.MultiheadAttention) and arguments.get("need_weights"):
             self.with_weights.append(name)
 
-    def _note_paddings(self, arguments: dict[str, Any]) -> None:
+    def _note_paddings(self, module: nn.Module, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():
-            if not isinstance(value, Tensor) or value.is_nested or value.dim() != 2:
+            if not _is_matrix(value):
                 continue
-            if name.endswith("padding_mask"):
-                padding = is_padding(value)
-            elif name.endswith("attention_mask") or name == "labels":
-                padding = value == (IGNORED_LABEL if name == "labels" else 0)
-            else:
-                continue
-            if padding.any() and not any(torch.equal(padding, known) for known in self.paddings):
-                self.paddings.append(padding)
+            if name.endswith(("padding_mask", "attention_mask")):
+                padding = is_padding(value) if name.endswith("padding_mask") else value == 0
+                _add(padding, self.masks, self.paddings)
+                pad, tokens = _config(module, "pad_token_id"), arguments.get("input_ids")
+                if isinstance(pad, int) and _is_matrix(tokens) and tokens.shape == value.shape:
+                    _add(padding & (tokens == pad), self.paddings)
+            elif name == "labels" and _config(module, "is_encoder_decoder"):
+                after_the_last = (value != IGNORED_LABEL).flip(1).cumsum(1).flip(1) == 0
+                _add(after_the_last, self.masks, self.paddings)
+
+    def _note_blind_queries(self, module: nn.Module, arguments: dict[str, Any]) -> None:
+        """Of a transformers decoder, whose queries see no later key."""
+        has_encoder = _config(module, "is_encoder_decoder")
+        name = "decoder_attention_mask" if has_encoder else "attention_mask"
+        mask, labels = arguments.get(name), arguments.get("labels")
+        if not (_is_matrix(mask) and _is_matrix(labels) and mask.shape == labels.shape):
+            return
+        if has_encoder or _config(module, "is_decoder"):
+            blind, scored = (mask != 0).cumsum(1) == 0, labels != IGNORED_LABEL
+            if (blind & scored if has_encoder else blind[:, :-1] & scored[:, 1:]).any():
+                self.blinding_mask = name
 
     def _note_hints(self, name: str, arguments: dict[str, Any]) -> None:
         if any(outer == "" or name.startswith(f"{outer}.") for outer in self.unhinted):
@@ -70,14 +88,44 @@ _TORCHS = (
 )  # fmt: skip
 
 
+def _is_matrix(value: Any) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and not value.is_nested and value.dim() == 2
+
+
+def _config(module: nn.Module, name: str) -> Any:
+    return getattr(getattr(module, "config", None), name, None)
+
+
+def _add(mask: Tensor, *lists: list[Tensor]) -> None:
+    for masks in lists:
+        if mask.any() and not any(torch.equal(mask, known) for known in masks):
+            masks.append(mask)
+
+
 @contextmanager
 def surveying(model: nn.Module) -> Iterator[Survey]:
+    """It wraps each `forward`. A hook would miss a direct call, as sentence-transformers makes."""
     survey = Survey()
-    with ExitStack() as hooks:
-        for name, module in hookable(model):
-            hook = partial(survey.note, name)
-            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+
+    def noting(name: str, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(forward)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            survey.note(name, module, _by_name(forward, args, kwargs))
+            return forward(*args, **kwargs)
+
+        return noted
+
+    modules = hookable(model)
+    own = {module: vars(module).get("forward") for _, module in modules}
+    for name, module in modules:
+        vars(module)["forward"] = noting(name, module, module.forward)
+    try:
         yield survey
+    finally:
+        for module, forward in own.items():
+            del vars(module)["forward"]
+            if forward is not None:
+                vars(module)["forward"] = forward
 
 
 def hookable(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -86,8 +134,8 @@ def hookable(model: nn.Module) -> list[tuple[str, nn.Module]]:
     ]
 
 
-def _by_name(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _by_name(forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments, with the defaults. One that doesn't fit is for the module to refuse."""
-    parameters = inspect.signature(module.forward).parameters
+    parameters = inspect.signature(forward).parameters
     defaults = {name: parameter.default for name, parameter in parameters.items()}
     return defaults | dict(zip(parameters, args, strict=False)) | kwargs

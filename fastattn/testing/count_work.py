@@ -15,7 +15,7 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -159,20 +159,24 @@ def count() -> Iterator[Cost]:
 
 
 @contextmanager
-def observe() -> Iterator[Cost]:
-    """Patches nothing in torch, so it is safe beside a user's code."""
+def observe(planned: bool = True) -> Iterator[Cost]:
+    """Patches nothing in torch, so it is safe beside a user's code.
+
+    Unless `planned`, every call runs op by op, as under any other dispatch mode.
+    """
     cost, saved = Cost(), {}
     operators = _Operators(cost)
 
     def note_saved(tensor: torch.Tensor) -> torch.Tensor:
         owner = tensor if tensor._base is None else tensor._base
-        if not isinstance(owner, torch.nn.Parameter):
+        is_recomputed = torch._C._current_graph_task_id() != -1  # by a checkpoint, in backward
+        if not (is_recomputed or isinstance(owner, torch.nn.Parameter)):
             saved[_address(tensor)] = operators.stored_bytes(tensor)
         return tensor.detach()
 
     strict_interpreter.work.clear()
     hooks = torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor)
-    with hooks, operators, counting():
+    with hooks, operators, counting() if planned else nullcontext():
         yield cost
     cost.saved_bytes = sum(saved.values())
     for name, work in strict_interpreter.work.items():

@@ -26,6 +26,7 @@ from fastattn.testing import count_work
 from fastattn.testing.machine import Machine
 from fastattn.testing.operations import attention as attention_entry
 from tests import fake_gpu
+from tests.comparison.faults import scaled
 from tests.helpers import ARCHITECTURES, DEVICE, randn
 
 ROOT = Path(__file__).parents[2]
@@ -58,7 +59,7 @@ def spoil_layer_norm_gradient(monkeypatch):
     real = layer_norm.sum_columns
 
     def spoiled(partials, *gradients):
-        real(partials * 1.001, *gradients)
+        real(scaled(partials, 1.001), *gradients)
 
     monkeypatch.setattr(layer_norm, "sum_columns", spoiled)
 
@@ -118,11 +119,11 @@ def test_compare_reports_a_gradient_off_by_a_thousandth(run, kernels, monkeypatc
 def test_compare_a_transformers_folder(run, kernels, tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 48, "image_size": 8, "patch_size": 4}
-    config = transformers.ViTConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    config = transformers.ViTConfig(num_hidden_layers=2, num_attention_heads=1, **sizes)
     transformers.ViTForImageClassification(config).save_pretrained(tmp_path)
     status, output = run("compare", "--model", tmp_path, "--dtype", "float32", "--batch", 2)
     assert status == 0 and "a ViTForImageClassification" in output, output
-    assert figures("launches", output)[2] > 1.2 and "layer_norm_backward" in kernels
+    assert figures("launches", output)[2] > 1.5 and "layer_norm_backward" in kernels
 
 
 def test_compare_without_triton(run, monkeypatch):

@@ -9,11 +9,17 @@ from collections import namedtuple
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fastattn
+from fastattn.backend import note
 from fastattn.comparison import judging, measuring
+from fastattn.comparison.report import Agreement
+from fastattn.conversion import is_converted
 from fastattn.kernels import attention, feed_forward, layer_norm
 from fastattn.plans.plan import forget
+from fastattn.testing.accuracy import Verdict
+from tests.comparison.faults import scaled
 from tests.helpers import DEVICE, randn
 
 WIDTH = 32
@@ -69,6 +75,7 @@ def test_a_model_agrees_and_is_left_untouched(kernels):
     assert result.ours.launches < result.stock.launches
     assert result.ours.saved_bytes < result.stock.saved_bytes
     assert (result.ours.wall is None) == (DEVICE.type == "cpu")
+    assert not result.unplanned and not result.changed_padding
     assert re.search(r"encoder.layers.\* +2 +fused", str(result))
     assert "unpad=True, to skip the 31%" in str(result) and "autocast" in result.advice[0]
 
@@ -89,7 +96,7 @@ def test_outputs_are_found_in_any_container():
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_unpadding_is_judged_on_the_real_tokens(autocast):
     result = fastattn.compare(Tagger(layers=1), inputs(), autocast=autocast, unpad=True)
-    assert result.agrees and "Outputs over the padding are left out" in str(result)
+    assert result.agrees and result.changed_padding == ["output"]
     assert not any("unpad" in line for line in result.advice)
 
 
@@ -119,7 +126,8 @@ def test_a_wrong_output_is_traced_to_its_module(kernels, monkeypatch):
     model.encoder.layers[1] = nn.TransformerEncoderLayer(WIDTH, 1, 64, batch_first=True).to(DEVICE)
 
     def spoiled(x, w1, *others, **options):
-        return real(x, w1 * 1.01 if len(w1) == 64 else w1, *others, **options)
+        hidden, kept = real(x, w1, *others, **options)
+        return scaled(hidden, 1.01 if w1.shape[0] == 64 else 1.0), kept
 
     monkeypatch.setattr(feed_forward, "forward", spoiled)
     forget()
@@ -130,7 +138,9 @@ def test_a_wrong_output_is_traced_to_its_module(kernels, monkeypatch):
 
 def test_a_wrong_gradient_is_traced_to_its_module(kernels, monkeypatch):
     real = layer_norm.sum_columns
-    monkeypatch.setattr(layer_norm, "sum_columns", lambda parts, *out: real(parts * 1.001, *out))
+    monkeypatch.setattr(
+        layer_norm, "sum_columns", lambda parts, *out: real(scaled(parts, 1.001), *out)
+    )
     forget()
     result = fastattn.compare(Tagger(), inputs())
     assert not result.agrees and result.origin == "the backward pass of encoder.layers.1"
@@ -255,15 +265,28 @@ def test_outputs_that_prove_little_are_pointed_out():
     assert "50% away from float64" in str(fastattn.compare(by_dtype, x, train=False).notes)
 
 
-@pytest.mark.parametrize("unlucky", [1, 3])
-def test_a_narrow_miss_counts_if_it_comes_back_on_other_weights(monkeypatch, unlucky):
-    left, agreements = [unlucky], judging._agreements
+@pytest.mark.parametrize("unlucky", range(judging.MOST_PASSES))
+def test_every_pass_counts(unlucky):
+    passes = [Agreement(Verdict("x", 1.0, 2.5), Verdict("x", 1.0, 2.5))] * judging.MOST_PASSES
+    assert judging._pooled(passes) == passes[0]
+    passes[unlucky] = passes[0]._replace(ours=Verdict("x", 5.0, 2.5))
+    assert not judging._pooled(passes).ours.ok
 
-    def narrowly(trios):
-        (found,), left[0] = agreements(trios), left[0] - 1
-        miss = dataclasses.replace(found.ours, error=1.1 * found.ours.allowed)
-        return [found._replace(ours=miss) if left[0] >= 0 else found]
 
-    monkeypatch.setattr(judging, "_agreements", narrowly)
-    result = fastattn.compare(nn.Linear(4, 16, device=DEVICE), randn(2, 4), train=False)
-    assert result.agrees == ("missed narrowly" in str(result.notes)) == (unlucky == 1)
+def test_the_tuners_file_is_mentioned(kernels):
+    def tuned(model, x):
+        note("tuning", "triton", "tiles.json applies")
+        return model.layer(x)
+
+    assert "Tuning: tiles.json applies" in fastattn.compare(Around(tuned), randn(1, 4, 16)).notes
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_is_lent_the_same_side_of_relus_kink(kernels, reentrant):
+    def astride(model, x):
+        with torch.no_grad():
+            model.layer.linear1.weight[0] = 0
+            model.layer.linear1.bias[0] = 1e-12 if is_converted(model) else -1e-12
+        return checkpoint(model.layer, x, use_reentrant=reentrant)
+
+    assert fastattn.compare(Around(astride), randn(1, 8, 16)).agrees

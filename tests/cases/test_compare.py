@@ -1,0 +1,255 @@
+"""Inputs on which `compare` could mislead: by a false pass, a false failure or a false figure.
+
+    python -m tests.cases.test_compare [SEEDS]
+
+prints how often it passes right runs and catches a planted fault, on 30 seeds unless told.
+"""
+
+import tests.conftest  # noqa: F401  (it installs the interpreter)
+
+# isort: split
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import fastattn
+from fastattn.cli import main
+from tests.helpers import DEVICE
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
+
+PAD, MASK, VOCABULARY = 0, 1, 50
+
+
+def encoder():
+    layer = nn.TransformerEncoderLayer(32, 1, 48, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).to(DEVICE)
+    padding = text()["attention_mask"] == 0
+    return model, {"src": torch.randn(2, 8, 32, device=DEVICE), "src_key_padding_mask": padding}
+
+
+def bert(kind="BertModel"):
+    config = transformers.BertConfig(
+        vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=1, num_attention_heads=1,
+        intermediate_size=48, max_position_embeddings=16, pad_token_id=PAD,
+    )  # fmt: skip
+    return getattr(transformers, kind)(config).to(DEVICE), text()
+
+
+def t5():
+    config = transformers.T5Config(
+        vocab_size=VOCABULARY, d_model=32, d_kv=32, num_layers=1, num_heads=1, d_ff=48,
+        decoder_start_token_id=PAD,
+    )  # fmt: skip
+    labels = text((6, 6))["input_ids"]
+    return transformers.T5ForConditionalGeneration(config).to(DEVICE), text() | {"labels": labels}
+
+
+def gpt2():
+    sizes = {"n_embd": 32, "n_layer": 1, "n_head": 1, "bos_token_id": 1, "eos_token_id": 1}
+    config = transformers.GPT2Config(vocab_size=VOCABULARY, use_cache=False, **sizes)
+    return transformers.GPT2Model(config).to(DEVICE), text()
+
+
+def text(lengths=(8, 3)):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    tokens = torch.randint(MASK + 1, VOCABULARY, mask.shape) * mask
+    return {"input_ids": tokens.to(DEVICE), "attention_mask": mask.to(DEVICE)}
+
+
+class Around(nn.Module):
+    """A user's code, `run(*models, *inputs)`, round some models."""
+
+    def __init__(self, run, *models):
+        super().__init__()
+        self.run, self.models = run, nn.ModuleList(models)
+
+    def forward(self, *inputs):
+        return self.run(*self.models, *inputs)
+
+
+def words(result):
+    return " ".join(str(result).split())
+
+
+# Faults, and right runs
+
+
+class Planted(nn.Module):
+    """Once it is converted, one parameter's gradient is too large by `fault`."""
+
+    def __init__(self, model, name, fault):
+        super().__init__()
+        self.model, self.name, self.fault, self.hooked = model, name, fault, None
+        self.classes = [type(module) for module in model.modules()]
+
+    def forward(self, **inputs):
+        parameter = self.model.get_parameter(self.name)
+        is_converted = self.classes != [type(module) for module in self.model.modules()]
+        if is_converted and self.hooked != id(parameter):
+            self.hooked = id(parameter)
+            parameter.register_hook(lambda gradient: gradient * (1 + self.fault))
+        return self.model(**inputs)
+
+
+MODELS = encoder, bert, t5
+
+
+def trial(seed, autocast, fault=0.0):
+    """The seed picks the model, its weights, its inputs and the gradient that has the fault."""
+    torch.manual_seed(seed)
+    model, inputs = MODELS[seed % len(MODELS)]()
+    names = [name for name, _ in model.named_parameters() if "key.bias" not in name]  # it gets 0
+    name = names[torch.randint(len(names), ())]
+    return fastattn.compare(Planted(model, name, fault), kwargs=inputs, autocast=autocast)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_right_run_passes_and_a_fault_of_2_percent_fails(kernels, seed):
+    assert trial(seed, None).agrees
+    result = trial(seed, None, 0.02)
+    assert not result.agrees and "disagrees with stock in 1 of" in words(result)
+    assert "near miss" not in words(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_right_run_passes_under_autocast(kernels, seed):
+    result = trial(seed, torch.bfloat16)
+    assert result.agrees and "each error is taken over 4 passes" in words(result)
+
+
+def test_a_near_miss_is_a_miss_and_is_called_one(kernels):
+    def compared(fault):
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(16, 1, 16, 0.0, batch_first=True, device=DEVICE)
+        inputs = {"src": torch.randn(1, 8, 16, device=DEVICE)}
+        model = Planted(layer, "linear2.weight", fault)
+        return fastattn.compare(model, kwargs=inputs, autocast=torch.bfloat16)
+
+    verdicts = {each.ours.name: each.ours for each in compared(0.0).agreements["dropout off"]}
+    result = compared(1.2 * verdicts["model.linear2.weight gradient"].allowed)
+    assert not result.agrees and "It is a near miss" in words(result)
+
+
+# Padding
+
+
+def test_outputs_that_differ_over_the_padding_are_named(kernels):
+    def tagging(model, inputs):
+        states = model(**inputs)
+        real = ~inputs["src_key_padding_mask"][..., None]
+        return {"vectors": states, "masked": states * real, "tags": states.argmax(-1)}
+
+    model, inputs = encoder()
+    result = fastattn.compare(Around(tagging, model), (inputs,), train=False, unpad=True)
+    assert result.agrees and result.changed_padding == ["output.vectors", "output.tags"]
+    assert "Over the padding, unpadding changes output.vectors, output.tags" in words(result)
+
+
+@pytest.mark.parametrize("last", [MASK, PAD])
+def test_colberts_query_vectors_agree_or_are_named(kernels, last):
+    """Its queries end in tokens that the mask hides, and whose outputs it searches with."""
+    model, inputs = bert()
+    inputs["input_ids"][1, 3:] = torch.tensor([MASK] * 4 + [last])
+    result = fastattn.compare(model, kwargs=inputs, train=False, unpad=True)
+    assert result.agrees and result.changed_padding == ["output.last_hidden_state"] * (last == PAD)
+
+
+def test_a_wrong_output_is_not_taken_for_padding_where_no_label_is(kernels):
+    def spoiled(model, inputs):
+        logits = model(**inputs).logits.clone()
+        logits[0, 5] += type(model.bert) is not transformers.BertModel
+        return logits
+
+    model, inputs = bert("BertForMaskedLM")
+    inputs["labels"] = torch.full_like(inputs["input_ids"], -100).index_fill(
+        1, torch.tensor(1, device=DEVICE), 7
+    )
+    assert not fastattn.compare(Around(spoiled, model), (inputs,), train=False, unpad=True).agrees
+
+
+PASSING_ON = {
+    "a call": lambda model, a, b: model(**a)[0],
+    "forward": lambda model, a, b: model.forward(**a)[0],
+    "results kept in the dict": lambda model, a, b: a.update(states=model.forward(**a)[0]) or a,
+    "two batches": lambda model, a, b: (model(**a)[0], model(**b)[0]),
+}
+
+
+@pytest.mark.filterwarnings("error:The .grad attribute")
+@pytest.mark.parametrize("way", PASSING_ON)
+def test_a_mask_is_found_inside_a_dict(kernels, way):
+    model, inputs = bert()
+    result = fastattn.compare(Around(PASSING_ON[way], model), (inputs, text((2, 5))), unpad=True)
+    assert result.agrees and len(result.changed_padding) == 1 + (way == "two batches")
+
+
+def test_a_mask_that_blinds_a_scored_query_is_advised_against(kernels):
+    model, inputs = t5()
+    mask = torch.ones_like(inputs["labels"])
+    result = fastattn.compare(model, kwargs=inputs | {"decoder_attention_mask": mask}, train=False)
+    assert "Change decoder_attention_mask" not in words(result)
+    mask[:, 0] = 0
+    result = fastattn.compare(model, kwargs=inputs | {"decoder_attention_mask": mask}, train=False)
+    assert "Change decoder_attention_mask" in words(result)
+
+
+# Checkpointing, and what isn't converted
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_with_dropout_agrees_and_is_counted_as_it_runs(kernels, reentrant):
+    model, inputs = bert()
+    plain = fastattn.compare(model, kwargs=inputs)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    result = fastattn.compare(model, kwargs=inputs)
+    assert result.agrees and not plain.unplanned
+    assert result.stock.saved_bytes < plain.stock.saved_bytes / 2
+    with fastattn.explain() as choices:
+        fastattn.convert(model).train()(**inputs)[0].sum().backward()
+    assert set(result.unplanned) == {choice.reason for choice in choices if choice.op == "plan"}
+    assert ("Op by op" in words(result)) == bool(result.unplanned)
+
+
+def test_a_model_of_which_nothing_is_converted_is_told_so_first(tmp_path, capsys):
+    model, inputs = gpt2()
+    result = fastattn.compare(model, kwargs=inputs)
+    assert not result.converted and words(result).startswith("Nothing was converted")
+    assert "GPT2Block" in words(result) and "agree" not in words(result)
+    assert result.ours.launches is None
+
+    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "image_size": 8}
+    transformers.ResNetModel(transformers.ResNetConfig(**sizes)).save_pretrained(tmp_path)
+    assert main(["compare", "--model", str(tmp_path), "--batch", "2"]) == 0
+    assert "Nothing was converted" in capsys.readouterr().out
+
+
+def test_a_part_that_is_not_converted_shows_no_slowdown(kernels):
+    """The CPU's attention stores its scores where there is dropout, and a GPU's doesn't."""
+    (small, inputs), (large, _) = bert(), gpt2()
+    model = Around(lambda a, b, short, long: (a(**short)[0], b(**long)[0]), small, large)
+    result = fastattn.compare(model, (inputs, text((256,))))
+    assert result.agrees and result.ours.launches < result.stock.launches
+    assert result.ours.saved_bytes < 1.05 * result.stock.saved_bytes
+
+
+def test_a_lora_layer_is_named_in_full(kernels):
+    peft = pytest.importorskip("peft")
+    model, inputs = bert()
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["query"]))
+    result = fastattn.compare(model, kwargs=inputs, train=False)
+    (obstacle,) = {part.obstacle for part in result.parts}
+    assert result.agrees and "peft.tuners.lora.layer.Linear" in obstacle
+
+
+if __name__ == "__main__":
+    seeds = range(int(sys.argv[1]) if sys.argv[1:] else 30)
+    for autocast in (None, torch.bfloat16):
+        passed = sum(trial(seed, autocast).agrees for seed in seeds)
+        caught = sum(not trial(seed, autocast, 0.02).agrees for seed in seeds)
+        print(f"{autocast=}: of {len(seeds)}, {passed} right runs pass, {caught} faults are caught")
