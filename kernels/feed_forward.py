@@ -30,9 +30,13 @@ from fastattn.kernels.common.matmul import (
     fuses,
     linear_into,
     matmul,
+    strips,
     turns,
 )
 from fastattn.kernels.common.matrices import Matrix, load_tile, matrix_argument, vector_argument
+
+# A smooth activation's epilogue holds a value and a derivative too, so it takes a tile in strips.
+SMOOTH_STRIP = tl.constexpr(32)
 
 
 @cache
@@ -45,11 +49,9 @@ def choose_tiles(target: Gpu, dtype: torch.dtype, relu: bool, small: bool) -> Ti
     depth = 128 // dtype.itemsize
     if small:
         return Tiles(64, 64, 2 * depth, 4, 3)
-    # A smooth activation's derivative and value double what the epilogue holds for each element.
-    columns = 128 if relu else 64
     if target.family >= 90 and dtype != torch.float32:
-        return Tiles(128, columns, depth, 8, 3, registers=128, resident=2)
-    return Tiles(128, columns, depth, 8, 3)
+        return Tiles(128, 128, depth, 8, 3, registers=128, resident=2)
+    return Tiles(128, 128 if relu else 64, depth, 8, 3)  # 128 would leave GELU an SM to itself
 
 
 def forward(
@@ -188,9 +190,6 @@ def feed_forward_forward(
         first_column = tile % ACROSS * COLUMNS
         rows = (tile // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
         columns = first_column + tl.arange(0, COLUMNS)
-        inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
-        offsets = rows[:, None] * WIDTH + columns[None, :]
-
         values = matmul(
             left, right, (tile // ACROSS * ROWS, tile % ACROSS * COLUMNS), rows, columns, row_count,
             depth, WIDTH, DEPTH, RAGGED, LOADS, PRECISION,
@@ -199,18 +198,36 @@ def feed_forward_forward(
             values += tl.load(bias + columns, columns < WIDTH, other=0.0).to(tl.float32)[None, :]
         if ACTIVATION != "relu":  # round first, so that backward recomputes the same values
             values = values.to(hidden.dtype.element_ty)
-        if pre is not None:
-            tl.store(pre + offsets, values, inside)
-        values, _ = activate(values, ACTIVATION)
-        if dropout is not None:
-            # The mask matches the values' register layout: the matmul's for ReLU, and rows for the
-            # other activations, which have just stored the pre-activation.
-            if ACTIVATION == "relu":
-                keep = keep_for_matmul(load_seed(dropout), 0, rows, first_column, COLUMNS)
-            else:
-                keep = keep_for_rows(load_seed(dropout), 0, rows, first_column, COLUMNS)
-            values = tl.where(keep, values * dropout.scale, 0.0)
-        tl.store(hidden + offsets, values, inside)
+        STRIP: tl.constexpr = COLUMNS if ACTIVATION == "relu" or right is None else SMOOTH_STRIP
+        pieces = strips(values, STRIP)
+        for index in tl.static_range(len(pieces)):
+            _forward_epilogue(
+                pieces[index], dropout, hidden, pre, rows, first_column + index * STRIP, row_count,
+                WIDTH, ACTIVATION,
+            )  # fmt: skip
+
+
+@triton.jit
+def _forward_epilogue(
+    values: tl.tensor, dropout: Dropout, hidden: tl.tensor, pre: tl.tensor, rows: tl.tensor,
+    first_column: tl.tensor, row_count: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
+    COLUMNS: tl.constexpr = values.shape[1]
+    columns = first_column + tl.arange(0, COLUMNS)
+    inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
+    offsets = rows[:, None] * WIDTH + columns[None, :]
+    if pre is not None:
+        tl.store(pre + offsets, values, inside)
+    values, _ = activate(values, ACTIVATION)
+    if dropout is not None:
+        # The mask matches the values' register layout: the matmul's for ReLU, and rows for the
+        # other activations, which have just stored the pre-activation.
+        if ACTIVATION == "relu":
+            keep = keep_for_matmul(load_seed(dropout), 0, rows, first_column, COLUMNS)
+        else:
+            keep = keep_for_rows(load_seed(dropout), 0, rows, first_column, COLUMNS)
+        values = tl.where(keep, values * dropout.scale, 0.0)
+    tl.store(hidden + offsets, values, inside)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -243,36 +260,55 @@ def feed_forward_backward(
         row_tile, column_tile = (tile // ACROSS).to(tl.int64), tile % ACROSS
         rows = row_tile * ROWS + tl.arange(0, ROWS)
         columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-        inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
-        offsets = rows[:, None] * WIDTH + columns[None, :]
-
         grad = matmul(
             left, right, (tile // ACROSS * ROWS, tile % ACROSS * COLUMNS), rows, columns, row_count,
             depth, WIDTH, DEPTH, RAGGED, LOADS, PRECISION,
         )  # fmt: skip
-        if ACTIVATION == "relu":  # a hidden unit is zero if either ReLU or dropout stopped it
-            grad = tl.where(load_tile(kept, rows, columns, inside) <= 0, 0.0, grad * keep_scale)
-        else:
-            values, derivative = activate(load_tile(kept, rows, columns, inside), ACTIVATION)
-            if dropout is not None:
-                keep = keep_for_rows(load_seed(dropout), 0, rows, column_tile * COLUMNS, COLUMNS)
-                values = tl.where(keep, values * keep_scale, 0.0)
-                derivative = tl.where(keep, derivative * keep_scale, 0.0)
-            if hidden is not None:
-                tl.store(hidden + offsets, values, inside)
-            # Casting to half precision halves the bytes of the conversion to the matmul's layout.
-            grad *= derivative.to(grad_pre.dtype.element_ty).to(tl.float32)
-        grad = grad.to(grad_pre.dtype.element_ty)
-        tl.store(grad_pre + offsets, grad, inside)
-
+        own = partials
         if partials is not None:
-            own = partials + row_tile * (SUMS_B1 * WIDTH + (0 if grad_output is None else depth))
-            if SUMS_B1:
-                tl.store(own + columns, tl.sum(grad.to(tl.float32), 0), columns < WIDTH)
-            if grad_output is not None:
-                # b2's gradient: these rows are still in the cache, and each program sums a strip.
-                for first in range(column_tile * 32, depth, ACROSS * 32):
-                    strip = first + tl.arange(0, 32)
-                    within = (rows < row_count)[:, None] & (strip < depth)[None, :]
-                    sums = tl.sum(load_tile(grad_output, rows, strip, within).to(tl.float32), 0)
-                    tl.store(own + SUMS_B1 * WIDTH + strip, sums, strip < depth)
+            own += row_tile * (SUMS_B1 * WIDTH + (0 if grad_output is None else depth))
+        if ACTIVATION != "relu":  # rounding halves its registers, and the bytes that change layout
+            grad = grad.to(grad_pre.dtype.element_ty)
+        STRIP: tl.constexpr = COLUMNS if ACTIVATION == "relu" or right is None else SMOOTH_STRIP
+        pieces = strips(grad, STRIP)
+        for index in tl.static_range(len(pieces)):
+            _backward_epilogue(
+                pieces[index], kept, dropout, keep_scale, grad_pre, hidden,
+                own if SUMS_B1 else None, rows, column_tile * COLUMNS + index * STRIP, row_count,
+                WIDTH, ACTIVATION,
+            )  # fmt: skip
+        if grad_output is not None:
+            # b2's gradient: these rows are still in the cache, and each program sums a strip.
+            for first in range(column_tile * 32, depth, ACROSS * 32):
+                strip = first + tl.arange(0, 32)
+                within = (rows < row_count)[:, None] & (strip < depth)[None, :]
+                sums = tl.sum(load_tile(grad_output, rows, strip, within).to(tl.float32), 0)
+                tl.store(own + SUMS_B1 * WIDTH + strip, sums, strip < depth)
+
+
+@triton.jit
+def _backward_epilogue(
+    grad: tl.tensor, kept: Matrix, dropout: Dropout, keep_scale: tl.tensor, grad_pre: tl.tensor,
+    hidden: tl.tensor, b1_sums: tl.tensor, rows: tl.tensor, first_column: tl.tensor,
+    row_count: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
+    """From the gradient of a strip of `hidden`."""
+    COLUMNS: tl.constexpr = grad.shape[1]
+    columns = first_column + tl.arange(0, COLUMNS)
+    inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
+    offsets = rows[:, None] * WIDTH + columns[None, :]
+    if ACTIVATION == "relu":  # a hidden unit is zero if either ReLU or dropout stopped it
+        grad = tl.where(load_tile(kept, rows, columns, inside) <= 0, 0.0, grad * keep_scale)
+    else:
+        values, derivative = activate(load_tile(kept, rows, columns, inside), ACTIVATION)
+        if dropout is not None:
+            keep = keep_for_rows(load_seed(dropout), 0, rows, first_column, COLUMNS)
+            values = tl.where(keep, values * keep_scale, 0.0)
+            derivative = tl.where(keep, derivative * keep_scale, 0.0)
+        if hidden is not None:
+            tl.store(hidden + offsets, values, inside)
+        grad = grad.to(tl.float32) * derivative
+    grad = grad.to(grad_pre.dtype.element_ty)
+    tl.store(grad_pre + offsets, grad, inside)
+    if b1_sums is not None:
+        tl.store(b1_sums + columns, tl.sum(grad.to(tl.float32), 0), columns < WIDTH)

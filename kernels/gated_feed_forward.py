@@ -23,6 +23,7 @@ from fastattn.kernels.common.matmul import (
     fuses,
     matmul,
     matmul_pair,
+    strips,
     turns,
 )
 from fastattn.kernels.common.matrices import Matrix, load_tile, matrix_argument
@@ -218,7 +219,7 @@ def gated_feed_forward_backward(
             WIDTH, DEPTH, RAGGED, LOADS, PRECISION,
         )  # fmt: skip
         # Three tiles in and three out would spill, so the epilogue takes one half at a time.
-        halves = tl.split(tl.permute(tl.reshape(grad, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
+        halves = strips(grad, COLUMNS // 2)
         for half in tl.static_range(2):
             _backward_epilogue(
                 halves[half], kept_gate, kept_up, dropout, grad_gate, grad_up, hidden, rows,

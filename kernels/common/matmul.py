@@ -226,3 +226,14 @@ def _load_right(
     else:
         factor = tl.trans(right.load([first_column, done]))
     return factor
+
+
+@triton.jit
+def strips(tile: tl.tensor, COLUMNS: tl.constexpr) -> tuple:
+    """The tile as a tuple of strips this wide, from the left, for an epilogue that would spill."""
+    pieces = (tile,)
+    if tile.shape[1] > COLUMNS:
+        halves = tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2))
+        left, right = tl.split(tl.permute(halves, (0, 2, 1)))
+        pieces = strips(left, COLUMNS) + strips(right, COLUMNS)
+    return pieces

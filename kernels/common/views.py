@@ -41,30 +41,22 @@ class View(NamedTuple):
     head: Any
     row: Any
     column: Any  # a plain stride, so that the usual 1 is a constant
-    ALIGN: Any  # divides the other strides, and the width unless rows overhang
+    ALIGN: Any  # divides the width and the other strides
 
 
-def view(tensor: Tensor, vectors: bool = True, overhangs: bool = False) -> View:
-    """`vectors=False` gives up vector loads, for one compiled kernel whatever the width.
-
-    With `overhangs`, the kernel discards what lies past a row's end. So rows that are padded to
-    whole vectors are read as vectors, whatever their width.
-    """
+def view(tensor: Tensor, vectors: bool = True) -> View:
+    """`vectors=False` gives up vector loads, for one compiled kernel whatever the width."""
     geometry = _geometry if type(tensor) is TracedTensor else _known_geometry
-    overhangs = overhangs and tensor.data_ptr() % 16 == 0
-    layout = tensor.shape, tensor.stride(), tensor.itemsize
-    return View(tensor, *geometry(*layout, vectors, overhangs))
+    return View(tensor, *geometry(tensor.shape, tensor.stride(), tensor.itemsize, vectors))
 
 
 def _geometry(
-    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, vectors: bool, overhangs: bool
+    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, vectors: bool
 ) -> tuple:
     steps = [step * (size > 1) for size, step in zip(shape, strides, strict=True)]
     batch, head, row, column = [0] * (4 - len(steps)) + steps
     align = 16 // itemsize
-    if not vectors or column != 1 or any(step % align for step in (batch, head, row)):
-        align = 1
-    elif not (overhangs and row >= shape[-1]) and shape[-1] % align:
+    if not vectors or column != 1 or any(size % align for size in (batch, head, row, shape[-1])):
         align = 1
     return (
         encode_size(batch // align),

@@ -51,7 +51,9 @@ def test_relu_fits_and_its_loops_do_not_spill(arch, dropout_p, dtype):
 
 
 def test_the_longest_epilogue_fits_the_register_allowance():
-    check_matmuls(dry_launch.compiled(90, training_pass, 4096, "gelu", 0.1), 90)
+    kernels = dry_launch.compiled(90, training_pass, 4096, "gelu", 0.1)
+    check_matmuls(kernels, 90)
+    assert all(kernel.stack <= 64 and kernel.programs_per_sm(90) >= 2 for kernel in kernels)
 
 
 @pytest.mark.portable
