@@ -4,7 +4,7 @@ cuBLAS makes a chunk's logits, a kernel turns them into losses and, in place, in
 gradient, and cuBLAS takes that back through the projection. One buffer serves every chunk.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -47,15 +47,17 @@ def losses_and_gradients(
 ) -> tuple[Tensor, Gradients]:
     """Each token's loss, and the gradients of their sum, weighted by `grad_losses` if given."""
     tokens, vocabulary = x.shape[0], int(weight.shape[0])
+    weight, bias = _aligned(weight), _aligned(bias)
+    extent = weight.shape[0]
     losses = x.new_empty(tokens, dtype=torch.float32)
     grads = Gradients(
         x.new_empty(x.shape) if needs[0] else None,
         weight.new_zeros(weight.shape, dtype=torch.float32) if needs[1] else None,
-        weight.new_zeros(vocabulary, dtype=torch.float32) if needs[2] else None,
+        weight.new_zeros(extent, dtype=torch.float32) if needs[2] else None,
     )
     step = chunk_rows(tokens, vocabulary)
     # Rows are padded, so that the kernel's loads are vectors whatever the vocabulary.
-    buffer = x.new_empty(min(step, tokens), cdiv(vocabulary, 16) * 16)
+    buffer = x.new_empty(min(step, tokens), cdiv(extent, 16) * 16)
     columns = min(next_power_of_2(buffer.shape[1]), TILE)
     rows = TILE // columns
     if class_weight is not None:
@@ -64,7 +66,7 @@ def losses_and_gradients(
     first = 0
     while first < tokens:  # a `range` would make a plan of each number of tokens
         count = min(step, tokens - first)
-        chunk, logits = slice(first, first + count), buffer[:count, :vocabulary]
+        chunk, logits = slice(first, first + count), buffer[:count, :extent]
         linear_into(logits, x[chunk], weight, bias)
         launch(
             cross_entropy_rows, (cdiv(count, rows),), x.device, buffer, target, losses, grad_losses,
@@ -79,7 +81,16 @@ def losses_and_gradients(
         if grads.bias is not None:
             _accumulate_rows(grads.bias, logits)
         first += count
-    return losses, grads
+    of_words = (None if grad is None else grad[:vocabulary] for grad in grads[1:])
+    return losses, Gradients(grads.x, *of_words)
+
+
+def _aligned(words: Any) -> Any:
+    """A weight or a bias, with zeros up to a multiple of 64 words if the vocabulary is unaligned.
+    cuBLAS has its fastest kernels only for extents of whole 16-byte vectors."""
+    if words is None or words.shape[0] * words.itemsize % 16 == 0:
+        return words
+    return torch.cat([words, words.new_zeros(-words.shape[0] % 64, *words.shape[1:])])
 
 
 def reduced(

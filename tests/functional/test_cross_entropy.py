@@ -287,7 +287,8 @@ def test_matmuls_are_spent_only_on_wanted_gradients(kernels, wanted, reduction, 
         inputs[name].requires_grad_()
     with count_work.count() as cost:
         results(inputs, reduction=reduction)
-    assert (cost.matmul_flops, cost.host_reads) == (matmuls * 2 * 8 * 37 * 16, 0)
+    # The 37 words are padded, since cuBLAS is slow at an odd extent.
+    assert (cost.matmul_flops, cost.host_reads) == (matmuls * 2 * 8 * 64 * 16, 0)
     assert_accurate(fused, formula, inputs | {"reduction": reduction})
 
 
