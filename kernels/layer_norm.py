@@ -10,6 +10,7 @@ Those two means are called the row's terms here. RMSNorm takes `mean` and the fi
 from dataclasses import dataclass
 from functools import cache
 from math import prod
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -20,11 +21,21 @@ from fastattn.kernels.common.column_sums import sum_columns
 from fastattn.kernels.common.device import Gpu, cdiv, gpu, launch, next_power_of_2
 from fastattn.kernels.common.dropout import Dropout, dropout_argument, keep_for_rows, load_seed
 from fastattn.kernels.common.matrices import Matrix, load_tile, matrix_argument, vector_argument
+from fastattn.kernels.common.views import constant
 from fastattn.plans import shortcuts
 
 # Backward holds four float32 values for each column. Past this width they overflow the registers.
 WIDEST_BACKWARD_TILE = 8192
 REGISTER_FILE = 65536
+
+
+class Norm(NamedTuple):
+    """An argument of the forward kernel."""
+
+    weight: Any
+    bias: Any
+    eps: Any
+    RMS: Any
 
 
 @dataclass(frozen=True)
@@ -65,25 +76,32 @@ def forward(
         return
     row_count, width = prod(x.shape[:-1]), int(x.shape[-1])
     tiles = choose_tiles(gpu(x.device), width, False)
+    earlier: Any = shortcuts.norm_of(residual)
+    if earlier is not None:
+        residual, earlier = earlier.total, _norm(*earlier[1:])
     launch(
         layer_norm_forward,
         (cdiv(row_count, tiles.rows),),
         x.device,
         matrix_argument(x),
         matrix_argument(residual),
-        vector_argument(weight),
-        vector_argument(bias),
+        earlier,
+        _norm(weight, bias, eps, rms),
         dropout_argument(dropout_p, seed),
         shortcuts.offer_rounded(into[0]),
         *into,
         row_count,
-        eps,
-        RMS=rms,
         WIDTH=width,
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
         num_warps=tiles.warps,
     )
+    if into[1] is not None and width <= WIDEST_BACKWARD_TILE:
+        shortcuts.normalised(into[0], into[1], weight, bias, eps, rms)
+
+
+def _norm(weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Norm:
+    return Norm(vector_argument(weight), vector_argument(bias), eps, constant(rms))
 
 
 def backward(
@@ -150,20 +168,19 @@ def backward(
 def layer_norm_forward(
     x: Matrix,
     residual: Matrix,
-    weight: tl.tensor,
-    bias: tl.tensor,
+    earlier: Norm | None,
+    norm: Norm,
     dropout: Dropout,
     rounded: tl.tensor,
     normed: tl.tensor,
     total: tl.tensor,
     statistics: tl.tensor,
     row_count: tl.tensor,
-    eps: tl.tensor,
-    RMS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """With an `earlier` norm, `residual` is the sum that it saved, and it is repeated here."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, COLUMNS)
     inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
@@ -172,6 +189,8 @@ def layer_norm_forward(
     values = load_tile(x, rows, columns, inside).to(tl.float32)
     if residual is not None:
         skipped = load_tile(residual, rows, columns, inside).to(tl.float32)
+        if earlier is not None:
+            skipped = tl.where(inside, _normalise(earlier, skipped, rows, WIDTH)[0], 0.0)
     if dropout is not None:
         keep = keep_for_rows(load_seed(dropout), 0, rows, 0, COLUMNS)
         values = tl.where(keep, values * dropout.scale, 0.0)
@@ -185,32 +204,39 @@ def layer_norm_forward(
     if total is not None:
         tl.store(total + offsets, values, inside)
 
-    values = values.to(tl.float32)
-    if RMS:
-        mean = tl.zeros((ROWS,), tl.float32)
-        inverse_std = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)
-        result = values * inverse_std[:, None]
-    else:
-        mean = tl.sum(values, 1) / WIDTH
-        centred = values - mean[:, None]
-        if WIDTH < COLUMNS:
-            centred = tl.where(columns[None, :] < WIDTH, centred, 0.0)
-        # Correct the mean's rounding error, which normalising would magnify in a constant row.
-        drift = tl.sum(centred, 1) / WIDTH
-        variance = tl.sum(centred * centred, 1) / WIDTH - drift * drift
-        inverse_std = tl.rsqrt(tl.where(variance < 0, 0.0, variance) + eps)
-        result = (centred - drift[:, None]) * inverse_std[:, None]
-        mean += drift
-    if weight is not None:
-        result *= _parameter(weight, rows, columns, WIDTH)
-    if bias is not None:
-        result += _parameter(bias, rows, columns, WIDTH)
+    result, mean, inverse_std = _normalise(norm, values.to(tl.float32), rows, WIDTH)
     if normed is not None:
         tl.store(normed + offsets, result, inside)
     if rounded is not None:
         tl.store(rounded + offsets, result, inside)
     if statistics is not None:
         _store_pair(statistics, rows, row_count, mean, inverse_std)
+
+
+@triton.jit
+def _normalise(norm: Norm, values: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr) -> tuple:
+    """The result, and each row's mean and inverse standard deviation."""
+    columns = tl.arange(0, values.shape[1])
+    if norm.RMS:
+        mean = tl.zeros(rows.shape, tl.float32)
+        inverse_std = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + norm.eps)
+        result = values * inverse_std[:, None]
+    else:
+        mean = tl.sum(values, 1) / WIDTH
+        centred = values - mean[:, None]
+        if WIDTH < values.shape[1]:
+            centred = tl.where(columns[None, :] < WIDTH, centred, 0.0)
+        # Correct the mean's rounding error, which normalising would magnify in a constant row.
+        drift = tl.sum(centred, 1) / WIDTH
+        variance = tl.sum(centred * centred, 1) / WIDTH - drift * drift
+        inverse_std = tl.rsqrt(tl.where(variance < 0, 0.0, variance) + norm.eps)
+        result = (centred - drift[:, None]) * inverse_std[:, None]
+        mean += drift
+    if norm.weight is not None:
+        result *= _parameter(norm.weight, rows, columns, WIDTH)
+    if norm.bias is not None:
+        result += _parameter(norm.bias, rows, columns, WIDTH)
+    return result, mean, inverse_std
 
 
 @triton.jit(do_not_specialize=["row_count"])

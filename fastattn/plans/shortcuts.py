@@ -3,8 +3,9 @@
 deferred  Casts, concatenations and column sums wait until one is needed, and share a launch.
 offered   A kernel that holds a result in registers can also write a half-precision copy, or
           partial column sums. The plan passes None for a buffer that nothing came to read.
-terms     A kernel can read both terms of a sum, and a matmul can add to a gradient in place.
-          The step that this replaces is then never written.
+terms     A kernel can read both terms of a sum, a matmul can add to a gradient in place, and a
+          norm can make its residual from what the norm before it saved. The step or the buffer
+          that this replaces is then never written.
 """
 
 from collections import defaultdict
@@ -34,6 +35,16 @@ class Recipe(NamedTuple):
     right: TracedTensor
 
 
+class Norm(NamedTuple):
+    """All that a norm's result was made from."""
+
+    total: TracedTensor
+    weight: TracedTensor | None
+    bias: TracedTensor | None
+    eps: Any
+    rms: bool
+
+
 class Offer(NamedTuple):
     """Partial sums over the leading axes of a gradient, whose other axes lie together."""
 
@@ -51,6 +62,7 @@ class Shortcuts:
         self._due: dict[Storage, None] = {}  # the others were folded into one of these
         self._recipes: dict[Storage, Recipe] = {}
         self._rounded: dict[Storage, TracedTensor] = {}
+        self._norms: dict[Storage, Norm] = {}
         self._offers: dict[Storage, list[Offer]] = defaultdict(list)
 
     def use(self, tree: Any) -> None:
@@ -73,6 +85,9 @@ class Shortcuts:
         for result, copy in list(self._rounded.items()):
             if storage in (result, copy.storage):
                 del self._rounded[result]
+        for result, norm in list(self._norms.items()):
+            if storage in (result, *(each.storage for each in norm[:3] if each is not None)):
+                del self._norms[result]
         self._offers.pop(storage, None)
 
     # Deferred
@@ -184,6 +199,18 @@ class Shortcuts:
                 return source.reshape(tensor.shape), None
         return tensor, None
 
+    def normalised(self, result: TracedTensor, norm: Norm) -> None:
+        """The last launch made `result` thus."""
+        if result.storage in self._rounded and norm.total.dtype == result.dtype:
+            self._norms[result.storage] = norm
+
+    def norm_of(self, tensor: TracedTensor) -> Norm | None:
+        """Unless some step has read `tensor`, so that it has to be written anyway."""
+        norm = self._norms.get(tensor.storage)
+        if norm is None or not tensor.storage.is_dropped:
+            return None
+        return norm if _is_all(tensor) and tensor.shape == norm.total.shape else None
+
     def add_in_matmul(self, total: TracedTensor, part: TracedTensor, alive: Iterable[Any]) -> bool:
         """Add `part` to `total` in place, if it is a matmul's and nothing `alive` would see it."""
         recipe, storage = self._recipe(part, torch.mm), total.storage
@@ -232,6 +259,18 @@ def offer_column_sums(gradient: Any, axes: int, rows: int) -> Any:
     if type(gradient) is not TracedTensor:
         return None
     return gradient.trace.shortcuts.offer_column_sums(gradient, axes, rows)
+
+
+def normalised(result: Any, *norm: Any) -> None:
+    """The last launch made `result` from these fields of a `Norm`."""
+    if type(result) is TracedTensor:
+        result.trace.shortcuts.normalised(result, Norm(*norm))
+
+
+def norm_of(tensor: Any) -> Norm | None:
+    """Under autocast, the norm to repeat in place of reading `tensor`, of which only a
+    half-precision copy is then written."""
+    return tensor.trace.shortcuts.norm_of(tensor) if type(tensor) is TracedTensor else None
 
 
 def terms(tensor: Any) -> tuple[Any, Any]:

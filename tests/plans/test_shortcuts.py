@@ -7,8 +7,9 @@ import torch.nn.functional as F
 import fastattn
 from fastattn.kernels.attention import grid
 from fastattn.kernels.common.copies import copy_all
-from fastattn.plans.plan import Plan
-from fastattn.testing import count_work
+from fastattn.plans import shortcuts
+from fastattn.plans.plan import Plan, forget
+from fastattn.testing import count_work, strict_interpreter
 from tests.helpers import DEVICE, randn
 from tests.nn.helpers import WIDTH, build, padding
 from tests.plans.helpers import assert_plans_agree, results
@@ -33,13 +34,40 @@ def test_torch_does_only_matmuls_in_a_stack(kernels, norm_first, autocast):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("searched", [False, True])
-def test_bias_gradients_from_programs_with_nothing_to_do(kernels, monkeypatch, searched):
+@pytest.mark.parametrize(
+    ("longest", "searched", "kernel"),
+    [(130, False, "grad_key_value"), (130, True, "grad_key_value"), (40, False, "grad_packed")],
+)
+def test_bias_gradients_from_programs_with_nothing_to_do(
+    kernels, monkeypatch, longest, searched, kernel
+):
     monkeypatch.setattr(grid, "SEARCH_GAIN", 0 if searched else 1000)
     stack = build(fastattn.nn, "TransformerEncoder", layers=1, dropout=0.1, norm=False)
-    stack.unpad, x, mask = True, randn(3, 70, WIDTH), padding([70, 0, 3], 70)
+    stack.unpad, x, mask = True, randn(3, longest, WIDTH), padding([longest, 0, 3], longest)
     assert_plans_agree(lambda: stack(x, None, mask), [x, *stack.parameters()])
-    assert "attention_grad_key_value" in kernels
+    assert f"attention_{kernel}" in kernels
+
+
+def two_post_norms(x, y, w):
+    hidden = fastattn.add_layer_norm(F.linear(x, w), x, y[0], y[1])
+    return fastattn.add_rms_norm(F.linear(hidden, w), hidden)
+
+
+@pytest.mark.interpreter
+def test_under_autocast_a_norm_remakes_its_residual(kernels, monkeypatch):
+    """So the norm before it doesn't write that in float32."""
+    leaves, planned = [randn(5, 24), randn(2, 24), randn(24, 24, scale=0.2)], Plan(two_post_norms)
+    assert_plans_agree(lambda: planned(*leaves), leaves, autocast=True)
+
+    def stored():
+        forget()
+        with count_work.count(), torch.autocast("cpu"):
+            planned(*leaves)
+        return strict_interpreter.total("bytes_stored")
+
+    remaking = stored()
+    monkeypatch.setattr(shortcuts, "norm_of", lambda _: None)
+    assert stored() - remaking == 4 * leaves[0].numel()
 
 
 def residual(x, y, w):
