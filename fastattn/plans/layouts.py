@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from fastattn.backend import OpByOp
 from fastattn.plans.sizes import value_of
 from fastattn.plans.trace import Untraceable
 
@@ -28,7 +29,7 @@ def axis_order(shape: Sizes, strides: Sizes) -> list[int]:
     long.sort(key=lambda axis: -value_of(strides[axis]))
     steps = [*(strides[axis] for axis in long), 0]
     if not all(steps[place] > steps[place + 1] for place in range(len(long))):
-        raise Untraceable("the order of a tensor's axes is ambiguous")
+        raise OpByOp("a tensor that needs a gradient is expanded, or overlaps itself")
     return [axis for axis in range(len(shape)) if axis not in long] + long
 
 

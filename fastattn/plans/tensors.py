@@ -10,6 +10,7 @@ import torch
 
 from fastattn.plans import layouts, memory
 from fastattn.plans.layouts import Sizes
+from fastattn.plans.sizes import value_of
 from fastattn.plans.trace import Trace, Untraceable, Writer, wants_gradient
 
 
@@ -88,6 +89,17 @@ class TracedTensor:
     def data_ptr(self) -> Any:
         """Right modulo 16, which is all that alignment needs."""
         return self.storage.misalignment + self.offset * self.itemsize
+
+    def has_room(self, elements: Any) -> bool:
+        """Whether so many lie in memory from the start of the real tensor, which may be a view."""
+        name, real = self.storage.name, self.storage.argument
+        if real is None:
+            return elements <= prod(self.storage.shape)
+        end = (real.storage_offset() + value_of(elements)) * self.itemsize
+        holds = end <= real.untyped_storage().nbytes()
+        source = f"({name}.storage_offset() + {elements}) * {self.itemsize}"
+        self.trace.facts.guard(f"({source} <= {name}.untyped_storage().nbytes()) is {holds}")
+        return holds
 
     def is_whole(self) -> bool:
         """Whether it is evidently the real tensor itself."""
@@ -187,6 +199,11 @@ class TracedTensor:
 
     def expand_as(self, other: "TracedTensor") -> "TracedTensor":
         return self.expand(other.shape)
+
+    def repeat_interleave(self, repeats: int, axis: int) -> "TracedTensor":
+        axis %= self.dim()
+        shape = *self.shape[: axis + 1], repeats, *self.shape[axis + 1 :]
+        return self.unsqueeze(axis + 1).expand(shape).flatten(axis, axis + 1)
 
     def split_with_sizes(self, sizes: Sizes, axis: int = 0) -> tuple["TracedTensor", ...]:
         if sum(sizes) != self.shape[axis]:

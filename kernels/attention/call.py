@@ -13,7 +13,7 @@ from fastattn.kernels.attention.tiles import Tiles
 from fastattn.kernels.common.device import cdiv, dot_precision, gpu, launch, next_power_of_2
 from fastattn.kernels.common.dropout import dropout_argument
 from fastattn.kernels.common.matrices import vector_argument
-from fastattn.kernels.common.views import View, constant, encode_size, view
+from fastattn.kernels.common.views import View, constant, encode_size, view, with_row_padding
 from fastattn.plans.floats import as_float
 
 WIDEST_BLOCK = 256  # a wider head is shared among programs, this many columns each
@@ -96,6 +96,9 @@ class Call:
         self.sequences = batch if self.query_offsets is None else self.query_offsets.shape[0] - 1
         self.queries, self.keys = min(self.queries, rows), min(self.keys, self.key.shape[2])
         self.dense = self.attend is not None or self.bias is not None
+        self.attend, self.bias = (
+            None if mask is None else with_row_padding(mask) for mask in (self.attend, self.bias)
+        )
         dims, widest = (self.dim, self.value_dim), WIDEST_BLOCK
         if self.query.itemsize == 4 and max(dims) <= widest:
             widest //= 2  # whole float32 heads of 256 would overflow the shared memory of sm_86
@@ -175,8 +178,8 @@ class Call:
             "key": view(self.key),
             "value": view(self.value),
             "padding": None if padding is None else view(padding, vectors=False),
-            "attend": None if self.attend is None else view(self.attend, overhangs=True),
-            "bias": None if self.bias is None else view(self.bias, overhangs=True),
+            "attend": None if self.attend is None else view(self.attend),
+            "bias": None if self.bias is None else view(self.bias),
             "sinks": vector_argument(self.sinks),
             "cache_lengths": vector_argument(self.cache_lengths),
             "query_offsets": vector_argument(self.query_offsets),

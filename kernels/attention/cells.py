@@ -20,7 +20,7 @@ def live_cells(mask: Tensor) -> View:
     (batch, heads, rows, columns), cells = _stored_shape(mask), unread_cells(mask)
     programs = batch * heads * cdiv(rows, CELL.value) * cdiv(columns, CELL.value * STRIP.value)
     sizes = encode_size(heads), encode_size(rows), encode_size(columns)
-    launch(attention_cells, (programs,), mask.device, view(mask, overhangs=True), cells, sizes)
+    launch(attention_cells, (programs,), mask.device, view(mask), cells, sizes)
     return cells
 
 
@@ -48,8 +48,7 @@ def lets_through(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def attention_cells(mask: View, cells: View, sizes: tl.tuple) -> None:
     heads, rows = decode_size(sizes[0]), decode_size(sizes[1])
-    columns = decode_size(sizes[2])
-    readable = tl.cdiv(columns, mask.ALIGN) * mask.ALIGN
+    columns = decode_size(sizes[2]) // mask.ALIGN * mask.ALIGN
     strips, row_cells = tl.cdiv(columns, CELL * STRIP), tl.cdiv(rows, CELL)
     strip, rest = tl.program_id(0) % strips, tl.program_id(0) // strips
     row_cell, rest = rest % row_cells, rest // row_cells
@@ -60,9 +59,9 @@ def attention_cells(mask: View, cells: View, sizes: tl.tuple) -> None:
     row = row_cell * CELL + tl.arange(0, CELL)
     # A cell's first row nearly always shows that it is live, so most of a bias is never read.
     first_row = locate(mask, batch, head, row_cell * CELL) + across(mask, column)
-    live = _any(first_row, column < readable)
+    live = _any(first_row, column < columns)
     all_rows = locate(mask, batch, head, row)[:, None, None] + across(mask, column)[None, :, :]
-    unsettled = (column < readable) & (live == 0)[:, None]
+    unsettled = (column < columns) & (live == 0)[:, None]
     live |= tl.max(_any(all_rows, (row < rows)[:, None, None] & unsettled[None, :, :]), 0)
     target = locate(cells, batch, head, row_cell) + across(cells, cell)
     tl.store(target, live.to(tl.int8), cell * CELL < columns)

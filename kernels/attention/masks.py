@@ -34,7 +34,7 @@ def score_address(
     else:  # packed sequences share one, and each reads it from the top left corner
         rows = locate(view, 0, queries.head, queries.position)
     pointers = by_query(rows, TRANSPOSED) + by_key(across(view, keys.position), TRANSPOSED)
-    # Whole vectors. Only a mask or a bias overhangs, in an edge tile, where such keys are masked.
+    # Whole vectors. That adds only the padding of a mask's rows, in an edge tile, which hides it.
     width = tl.cdiv(decode_size(problem.keys), view.ALIGN) * view.ALIGN
     return pointers, by_query(queries.valid, TRANSPOSED) & by_key(keys.position < width, TRANSPOSED)
 

@@ -70,6 +70,24 @@ def _geometry(
 _known_geometry = lru_cache(maxsize=4096)(_geometry)
 
 
+def with_row_padding(tensor: Any) -> Tensor:
+    """Widened over what pads its rows to whole vectors, if anything does, for a kernel that
+    discards those columns. It is then read as vectors, whatever its width."""
+    if tensor.dim() < 2 or tensor.is_contiguous() or tensor.stride(-1) != 1:
+        return tensor
+    *outer, width = tensor.shape
+    padded = width + -width % (16 // tensor.itemsize)
+    if width == 1 or tensor.stride(-2) < padded:
+        return tensor
+    shape, strides, offset = (*outer, padded), tensor.stride(), tensor.storage_offset()
+    end = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) + 1
+    if type(tensor) is TracedTensor:
+        is_stored = tensor.has_room(end)
+    else:
+        is_stored = end * tensor.itemsize <= tensor.untyped_storage().nbytes()
+    return tensor.as_strided(shape, strides, offset) if is_stored else tensor
+
+
 @triton.jit
 def stride(view: View, encoded: tl.tensor) -> tl.tensor:
     """One of the view's strides. It has 64 bits, and so has every offset made from it."""

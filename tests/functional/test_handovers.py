@@ -1,17 +1,20 @@
 """What `auto` hands to PyTorch on a GPU."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastattn
-from fastattn import backend
+from fastattn import backend, tuning
 from fastattn.functional import handovers
 from fastattn.testing.accuracy import tf32
 from tests.functional import test_gated_feed_forward as gated
 from tests.functional.attention.oracle import qkv, right_padding
 from tests.functional.test_feed_forward import check, operands
-from tests.helpers import laid_out, randn
+from tests.helpers import DEVICE, laid_out, randn
+from tests.plans.helpers import assert_plans_agree
 
 HALF = {"dtype": torch.float16, "grad": False}
 
@@ -20,6 +23,7 @@ HALF = {"dtype": torch.float16, "grad": False}
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(backend, "_why_not_on", lambda device: None)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    monkeypatch.setattr(backend, "may_launch", lambda: True)
 
 
 def reasons(function, *args, **options):
@@ -51,6 +55,55 @@ def test_a_layer_keeps_short_sequences(length, handed_over):
     x = randn(length, 1, 8, **HALF)
     layer = fastattn.nn.MultiheadAttention(8, 1).to(x)
     assert bool(reasons(layer, x, x, x, need_weights=False)) == handed_over
+
+
+def nodes(output):
+    """The autograd nodes behind `output`, leaves aside."""
+    found, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) and node not in found and not hasattr(node, "variable"):
+            found.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return len(found)
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("kind", ["autocast", "float32", "float32 padded"])
+@pytest.mark.parametrize(
+    "torchs", [None, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+)
+def test_a_handover_is_a_step_of_the_layers_plan(torchs, kind, batch_first):
+    if torchs and (kind != "autocast" or DEVICE.type == "cpu"):
+        pytest.skip("PyTorch has only one fused backend for it")
+    layer = fastattn.nn.TransformerDecoderLayer(16, 2, 16, 0.0, batch_first=batch_first).to(DEVICE)
+    x, memory = (randn(*(2, n)[:: 1 if batch_first else -1], 16) for n in (18, 21))
+    masks = {"memory_key_padding_mask": right_padding([21, 5], 21)} if "padded" in kind else {}
+
+    def call():
+        return layer(x, memory, tgt_is_causal=True, **masks)
+
+    with tuning.trying({"handover attention d64": 18}), fastattn.explain() as choices:
+        with sdpa_kernel(torchs) if torchs else nullcontext():
+            output = assert_plans_agree(call, [x, memory, *layer.parameters()], kind == "autocast")[
+                0
+            ]
+    assert {choice.backend for choice in choices if choice.op == "attention"} == {"reference"}
+    assert nodes(output) == 1
+
+
+def test_a_plan_follows_torchs_choice_of_backend():
+    inputs = qkv(**HALF)
+    assert reasons(fastattn.attention, **inputs)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert not reasons(fastattn.attention, **inputs)
+
+
+def test_the_tuner_moves_each_handover():
+    half, strict = qkv(**HALF), qkv(grad=False)
+    with tuning.trying({"handover attention d64": None, "handover float32 attention": False}):
+        assert not reasons(fastattn.attention, **half) + reasons(fastattn.attention, **strict)
+    with tuning.trying({"handover feed_forward": 8, "handover float32 feed_forward": False}):
+        assert reasons(fastattn.feed_forward, **operands()) == [handovers.WIDE_FEED_FORWARD]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

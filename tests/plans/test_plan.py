@@ -6,9 +6,11 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fastattn
 from fastattn.plans import plan
+from fastattn.plans.tensors import TracedTensor
 from fastattn.testing import dry_launch
 from tests.helpers import DEVICE, randn
 from tests.nn.helpers import WIDTH, build, padding
@@ -140,6 +142,36 @@ def test_an_argument_that_keeps_changing_stops_being_traced(kernels, monkeypatch
             expected = nn.functional.layer_norm(x, (WIDTH,), eps=step / 10)
             torch.testing.assert_close(fastattn.add_layer_norm(x, None, eps=step / 10), expected)
     assert len(programs) <= 8
+
+
+def why_op_by_op(call):
+    with fastattn.explain() as choices:
+        call()
+    return [each.reason for each in choices if each[:2] == ("plan", "op by op")]
+
+
+def test_explain_says_why_a_layer_runs_op_by_op(kernels):
+    layer, x = build(fastattn.nn, LAYER), randn(2, 5, WIDTH)
+    assert why_op_by_op(lambda: layer(x)) == []
+    (reason,) = why_op_by_op(lambda: checkpoint(layer, x, use_reentrant=False))
+    assert reason.startswith(LAYER) and "checkpointing" in reason
+    (reason,) = why_op_by_op(lambda: layer(torch._neg_view(x)))
+    assert "negated" in reason
+    layer.linear1.register_forward_hook(lambda *_: None)
+    (reason,) = why_op_by_op(lambda: layer(x))
+    assert "linear1" in reason and "hook" in reason
+
+
+def test_an_unforeseen_failure_to_trace_warns_and_so_fails_any_test(kernels, monkeypatch):
+    layer, x = build(fastattn.nn, LAYER), randn(2, 5, WIDTH)
+    expected = layer(x)
+    plan.forget()
+    monkeypatch.delitem(TracedTensor.functions, nn.functional.linear)
+    with pytest.raises(UserWarning, match="failed to plan layer"):
+        layer(x)
+    with pytest.warns(UserWarning, match="failed to plan layer"):
+        (reason,) = why_op_by_op(lambda: torch.testing.assert_close(layer(x), expected))
+    assert "its trace failed" in reason and "linear" in reason
 
 
 @pytest.mark.slow

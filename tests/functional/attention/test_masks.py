@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fastattn
+from fastattn.kernels.attention import tiles
 from fastattn.reference.attention import unfused_attention
 from fastattn.testing.accuracy import assert_accurate
 from tests.functional.attention.oracle import (
@@ -49,6 +50,20 @@ def test_windows(backend):
 def test_windows_that_end_one_place_from_the_edge_of_a_tile(kernels, window):
     """Between them, each end leaves a tile with one visible score, and one with one masked."""
     check(qkv(64, 64), window=window)
+
+
+@pytest.mark.parametrize("keys", [16 * 64, 16 * 65 - 3, 16 * 131 - 3])
+def test_past_64_tiles_neighbours_are_skipped_together(kernels, monkeypatch, keys):
+    monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tiles(32, 16, warps=2, stages=2))
+    padding = torch.ones(1, keys, dtype=torch.bool, device=DEVICE)
+    padding[:, 20:100] = padding[:, 500] = padding[:, -40:] = False
+    check(qkv(17, keys), key_padding_mask=padding)
+
+
+def test_a_bias_with_padded_rows_is_read_no_further_than_its_keys(kernels):
+    room = torch.full((1, 1, 20, 48), torch.nan, device=DEVICE)
+    room[..., :43] = randn(20, 43, grad=False)
+    check(qkv(20, 43), bias=room[..., :43].requires_grad_())
 
 
 def test_cache_lengths_end_the_keys_and_the_diagonal(backend):
