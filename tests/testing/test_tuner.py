@@ -211,6 +211,13 @@ def test_every_row_of_the_table_is_tuned_and_has_a_rival():
     assert {row[:2] for row in (smooth.default, smooth.rivals[0])} == {(128, 64), (128, 128)}
 
 
+def test_every_tile_has_cases_of_the_check_to_pass():
+    cases = {name: trials.case_names(each, {}, "cpu") for name, each in TINY.items()}
+    assert [name for name in cases if not cases[name] and not TINY[name].is_handover] == []
+    assert any("packed" in case for case in cases["attention packed d256"])
+    assert any("bias" in case for case in cases["attention scores d128"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in TINY if not name.endswith(("d128", "d256"))])
 def test_the_timed_calls_read_their_setting(name, monkeypatch):

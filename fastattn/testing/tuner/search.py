@@ -83,7 +83,8 @@ class Search:
         active = list(tunables)
         while active:
             changed = []
-            for contest in self.contests([(each, untried(each)) for each in active]):
+            entries = [(each, values) for each in active if (values := untried(each))]
+            for contest in self.contests(entries):
                 tunable, winner = contest.tunable, self._winner(contest)
                 if winner is not contest.holder:
                     self.settings = self._with(tunable, winner.value)

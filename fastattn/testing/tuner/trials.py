@@ -76,7 +76,7 @@ def settings_read(model: torch.nn.Module, batches: list[dict], device: str) -> s
 
 
 def _cases(tunable: Tunable, device: str) -> dict[str, Case]:
-    cases = OPERATIONS[tunable.calls[0].operation].cases
+    cases = None if tunable.is_handover else OPERATIONS[tunable.name.split()[0]].cases
     return dict(cases(device)) if cases else {}
 
 
