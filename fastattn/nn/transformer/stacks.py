@@ -103,7 +103,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         plain = [is_plain(layer, *ENCODER_LAYERS) for layer in layers]
         native = all(plain) or all(map(_keeps_stock_forward, layers))
         unpad = unpad_of(self)
-        nests = unpad is None and torch_would_nest(self, src, masks)
+        nests = unpad is None and torch_would_nest(self, first, src, masks)
         if native and not (unpad and masks.padding is not None) and not (nests and masks.causal):
             output = encode_natively(layers, src, masks, SOURCE_OF_STACK, nests)
             if output is not None:
@@ -111,7 +111,7 @@ class TransformerEncoder(nn.TransformerEncoder):
 
         x, masks = unnest_keys("src", src, masks, first)
         if src.is_nested:
-            nests = unpad is None and torch_would_nest(self, x, masks)
+            nests = unpad is None and torch_would_nest(self, first, x, masks)
         blanks = None
         if masks.padding is not None and (unpad or nests):
             packed = pack_encoding(layers, x, masks, src_lengths, bool(unpad), self.token_budget)

@@ -76,12 +76,11 @@ def unpad_of(stack: Any) -> bool | None:
     return True if unpad is None and getattr(stack, "token_budget", None) is not None else unpad
 
 
-def torch_would_nest(encoder: Any, src: Tensor, masks: Masks) -> bool:
+def torch_would_nest(encoder: Any, first: nn.Module, src: Tensor, masks: Masks) -> bool:
     """Whether torch's encoder would skip this call's padding, provided that it is trailing.
 
-    These are its very conditions. It asks nothing about hooks, or about the later layers.
+    These are its very conditions. It asks nothing about hooks, or about any layer but the `first`.
     """
-    first = encoder.layers[0]
     if not (
         getattr(encoder, "use_nested_tensor", False)
         and not first.training
@@ -91,7 +90,7 @@ def torch_would_nest(encoder: Any, src: Tensor, masks: Masks) -> bool:
         and not src.is_nested
         and not masks.padding.is_nested
         and (masks.padding.shape, masks.padding.device) == (src.shape[:2], src.device)
-        and src.device.type in ("cpu", "cuda", "xpu")
+        and (src.is_cuda or src.is_cpu or src.is_xpu)
         and not (torch.compiler.is_compiling() and getattr(encoder, "mask_check", True))
         and not torch.is_autocast_enabled()  # CUDA's, on any device
         and torch.backends.mha.get_fastpath_enabled()
@@ -103,12 +102,18 @@ def torch_would_nest(encoder: Any, src: Tensor, masks: Masks) -> bool:
     return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
 
 
-def _deciding_weights(layer: Any) -> list[Tensor]:
-    attention = getattr(layer, "self_attn", None)
-    parts = [getattr(layer, name, None) for name in ("norm1", "norm2", "linear1", "linear2")]
-    parts.append(getattr(attention, "out_proj", None))
-    weights = [getattr(part, name, None) for part in parts for name in ("weight", "bias")]
-    weights += [getattr(attention, name, None) for name in ("in_proj_weight", "in_proj_bias")]
+def _deciding_weights(layer: nn.Module) -> list[Tensor]:
+    modules: Any = layer._modules
+    attention = modules.get("self_attn")
+    parts = [modules.get(name) for name in ("norm1", "norm2", "linear1", "linear2")]
+    places = [(attention, "in_proj_weight"), (attention, "in_proj_bias")]
+    for part in (*parts, attention and attention._modules.get("out_proj")):
+        places += (part, "weight"), (part, "bias")
+    weights = [  # a module's own lookup is ten times as slow as its table
+        part._parameters[name] if name in part._parameters else getattr(part, name, None)
+        for part, name in places
+        if part is not None
+    ]
     return [weight for weight in weights if isinstance(weight, Tensor)]
 
 
