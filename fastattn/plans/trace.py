@@ -36,7 +36,7 @@ class Trace:
         self.steps: list[Callable[[Writer], None]] = []
         self.nodes: list[Node] = []
         self.assumptions: dict[tuple, tuple] = {}  # each a function, its arguments and its result
-        self.uncompiled: list[Callable[[], Any]] = []  # each compiles the kernel of one launch
+        self.uncompiled: list[Any] = []  # launches, whose kernels compile together at the end
         self.contexts: dict[tuple, None] = {}  # (manager, *arguments), open around all the steps
         self.tensors = 0
         self.allocator = memory.allocator(device)

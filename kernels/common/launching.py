@@ -4,10 +4,9 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import copy_context
 from functools import cache, partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -25,6 +24,7 @@ REMEMBERED_CALLS = 8192
 _compiled: dict[tuple, Any] = {}
 # While one thread loads a kernel, another would find its launcher there and its handle missing.
 _loading = threading.RLock()
+_requested: set[tuple] = set()  # the specialisations that plans have asked for
 
 # Each is called with the name of every kernel that is launched, and its grid.
 observers: list[Callable[[str, tuple], None]] = []
@@ -132,16 +132,15 @@ def launch_later(trace: Trace, kernel: Any, grid: tuple, args: tuple, options: d
         is_bound = not is_profiled
     if not is_bound:  # the interpreter and Triton's launch hooks need the tensors themselves
         args = mapped(lambda leaf: _Descriptor(leaf) if _is_descriptor(leaf) else leaf, args)
-        launch = partial(_launch_unbound, kernel, trace.device, options)
-        trace.steps.append(lambda writer: writer.call(None, launch, (grid, args), {}))
+        unbound = partial(_launch_unbound, kernel, trace.device, options)
+        trace.steps.append(lambda writer: writer.call(None, unbound, (grid, args), {}))
         return
     examples = [
         mapped(partial(_example, not parameter.do_not_specialize), argument)
         for parameter, argument in zip(kernel.params, args, strict=False)
     ]
-    compile = partial(_compile, kernel, examples, options)
-    trace.uncompiled.append(compile)
-    trace.steps.append(partial(_write_bound, trace, kernel, grid, args, compile))
+    trace.uncompiled.append(launch := _Launch(kernel, examples, options))
+    trace.steps.append(partial(_write_bound, trace, launch, grid, args))
 
 
 def _context() -> tuple:
@@ -192,35 +191,53 @@ def _example(is_specialized: bool, leaf: Any) -> Any:
     return leaf.value if type(leaf) in (Size, Float) else leaf
 
 
-def _compile(kernel: Any, examples: list, options: dict) -> Any:
-    """Only the end of a trace tells which of its buffers nothing reads."""
-    examples = [None if type(e) is _Pointer and e.storage.is_dropped else e for e in examples]
-    return kernel.run(*examples, grid=(1,), warmup=True, **options, enable_fp_fusion=True)
+class _Launch(NamedTuple):
+    kernel: Any
+    examples: list
+    options: dict
+
+    def compile(self, device: torch.device) -> Any:
+        with made_current(device):
+            options = self.options | {"enable_fp_fusion": True}
+            return self.kernel.run(*self._arguments(), grid=(1,), warmup=True, **options)
+
+    def specialisation(self, index: int) -> tuple:
+        bind = self.kernel.device_caches[index][-1]
+        return self.kernel.fn, index, str(bind(*self._arguments(), **self.options)[1:])
+
+    def _arguments(self) -> list:
+        """Only the end of a trace tells which of its buffers nothing reads."""
+        return [None if type(e) is _Pointer and e.storage.is_dropped else e for e in self.examples]
 
 
-def _compile_together(jobs: list[Callable[[], Any]]) -> None:
-    """A thread for each kernel that is new. The compiler's passes and ptxas release the GIL."""
-    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
-        while jobs:
-            jobs.pop()()
+def _compile_together(launches: list[_Launch], device: torch.device, index: int) -> None:
+    """Fill Triton's cache, with a thread for each new kernel. Its passes and ptxas free the GIL.
+
+    A real error comes again when the kernel is loaded, and one that threads cause doesn't: Python
+    3.11 can fail to parse two sources at once. Triton's own `AsyncCompileMode` would cache both.
+    """
+    new = {each.specialisation(index): each for each in launches}
+    new = {key: each for key, each in new.items() if key not in _requested}
+    _requested.update(new)
+    if len(new) > 1:
+        with ThreadPoolExecutor() as threads:
+            for each in new.values():
+                threads.submit(each.compile, device)
 
 
-def _loaded(trace: Trace, compile: Callable[[], Any]) -> Any:
+def _loaded(trace: Trace, launch: _Launch, index: int) -> Any:
     try:
         with _loading:
-            if trace.uncompiled:  # an interrupt would leave Triton's mode on, but in a copy
-                copy_context().run(_compile_together, trace.uncompiled)
-            compiled = compile()
-            compiled = compiled.result() if hasattr(compiled, "result") else compiled
+            _compile_together(trace.uncompiled, trace.device, index)
+            trace.uncompiled.clear()
+            compiled = launch.compile(trace.device)
             _ = compiled.run  # which loads it
     except triton.TritonError as error:
         raise Untraceable(f"a kernel doesn't compile: {error}") from error
     return compiled
 
 
-def _write_bound(
-    trace: Trace, kernel: Any, grid: tuple, args: tuple, compile: Callable[[], Any], writer: Writer
-) -> None:
+def _write_bound(trace: Trace, launch: _Launch, grid: tuple, args: tuple, writer: Writer) -> None:
     """One call of the compiled launcher, with addresses and integers."""
 
     def raw(value: Any) -> str:
@@ -232,9 +249,11 @@ def _write_bound(
             return _Descriptor(value).source(writer)
         return "None" if isinstance(value, tl.constexpr) else writer.value(value)
 
+    kernel = launch.kernel
     driver, name = driver_for(trace.device), kernel.fn.__name__
     with made_current(trace.device):
-        index, compiled = driver.get_current_device(), _loaded(trace, compile)
+        index = driver.get_current_device()
+        compiled = _loaded(trace, launch, index)
     launcher = writer.constant(compiled.run, name)
     writer.constant(compiled)  # it is unloaded once nothing holds it
     stream = writer.variable("stream", f"{writer.constant(driver.get_current_stream)}({index})")
