@@ -144,6 +144,8 @@ def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add a matmul to a float32 total, without rounding it to its factors' dtype first."""
     if left.dtype == torch.float32:
         torch.addmm(total, left, right, out=total)
+    elif left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        total.add_(torch.mm(left, right))  # cuBLAS then has no float32 result
     elif not left.is_cpu:  # a GPU, or the meta device on which its launches are counted
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:  # the CPU has no `out_dtype`, so widen a slab at a time
