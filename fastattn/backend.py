@@ -127,10 +127,15 @@ def takes_kernels(op: str, tensor: Tensor, limit: str | None = None) -> bool:
         return True
     if backend == "triton":
         raise ValueError(f"{op} can't run on the triton backend: {reason}")
-    note(op, "reference", reason)
-    if not torch.compiler.is_compiling() and threading.get_ident() in _private:  # in a trace
-        raise OpByOp(f"its {op} runs on PyTorch's operators: {reason}")
+    fall_back(op, reason)
     return False
+
+
+def fall_back(op: str, reason: str) -> None:
+    """`op` is about to run on PyTorch's operators, where the trace of a plan can't follow it."""
+    note(op, "reference", reason)
+    if not torch.compiler.is_compiling() and threading.get_ident() in _private:
+        raise OpByOp(f"its {op} runs on PyTorch's operators: {reason}")
 
 
 def may_hand_over(tensor: Tensor) -> bool:

@@ -20,6 +20,7 @@ from fastattn.checks.arguments import (
 from fastattn.checks.values import check_range
 from fastattn.ops import cross_entropy as ops
 from fastattn.ops.registration import snapshot
+from fastattn.plans.floats import as_float
 from fastattn.plans.plan import planned
 from fastattn.plans.tensors import TracedTensor
 from fastattn.reference import chunked_cross_entropy as reference
@@ -90,11 +91,11 @@ def _linear_cross_entropy(
         early = torch.is_grad_enabled() and reduction != "none" and x.dtype != torch.float16
         wanted = [early and t is not None and t.requires_grad for t in (rows, weight, bias)]
         inputs = rows, weight, bias, labels
-        options = float(label_smoothing), ignore_index, reduction, wanted
+        options = as_float(label_smoothing), ignore_index, reduction, wanted
         if is_plain:
             loss, *_ = ops.linear_cross_entropy(*inputs, *options)
         else:
-            terms = class_weight, float(z_loss)
+            terms = class_weight, as_float(z_loss)
             loss, *_ = ops.general_linear_cross_entropy(*inputs, *terms, *options)
     else:
         loss = reference.linear_cross_entropy(
@@ -118,7 +119,7 @@ def _averaging_one(class_weight: Any, target: Tensor, ignore_index: int) -> Any:
 
 def _check_terms(x: Tensor, weight: Tensor, class_weight: Tensor | None, z_loss: float) -> None:
     check_number("z_loss", z_loss)
-    if not 0 <= float(z_loss) < math.inf:
+    if not 0 <= as_float(z_loss) < math.inf:
         raise ValueError(f"z_loss must be 0 or more and finite, got {z_loss}")
     if class_weight is not None:
         check_tensors({"x": x, "class_weight": class_weight}, {})

@@ -14,6 +14,7 @@ from fastattn.checks.arguments import (
 from fastattn.functional import handovers
 from fastattn.functional.seeds import dropout_seed
 from fastattn.ops import feed_forward as ops
+from fastattn.plans.floats import as_float
 from fastattn.plans.plan import planned
 from fastattn.reference import feed_forward as reference
 
@@ -68,7 +69,7 @@ def seeded_feed_forward(
         tensor is not None and tensor.requires_grad for tensor in (x, w1, b1, w2, b2)
     )
     seed = dropout_seed(dropout_p, x, seed)
-    options = float(dropout_p), activation, may_fuse("feed_forward", x, w2), for_backward
+    options = as_float(dropout_p), activation, may_fuse("feed_forward", x, w2), for_backward
     return ops.feed_forward(as_linear_takes(x), w1, b1, w2, b2, seed, *options)[0]
 
 

@@ -19,6 +19,7 @@ from fastattn.functional.feed_forward import (
 )
 from fastattn.functional.seeds import dropout_seed
 from fastattn.ops import gated_feed_forward as ops
+from fastattn.plans.floats import as_float
 from fastattn.plans.plan import planned
 from fastattn.reference import gated_feed_forward as reference
 
@@ -69,5 +70,10 @@ def seeded_gated_feed_forward(
         return reference.gated_feed_forward(*tensors, activation=activation, dropout_p=dropout_p)
     for_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     seed = dropout_seed(dropout_p, x, seed)
-    options = float(dropout_p), activation, may_fuse("gated_feed_forward", x, w_down), for_backward
+    options = (
+        as_float(dropout_p),
+        activation,
+        may_fuse("gated_feed_forward", x, w_down),
+        for_backward,
+    )
     return ops.gated_feed_forward(as_linear_takes(x), *tensors[1:], seed, *options)[0]

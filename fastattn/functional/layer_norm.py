@@ -20,6 +20,7 @@ from fastattn.checks.arguments import (
 from fastattn.functional.seeds import dropout_seed
 from fastattn.ops import layer_norm as ops
 from fastattn.ops.registration import snapshot
+from fastattn.plans.floats import as_float
 from fastattn.plans.plan import planned
 from fastattn.reference import layer_norm as reference
 
@@ -212,7 +213,7 @@ def _launch(
     if for_backward and float32_result and x.dtype != torch.float32:
         if tensors[1] is None and not dropout_p:  # torch would save autocast's copy, and not `x`
             tensors = cast(Tensor, snapshot(x)), *tensors[1:]
-    options = float(dropout_p), float(eps), float32_result, bool(return_sum), for_backward
+    options = as_float(dropout_p), float(eps), float32_result, bool(return_sum), for_backward
     normed, total, _ = operator(*tensors, dropout_seed(dropout_p, x, seed), *options)
     if not return_sum:
         return normed

@@ -33,6 +33,7 @@ def scaled_dot_product_attention(
     As there, True in a bool mask means attend, and `is_causal` lines the first query up with the
     first key. It takes any rank from 2, broadcast batches, `CausalBias` and jagged tensors.
     """
+    dropout_p, scale = _number(dropout_p), _number(scale)
     return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
@@ -43,7 +44,6 @@ def _attend(
 ) -> Tensor:  # fmt: skip
     check_flag("is_causal", is_causal)
     check_flag("enable_gqa", enable_gqa)
-    dropout_p, scale = _number(dropout_p), _number(scale)
     masks: dict[str, Any] = {"causal": is_causal, "diagonal": 0}
     if _is_causal_bias(attn_mask):
         if is_causal:

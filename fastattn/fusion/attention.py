@@ -30,7 +30,10 @@ def attention_sublayer(
     if isinstance(masks, Sequences):
         return _attend_packed(attention, weights, layer, x, memory, masks, bias, seed)
     assert masks is not None
-    return attend(attention, weights, layer, (x, memory, memory), masks, bias=bias, seed=seed)[0]
+    inputs, is_fixed = (x, memory, memory), batch.is_fixed and not attention.cross
+    return attend(
+        attention, weights, layer, inputs, masks, bias=bias, seed=seed, is_fixed=is_fixed
+    )[0]
 
 
 def attend(
@@ -44,6 +47,7 @@ def attend(
     *,
     bias: Tensor | None = None,
     seed: Tensor | None = None,
+    is_fixed: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The output and the attention weights, for a query, key and value that passed the checks."""
     query, key, value = inputs
@@ -89,6 +93,7 @@ def attend(
         dropout_p=attention.dropout_p,
         need_weights=need_weights,
         average_weights=need_weights and average_weights,
+        is_fixed=is_fixed,
         seed=seed,
     )
     heads, shares = result if isinstance(result, tuple) else (result, None)

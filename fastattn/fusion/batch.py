@@ -31,3 +31,4 @@ class Batch(NamedTuple):
     memory: Tensor | None = None
     bias: Tensor | None = None  # a position bias, which broadcasts to self-attention's scores
     cache: Cache | None = None
+    is_fixed: bool = False  # whether the model takes only this length, as one of images does

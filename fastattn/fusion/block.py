@@ -1,6 +1,6 @@
 """A layer as data. It holds no tensor: a weight is its name in the layer, such as "norm1.bias"."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -101,6 +101,26 @@ class Block(NamedTuple):
             or (not isinstance(each.body, Opaque) and each.body.dropout_p)
             for each in self.sublayers
         )
+
+
+def rates_of(part: Any) -> tuple[float, ...]:
+    """The dropout rates of a block or an attention that has no opaque part."""
+    if isinstance(part, Attention):
+        return (part.dropout_p,)
+    return tuple(rate for each in part.sublayers for rate in (each.body.dropout_p, each.dropout))
+
+
+def with_rates(part: Any, rates: Iterable[Any]) -> Any:
+    """The same part with other `rates_of`."""
+    rest = iter(rates)
+    if isinstance(part, Attention):
+        return part._replace(dropout_p=next(rest))
+    return Block(
+        tuple(
+            each._replace(body=each.body._replace(dropout_p=next(rest)), dropout=next(rest))
+            for each in part.sublayers
+        )
+    )
 
 
 def opaque_parts(part: object) -> list[Opaque]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import repeat
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -9,7 +10,16 @@ from torch import nn
 
 from fastattn.backend import reaches_kernels
 from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Attention, Block, Opaque, Weights, opaque_parts, weight_names
+from fastattn.fusion.block import (
+    Attention,
+    Block,
+    Opaque,
+    Weights,
+    opaque_parts,
+    rates_of,
+    weight_names,
+    with_rates,
+)
 from fastattn.fusion.guards import ReplicaSnapshot, Snapshot
 from fastattn.fusion.precision import cast_ahead, with_rounded_copy
 from fastattn.fusion.runner import run_block
@@ -34,10 +44,13 @@ class Described(Generic[Part]):
         self.opaque = opaque_parts(part)
         self.homes: list | None = None
         self.snapshot: Snapshot | None = None
-        # What a plan is for. Equal layers get the same object, and so share their programs.
+        # What a plan is for. Equal layers get the same object, and so share their programs. The
+        # dropout rates are the plan's arguments, since they may follow a schedule.
         self.key: Fixed | None = None
+        self.rates: tuple[float, ...] = ()
         if not self.opaque and not torch.compiler.is_compiling():
-            self.key = _key(part, type(module).__name__)
+            self.rates = rates_of(part)
+            self.key = _key(with_rates(part, repeat(0.0)), type(module).__name__)
 
     def __reduce__(self) -> tuple:
         return tuple, ()  # a copy of the module, or a pickle, starts afresh
@@ -94,7 +107,7 @@ def run_layer(
     """
     weights = described.weights(layer)
     if described.key is not None and batch.cache is None:
-        return _planned_block(described.key, weights, stream, batch, followed)
+        return _planned_block(described.key, described.rates, weights, stream, batch, followed)
     check_weights(type(layer).__name__, weights, stream.residual)
     block = described.part.named(name) if described.opaque and name else described.part
     if reaches_kernels(stream.residual):
@@ -111,22 +124,28 @@ def _why_unplanned(described: Described[Block]) -> str:
     return f"its {described.opaque[0].module} is not fused: {described.opaque[0].reason}"
 
 
-def _subject(key: Fixed, weights: Weights, stream: Stream, *_: Any) -> str | None:
-    return key.value[1] if reaches_kernels(stream.residual) else None
+def subject(key: Fixed, rates: tuple, weights: Weights, inputs: tuple, *_: Any) -> str | None:
+    """What `explain()` calls a module that has no plan, if its first input takes the kernels."""
+    return key.value[1] if reaches_kernels(inputs[0]) else None
 
 
-@planned("layer", _subject)
+@planned("layer", subject)
 def _planned_block(
-    key: Fixed, weights: Weights, stream: Stream, batch: Batch, followed: bool
+    key: Fixed, rates: tuple, weights: Weights, stream: Stream, batch: Batch, followed: bool
 ) -> Stream:
-    block, owner = key.value
+    block, owner = with_rates(key.value[0], rates), key.value[1]
     check_weights(owner, weights, stream.residual)
     if reaches_kernels(stream.residual):  # elsewhere the copy costs more than two launches
         block, weights = stack_projections(block, weights)
     if not isinstance(stream.residual, TracedTensor):
         return run_block(block, weights, None, stream, batch)
+    memory: Any = batch.memory
+    if stream.memory is not None:
+        memory.trace.shortcuts.know_rounded(memory, stream.memory)
     weights, batch = cast_ahead(block, weights, batch)
     stream = run_block(block, weights, None, stream, batch)
+    if followed and batch.memory is not None and batch.memory is not memory:
+        stream = stream._replace(memory=batch.memory.detach())
     return with_rounded_copy(stream) if followed else stream
 
 

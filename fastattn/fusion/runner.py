@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.backend import note, reaches_kernels
+from fastattn.backend import fall_back, reaches_kernels
 from fastattn.functional.feed_forward import seeded_feed_forward
 from fastattn.functional.gated_feed_forward import seeded_gated_feed_forward
 from fastattn.functional.seeds import dropout_seeds
@@ -72,7 +72,7 @@ def _feed_forward(part: FeedForward, weights: Weights, x: Tensor, seed: Tensor |
         if not (biases := [each.bias for each in linears if weights[each.bias] is not None]):
             w_gate, w_up, w_down = tensors[::2]
             return seeded_gated_feed_forward(x, w_gate, w_up, w_down, *options)
-        note("gated_feed_forward", "reference", f"its kernels take no bias: {biases[0]} is one")
+        fall_back("gated_feed_forward", f"its kernels take no bias: {biases[0]} is one")
     hidden = ACTIVATIONS[part.activation](linear(part.gate or part.up, weights, x))
     if part.gate is not None:
         hidden = hidden * linear(part.up, weights, x)

@@ -18,6 +18,7 @@ class Stream(NamedTuple):
     dropout_p: float = 0.0
     seed: Tensor | None = None  # for that dropout, if the layer has drawn one
     rounded: Tensor | None = None  # the total as autocast would round it, if a norm has written it
+    memory: Tensor | None = None  # the memory likewise, if a layer has cast it. It has no gradient.
 
 
 def total(stream: Stream) -> Tensor:

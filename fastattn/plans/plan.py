@@ -141,6 +141,7 @@ class Plan(Generic[Arguments, Result]):
                 tensor.storage.argument = None  # a tape outlives the call
 
     def _write(self, trace: Trace, inputs: Inputs, result: Any) -> Callable[..., Any]:
+        result = mapped(partial(_or_its_input, inputs.tensors), result)
         made: dict[TracedTensor, None] = {}
 
         def note(leaf: Any) -> None:
@@ -190,6 +191,15 @@ def planned(
 
 def note_op_by_op(subject: str, reason: str) -> None:
     backend.note("plan", "op by op", f"{subject}: {reason}")
+
+
+def _or_its_input(inputs: list[TracedTensor], leaf: Any) -> Any:
+    """A result that views all of an argument is that argument, as when it flows past a pre-norm."""
+    if isinstance(leaf, TracedTensor) and leaf.is_whole():
+        for each in inputs:
+            if each.storage is leaf.storage and each.requires_grad == leaf.requires_grad:
+                return each
+    return leaf
 
 
 def _steps(trace: Trace, header: str, arguments: list[str], result: Any) -> Callable[..., Any]:

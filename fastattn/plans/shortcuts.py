@@ -146,6 +146,11 @@ class Shortcuts:
         result.storage.optional = copy.storage.optional = 1
         return copy
 
+    def know_rounded(self, tensor: TracedTensor, copy: TracedTensor) -> None:
+        """Two arguments of the plan, of which the second is a cast of the first."""
+        if tensor.is_contiguous() and copy.is_contiguous() and tensor.shape == copy.shape:
+            self._rounded[tensor.storage] = copy
+
     def cast(self, tensor: TracedTensor, dtype: torch.dtype) -> TracedTensor | None:
         """`tensor` in another dtype, or None if torch has to cast it."""
         copy = self._rounded.get(tensor.storage)

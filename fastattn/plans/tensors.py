@@ -142,6 +142,9 @@ class TracedTensor:
         assert not wants_gradient(self)
         return self._view(shape, strides, offset - self.offset)
 
+    def detach(self) -> "TracedTensor":
+        return self._view(self.shape, self.strides)
+
     def reshape(self, *shape: Any) -> "TracedTensor":
         shape = layouts.with_inferred_size(_sizes(shape), self.numel())
         if (strides := layouts.viewed_strides(self.shape, self.strides, shape)) is None:

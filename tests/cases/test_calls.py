@@ -11,6 +11,7 @@ import fastattn
 from fastattn.testing.operations import OPERATIONS
 from fastattn.testing.operations.entry import Sample
 from tests.helpers import DEVICE, randn
+from tests.plans.helpers import op_by_op, traces
 
 
 def negated(tensor):
@@ -110,6 +111,32 @@ def test_a_checkpoint_recomputes_on_its_first_passes_backend(reentrant, forward,
     expected = gradient(both)
     for run in (once, partial(checkpoint, once, use_reentrant=False)):
         torch.testing.assert_close(gradient(run), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_a_dropout_rate_follows_a_schedule_on_one_plan(kernels, norm_first):
+    model = fastattn.nn.TransformerEncoder(layer(0.1, norm_first=norm_first), 2, None, False)
+    x, attention = randn(1, 3, 16), fastattn.nn.MultiheadAttention(16, 1, device=DEVICE)
+    weight, target = randn(4, 16), torch.arange(3, device=DEVICE)[None]
+
+    def step(rate):
+        for module in (*model.modules(), attention):
+            for name in ("p", "dropout"):
+                if isinstance(getattr(module, name, None), float):
+                    setattr(module, name, rate)
+        torch.manual_seed(1)
+        hidden = model(x)
+        hidden = attention(hidden, hidden, hidden)[0]
+        hidden = fastattn.add_rms_norm(hidden, x, dropout_p=rate)
+        loss = fastattn.linear_cross_entropy(hidden, weight, target, label_smoothing=rate)
+        return loss, torch.autograd.grad(loss, x)
+
+    step(0.1)
+    with traces() as programs:
+        scheduled = [step(rate) for rate in (0.2, 0.45)]
+    assert not programs
+    with op_by_op():
+        torch.testing.assert_close(scheduled, [step(rate) for rate in (0.2, 0.45)])
 
 
 def compiled(function):

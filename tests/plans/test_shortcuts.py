@@ -27,6 +27,8 @@ def test_torch_does_only_matmuls_in_a_stack(kernels, norm_first, autocast):
         output.backward(incoming)
     # A post-norm stack's input has a float32 gradient and a half-precision one.
     assert cost.launches.pop("add", 0) == (autocast and not norm_first)
+    # And without a cast it is copied once, since backward may not keep the caller's own.
+    assert cost.launches.pop("clone", 0) == (not autocast and not norm_first)
     of_torch = {name for name in cost.launches if not name.startswith("triton")}
     assert of_torch <= {"mm", "addmm", "addmm_", "randint"}
     assert cost.launches["triton:column_sums"] == 3  # each layer's, and the last norm's
@@ -46,6 +48,22 @@ def test_bias_gradients_from_programs_with_nothing_to_do(
     stack.unpad, x, mask = True, randn(3, longest, WIDTH), padding([longest, 0, 3], longest)
     assert_plans_agree(lambda: stack(x, None, mask), [x, *stack.parameters()])
     assert f"attention_{kernel}" in kernels
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_a_stack_casts_and_saves_its_memory_once(kernels, norm_first):
+    stack = build(fastattn.nn, "TransformerDecoder", layers=3, heads=1, norm_first=norm_first)
+    x, memory = randn(1, 2, WIDTH), randn(1, 7, WIDTH)
+    assert_plans_agree(lambda: stack(x, memory), [memory, x], autocast=True)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        output = stack(x, memory)
+    copies, waiting = [], {output.grad_fn}
+    while waiting:
+        node = waiting.pop()
+        waiting |= {each for each, _ in node.next_functions if each}
+        saved = getattr(node, "saved_tensors", ())
+        copies += [(node, each.data_ptr()) for each in saved if each.numel() == memory.numel()]
+    assert len({node for node, _ in copies}) == 3 and len({at for _, at in copies}) == 1
 
 
 def two_post_norms(x, y, w):

@@ -9,8 +9,8 @@ from fastattn.checks.attention import check_window
 from fastattn.checks.layers import MULTIHEAD, Masks, as_bool, check_input, check_shapes
 from fastattn.checks.sizes import check_matrices
 from fastattn.fusion.attention import attend
-from fastattn.fusion.block import Weights
-from fastattn.fusion.layer import described
+from fastattn.fusion.block import Weights, with_rates
+from fastattn.fusion.layer import described, subject
 from fastattn.fusion.masks import unread_dropped, with_hint
 from fastattn.fusion.weights import check_weights
 from fastattn.nn.transformer.describe import describe_attention
@@ -109,19 +109,20 @@ def _attend(
         check_weights(type(module).__name__, weights, query)
         return attend(found.part, weights, module, (query, key, value), masks, *options)
     distinct = query, None if key is query else key, None if value is key else value
-    return _planned(found.key, weights, distinct, unread_dropped(masks), options)
+    return _planned(found.key, found.rates, weights, distinct, unread_dropped(masks), options)
 
 
-@planned("attention")
+@planned("attention", subject)
 def _planned(
-    fixed: Fixed, weights: Weights, distinct: tuple, masks: Masks, options: tuple[bool, bool]
-) -> tuple[Tensor, Tensor | None]:
+    fixed: Fixed, rates: tuple, weights: Weights, distinct: tuple, masks: Masks,
+    options: tuple[bool, bool],
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """A trace can't see that two arguments are one tensor, so None stands for the one before."""
     (attention, owner), (query, key, value) = fixed.value, distinct
     key = query if key is None else key
     check_weights(owner, weights, query)
     inputs = query, key, key if value is None else value
-    return attend(attention, weights, None, inputs, masks, *options)
+    return attend(with_rates(attention, rates), weights, None, inputs, masks, *options)
 
 
 def _attend_nested(
