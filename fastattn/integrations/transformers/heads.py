@@ -49,9 +49,9 @@ def _member(model: Any, path: str) -> Any:
 
 
 def _is_transformers(module: Any) -> bool:
-    """Whether transformers wrote its `forward`, which ours and accelerate's are named after."""
-    forward = getattr(module, "forward", None)
-    return (getattr(forward, "__module__", None) or "").startswith("transformers.")
+    """Whether transformers wrote its class's `forward`, which ours is named after."""
+    home = type(module).forward.__module__ if isinstance(module, nn.Module) else None
+    return home is not None and home.startswith("transformers.")
 
 
 def why_untold(model: Any) -> str | None:
@@ -67,7 +67,8 @@ def _tell_of_labels(model: Any, arguments: Arguments, loss: Loss) -> None:
     row = model._fastattn_row
     if row.decodes and why_untold(model):
         return
-    if row.decodes and not _is_transformers(_member(model, row.body).encoder):
+    encoder = _member(model, row.body).encoder if row.decodes else None
+    if encoder is not None and (not _is_transformers(encoder) or "forward" in vars(encoder)):
         mask = arguments.get("decoder_attention_mask")
         arguments["decoder_attention_mask"] = MaskWithLoss(mask, loss)
     else:
