@@ -7,9 +7,8 @@ import torch
 
 import fastattn
 from fastattn.kernels import cross_entropy as loss_kernels
-from fastattn.kernels import feed_forward as feed_forward_kernels
-from fastattn.kernels import gated_feed_forward as gated_kernels
 from fastattn.kernels import layer_norm as layer_norm_kernels
+from fastattn.kernels.common import matmul
 from fastattn.kernels.common.device import Gpu
 from fastattn.reference.feed_forward import ACTIVATIONS
 from fastattn.testing.accuracy import assert_accurate
@@ -68,7 +67,7 @@ def feed_forward(c):
     if c.flag("strided"):  # few such calls are fused
         inputs = c.varied(inputs)
     function = c.with_strided_gradients(fastattn.feed_forward)
-    with c.settings(backend), _gpu(c, feed_forward_kernels):
+    with c.settings(backend), _gpu(c, matmul):
         test_feed_forward.check(
             inputs, function, activation=c.one_of("activation", *ACTIVATIONS),
             dropout_p=_dropout(c, backend),
@@ -82,7 +81,7 @@ def gated_feed_forward(c):
     if c.flag("strided"):  # few such calls are fused
         inputs = c.varied(inputs)
     function = c.with_strided_gradients(fastattn.gated_feed_forward)
-    with c.settings(backend), _gpu(c, gated_kernels):
+    with c.settings(backend), _gpu(c, matmul):
         test_gated_feed_forward.check(
             inputs, function, activation=c.one_of("activation", *ACTIVATIONS),
             dropout_p=_dropout(c, backend),
