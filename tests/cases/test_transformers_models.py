@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import pickle
 
 import pytest
@@ -163,6 +164,7 @@ def test_prepare_convert_and_revert_go_in_any_order(accelerator, family, first):
     for _ in range(2):
         fastattn.convert(model, **ALL_OPTIONS)
         outputs = assert_keeps_its_gain(model, inputs, stacks_with_padding(family))
+        assert inspect.signature(model.forward) == inspect.signature(build(family).forward)
         assert outputs.loss == fused and outputs.loss.dtype == torch.float32
         with fastattn.explain() as choices:
             assert fastattn.revert(copy.deepcopy(model))(**inputs).loss == expected
@@ -207,6 +209,20 @@ def test_a_device_map_of_one_device(family, first):
     accelerate.hooks.remove_hook_from_module(model)
     fastattn.convert(model, **ALL_OPTIONS)
     assert_keeps_its_gain(model, inputs, stacks_with_padding(family))
+
+
+@pytest.mark.parametrize("family", ["bert", "bart", "t5"])
+def test_a_device_map_that_hooks_every_module(caplog, backend, family):
+    """As one over several GPUs does. Inside a layer, the hooks then move nothing."""
+    accelerate = pytest.importorskip("accelerate")
+    stock, inputs = build(family, layers=2), batch(build(family))
+    places = {"": 0 if tiny.DEVICE.type == "cuda" else "cpu"}
+    model = accelerate.dispatch_model(copy.deepcopy(stock), places, places[""], force_hooks=True)
+    assert all("forward" in vars(layer) for layer in layers_of(model))
+    fastattn.convert(model, **ALL_OPTIONS)
+    assert not [record for record in caplog.records if record.name == "fastattn"]
+    assert_keeps_its_gain(model, inputs, stacks_with_padding(family))
+    assert_close(tiny.results(model, inputs), tiny.results(stock, inputs))
 
 
 def test_a_device_map_that_offloads_is_named(caplog):

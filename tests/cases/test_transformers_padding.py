@@ -230,6 +230,13 @@ def test_a_hook_sees_a_batch(path):
     assert_reads_as_stock(converted(stock, unpad=True), stock, hooked)
 
 
+@pytest.mark.parametrize("budget", [2**31, 2**63 - 1])
+def test_a_budget_beyond_any_batch(budget):
+    stock = build("t5")
+    choices = assert_as_stock(converted(stock, token_budget=budget), stock, batch(stock))
+    assert packed_stacks(choices) == 2
+
+
 # Queries that see no key
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from fastattn.fusion.layer import MEMO
+from fastattn.fusion.layer import drop_description
 from fastattn.fusion.sharded import is_sharded, original_type
 from fastattn.integrations.transformers import heads, layers, stacks
 from fastattn.integrations.transformers.classes import Converted, Options, is_converted, subclass
@@ -50,7 +50,7 @@ def _reset(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, Converted):
             vars(module).pop("_fastattn_options", None)
-            vars(module).pop(MEMO, None)
+            drop_description(module)
             if is_converted(type(module)):
                 change_class(module, module._fastattn_stock)
 

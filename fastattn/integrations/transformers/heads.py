@@ -10,6 +10,7 @@ from fastattn.functional.cross_entropy import linear_cross_entropy
 from fastattn.fusion.guards import why_called
 from fastattn.fusion.packing import pack
 from fastattn.fusion.weights import attribute
+from fastattn.fusion.wrapped import placement
 from fastattn.integrations.transformers.classes import Arguments, Converted, cache_of, call_stock
 from fastattn.integrations.transformers.reader import why_unlike
 from fastattn.integrations.transformers.stacks import LOSS, Loss, MaskWithLoss, starts_cache
@@ -103,10 +104,10 @@ def why_unfused(model: Any) -> str | None:
         return reason
     for path in row.skipped:
         module = attribute(model, path)
-        if reason := why_unlike(module, home, type(module).__name__):
+        if reason := why_unlike(module, home, type(module).__name__, placement(model)):
             return f"{path} has to be called: {reason}"
     linear = attribute(model, row.linear)
-    if reason := why_called(linear, nn.Linear):
+    if reason := why_called(linear, nn.Linear, on=placement(model)):
         return f"{row.linear} has to be called: {reason}"
     if row.bias and linear.bias is not None:
         return f"{row.linear} has a bias beside {row.bias}"

@@ -13,7 +13,7 @@ from fastattn.backend import note
 from fastattn.checks.layers import Masks
 from fastattn.fusion.batch import Batch
 from fastattn.fusion.block import Block, Linear, Opaque
-from fastattn.fusion.layer import MEMO, Described, described, run_layer
+from fastattn.fusion.layer import Described, described, drop_description, run_layer
 from fastattn.fusion.packing import Packing, pack, unpack
 from fastattn.fusion.stream import Stream, total
 from fastattn.fusion.weights import attribute
@@ -53,8 +53,8 @@ class Route:
 def describe(layer: Any, remember: bool = True) -> Described[Any]:
     """Its part is a `Block`, or else the `Opaque` module that keeps the whole layer unfused."""
     found = described(layer, _describe, remember)
-    if found.homes is not None and _is_resized(layer, found):
-        vars(layer).pop(MEMO, None)
+    if remember and not torch.compiler.is_compiling() and _is_resized(layer, found):
+        drop_description(layer)
         return described(layer, _describe, remember)
     return found
 

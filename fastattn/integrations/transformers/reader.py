@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -12,6 +13,7 @@ from fastattn.fusion.guards import why_called
 from fastattn.fusion.parts import describe_dropout, describe_norm
 from fastattn.fusion.sharded import is_sharded
 from fastattn.fusion.weights import attribute
+from fastattn.fusion.wrapped import placement
 
 ACTIVATIONS = {
     "torch.nn.modules.activation.ReLU": "relu",
@@ -39,8 +41,11 @@ def is_recorder(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
-def why_unlike(module: Any, home: str, name: str) -> str | None:
-    """None if `module` is plain, and its class is `name` as the Python module `home` wrote it."""
+def why_unlike(module: Any, home: str, name: str, on: torch.device | None = None) -> str | None:
+    """None if `module` is plain, and its class is `name` as the Python module `home` wrote it.
+
+    `on` is the device where a `device_map` has already put its inputs.
+    """
     kind = type(module)
     if is_sharded(module):
         return "it is sharded"
@@ -48,7 +53,7 @@ def why_unlike(module: Any, home: str, name: str) -> str | None:
         return f"it is a {kind.__module__}.{kind.__name__}, not transformers' {name}"
     if kind.forward.__module__ != home:
         return "its class has been given another forward"
-    return why_called(module, kind, idle=is_recorder)
+    return why_called(module, kind, idle=is_recorder, on=on)
 
 
 class Reader:
@@ -58,6 +63,7 @@ class Reader:
         self.layer, self._home, self._prefix = layer, home, prefix
         self._entered: list[tuple[str, nn.Module]] = [("", layer)]
         self._read: list[str] = []
+        self._on = placement(layer)
 
     def get(self, path: str) -> Any:
         self._read.append(path)
@@ -72,9 +78,10 @@ class Reader:
         """A module whose `forward` the block stands in for. Its class is the prefix and `kind`."""
         module = self.get(path)
         if kind == "ModuleList":
-            reason = why_called(module, nn.ModuleList)
+            reason = why_called(module, nn.ModuleList, on=self._on)
         else:
-            reason = why_unlike(module, self._home, kind if kind == "FFN" else self._prefix + kind)
+            name = kind if kind == "FFN" else self._prefix + kind
+            reason = why_unlike(module, self._home, name, self._on)
         if reason is not None:
             raise Mismatch(path, reason)
         self._entered.append((f"{path}.", module))
@@ -89,7 +96,7 @@ class Reader:
                     raise Mismatch(prefix + name, "its family has no such module")
 
     def linear(self, path: str) -> Linear | Opaque:
-        if reason := why_called(self.get(path), nn.Linear):
+        if reason := why_called(self.get(path), nn.Linear, on=self._on):
             return self._opaque("linear", path, reason)
         return Linear(f"{path}.weight", f"{path}.bias")
 
@@ -99,7 +106,7 @@ class Reader:
 
     def rms_norm(self, path: str) -> Norm | Opaque:
         norm = self.get(path)
-        if reason := why_unlike(norm, self._home, f"{self._prefix}LayerNorm"):
+        if reason := why_unlike(norm, self._home, f"{self._prefix}LayerNorm", self._on):
             return self._opaque("add_rms_norm", path, reason)
         return Norm(f"{path}.weight", None, norm.weight.shape[0], norm.variance_epsilon)
 
@@ -141,7 +148,7 @@ class Reader:
         kind = type(module)
         if (name := ACTIVATIONS.get(f"{kind.__module__}.{kind.__name__}")) is None:
             return self._opaque("feed_forward", path, "the kernels have only ReLU, GELU and SiLU")
-        reason = why_called(module, kind)
+        reason = why_called(module, kind, on=self._on)
         return name if reason is None else self._opaque("feed_forward", path, reason)
 
     def _opaque(self, op: str, path: str, reason: str) -> Opaque:

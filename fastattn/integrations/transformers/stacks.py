@@ -18,6 +18,7 @@ from fastattn.fusion.layer import Described
 from fastattn.fusion.packing import Packing, Padded, between
 from fastattn.fusion.sharded import is_sharded, original_type
 from fastattn.fusion.weights import attribute
+from fastattn.fusion.wrapped import placement
 from fastattn.integrations.transformers import layers
 from fastattn.integrations.transformers.blind import averages, averaging
 from fastattn.integrations.transformers.classes import (
@@ -64,7 +65,7 @@ def forward(stack: Any, arguments: Arguments) -> Any:
 
     reason = _why_another_loop(stack) or _why_not_this_call(stack, arguments, causal)
     members = [] if reason else list(attribute(stack, stack._fastattn_row.layers))
-    found = reason or _described(members, arguments, causal)
+    found = reason or _described(members, arguments, causal, placement(stack))
     if isinstance(found, str):
         if options.unpad:
             note("unpad", "reference", f"the stack runs padded: {found}")
@@ -108,7 +109,7 @@ def _why_another_loop(stack: Any) -> str | None:
         return "its class has been given another forward"
     if path := stack._fastattn_row.layers.rpartition(".")[0]:
         loop = attribute(stack, path)
-        if reason := why_unlike(loop, home, type(loop).__name__):
+        if reason := why_unlike(loop, home, type(loop).__name__, placement(stack)):
             return f"{path} has to be called: {reason}"
     return None
 
@@ -153,14 +154,16 @@ def _pads(mask: Any, tokens: Any) -> bool:
     )
 
 
-def _described(members: list[Any], arguments: Arguments, causal: bool) -> list[Described] | str:
+def _described(
+    members: list[Any], arguments: Arguments, causal: bool, on: torch.device | None
+) -> list[Described] | str:
     """The layers, or why one of them has to be called with transformers' own masks."""
     found: list[Described] = []
     for index, layer in enumerate(members):
         kind = original_type(layer)
         if not is_converted(kind):
             return f"layer {index} is a {kind.__name__}, which is not converted"
-        if reason := why_called(layer, type(layer), idle=_is_harmless):
+        if reason := why_called(layer, type(layer), idle=_is_harmless, on=on):
             return f"layer {index} has to be called: {reason}"
         # FSDP has yet to gather the weights, and the layer's memory is for when it has.
         found.append(layers.describe(layer, remember=not is_sharded(layer)))

@@ -135,7 +135,7 @@ def _find(
     for reason, found in obstacles.items():
         require(~found, f"with token_budget, {reason}")
     require((~free).sum() <= budget, OVER_BUDGET)
-    rows = budget if free is skipped else budget + skipped.shape[0]
+    rows = budget if free is skipped else min(budget, 2**62) + skipped.shape[0]
     return find_packing(skipped, None, True, budget=rows)
 
 

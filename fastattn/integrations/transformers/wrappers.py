@@ -21,7 +21,9 @@ def runs_class_forward(module: nn.Module) -> bool:
 
 def change_class(module: nn.Module, kind: type) -> None:
     if "forward" in vars(module):
-        vars(module).update(_rebound(module, kind) or {})
+        vars(module).update(methods := _rebound(module, kind) or {})
+        if "_old_forward" in methods:  # that hook's wrapper is this instance's alone
+            vars(module)["forward"].__wrapped__ = methods["_old_forward"]
     module.__class__ = kind
 
 
