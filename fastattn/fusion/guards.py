@@ -3,6 +3,7 @@
 Hooks, parameters and flags change over a module's life. A `Snapshot` tells whether any has.
 """
 
+import copy
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -144,6 +145,15 @@ class Snapshot:
             )
         except Exception:  # a number has become an array, or the like, which has its own `==`
             return False
+
+    def with_new_floats(self, layer: nn.Module) -> "Snapshot | None":
+        """If only floats have changed, as a rate on a schedule does. It is quicker than anew."""
+        updated = copy.copy(self)
+        updated._states = [
+            state | {name: each for name, each in vars(module).items() if type(each) is float}
+            for state, module in zip(self._states, (layer, *self._children), strict=True)
+        ]
+        return updated if updated.holds(layer) else None
 
     def _names_and_classes(self) -> list:
         tables = self._parameters

@@ -72,7 +72,9 @@ def described(
     memo = module.__dict__.get(MEMO)
     if memo and memo.snapshot.holds(module):
         return memo
-    snapshot = Snapshot(module, beside={MEMO: Described})  # first, in case a thread changes it
+    # The snapshot comes first, in case a thread changes the module.
+    updated = memo and memo.snapshot.with_new_floats(module)
+    snapshot = updated or Snapshot(module, beside={MEMO: Described})
     memo = Described(module, describe(module))
     memo.snapshot, memo.homes = snapshot, homes(module, memo.names)
     module.__dict__[MEMO] = memo
