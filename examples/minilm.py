@@ -78,8 +78,8 @@ def relative_error(tokenizer, bert: torch.nn.Module) -> float:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.parse_args(argv)
-    if not fastattn.backend.HAS_TRITON:
-        parser.error("this runs the kernels, and Triton is not installed")
+    if fastattn.backend.TRITON_OBSTACLE:
+        parser.error(f"this runs the kernels, and {fastattn.backend.TRITON_OBSTACLE}")
     on_gpu = torch.cuda.is_available()
     if not on_gpu:
         strict_interpreter.install()

@@ -6,11 +6,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 from typing import Literal, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from fastattn import checkpoints
 
@@ -18,9 +20,25 @@ Backend = Literal["auto", "triton", "reference"]
 Function = TypeVar("Function", bound=Callable)
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-HAS_TRITON = find_spec("triton") is not None
+OLDEST_TRITON = "3.6"
 
 logger = logging.getLogger("fastattn")
+
+
+def _triton_obstacle() -> str | None:
+    """Imports nothing: whether Triton interprets is settled when it is imported."""
+    remedy = f"on Linux, run `pip install 'triton>={OLDEST_TRITON}'`"
+    if find_spec("triton") is None:
+        return f"Triton is not installed ({remedy})"
+    try:
+        version = metadata.version("triton")
+    except metadata.PackageNotFoundError:  # ROCm's or XPU's, whose version their torch pins
+        return None
+    too_old = TorchVersion(version) < OLDEST_TRITON
+    return f"Triton {version} is too old ({remedy})" if too_old else None
+
+
+TRITON_OBSTACLE = _triton_obstacle()
 
 
 class Choice(NamedTuple):
@@ -191,8 +209,8 @@ def _is_autograds_thread() -> bool:
 def _why_not(backend: Backend, tensor: Tensor) -> str | None:
     if backend == "reference":
         return "requested"
-    if not HAS_TRITON:
-        return "Triton is not installed"
+    if TRITON_OBSTACLE:
+        return TRITON_OBSTACLE
     if tensor.dtype not in KERNEL_DTYPES:
         return f"the kernels take float16, bfloat16 and float32, not {tensor.dtype}"
     if backend == "auto" and (reason := _why_not_on(tensor.device)):

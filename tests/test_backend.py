@@ -49,7 +49,7 @@ def test_float64_takes_the_reference_or_raises():
 
 
 def test_without_triton(monkeypatch):
-    monkeypatch.setattr(backend, "HAS_TRITON", False)
+    monkeypatch.setattr(backend, "TRITON_OBSTACLE", "Triton is not installed")
     assert choice_for(randn(1, 1, 2, 4))[1:] == ("reference", "Triton is not installed")
 
 

@@ -28,8 +28,8 @@ class Machine:
 def prepare() -> Machine:
     """Install the interpreter if there is no GPU."""
     device = "cuda" if torch.cuda.is_available() and not torch.version.hip else "cpu"
-    if not backend.HAS_TRITON:
-        return Machine(device, "Triton is not installed")
+    if backend.TRITON_OBSTACLE:
+        return Machine(device, backend.TRITON_OBSTACLE)
     if device == "cpu":
         strict_interpreter.install()
     elif torch.cuda.get_device_properties(0).major < 8:
@@ -45,12 +45,12 @@ def describe(machine: Machine) -> dict[str, str]:
     facts = {
         "fastattn": fastattn.__version__,
         "torch": str(torch.__version__),
-        "triton": "not installed",
+        "triton": backend.TRITON_OBSTACLE or "",
         "python": platform.python_version(),
         "system": platform.platform(),
         "gpu": "none",
     }
-    if backend.HAS_TRITON:
+    if not backend.TRITON_OBSTACLE:
         import triton
 
         facts["triton"] = triton.__version__

@@ -127,7 +127,7 @@ def test_compare_a_transformers_folder(run, kernels, tmp_path):
 
 
 def test_compare_without_triton(run, monkeypatch):
-    monkeypatch.setattr(backend, "HAS_TRITON", False)
+    monkeypatch.setattr(backend, "TRITON_OBSTACLE", "Triton is not installed")
     with fastattn.explain() as choices:
         status, output = run(*TIMED)
     assert status == 0

@@ -18,6 +18,7 @@ from packaging.requirements import Requirement
 from tests.installs.environment import Environment, run
 
 SMALLEST = "--batch=1 --max-length=4 --layers=1 --width=16 --heads=1 --feed-forward=16".split()
+REMEDY = "on Linux, run `pip install 'triton>=3.6'`"
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 
 
@@ -220,7 +221,7 @@ print(*{f"{choice.backend}: {choice.reason}" for choice in choices})
 
 def test_without_triton_the_layers_take_the_reference(without_triton):
     output = without_triton.run("python", "-c", ON_THE_REFERENCE)
-    assert output == "reference: Triton is not installed\n"
+    assert output == f"reference: Triton is not installed ({REMEDY})\n"
 
 
 def test_without_triton_the_commands_say_so(without_triton):
@@ -228,7 +229,23 @@ def test_without_triton_the_commands_say_so(without_triton):
     assert "No kernel runs, because Triton is not installed" in output
     assert "gradients agree" in output
     output = without_triton.run("fastattn", "check", status=2)
-    assert "no kernel can run here, because Triton is not installed" in output
+    assert f"no kernel can run here, because Triton is not installed ({REMEDY})" in output
+
+
+def test_a_triton_that_is_too_old_is_not_used(tmp_path, wheel):
+    environment = Environment(tmp_path, wheel, without=["triton"])
+    environment.pretend("triton", "3.5.1", package="triton")
+    output = environment.run("fastattn", "check", status=2)
+    assert f"no kernel can run here, because Triton 3.5.1 is too old ({REMEDY})" in output
+
+
+def test_another_vendors_triton_is_used(tmp_path, wheel):
+    environment = Environment(tmp_path, wheel, without=["triton"])
+    environment.pretend("triton-rocm", "3.6.0", package="triton")
+    output = environment.run(
+        "python", "-c", "import fastattn as f; print(f.backend.TRITON_OBSTACLE)"
+    )
+    assert output == "None\n"
 
 
 PUBLIC_NAMES = """
