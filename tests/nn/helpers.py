@@ -1,6 +1,5 @@
 """A module of ours beside its stock twin, judged by the accuracy rule against torch's slow path."""
 
-import copy
 import warnings
 from contextlib import contextmanager
 
@@ -134,10 +133,10 @@ def assert_infers(ours, stock, inputs, stock_inputs=None, where=...):
     with torch.no_grad():
         results = tensors(ours(**inputs))
         with slow_path():
-            unfused, exact = (
-                tensors(stock(**narrow)),
-                tensors(copy.deepcopy(stock).double()(**wide)),
-            )
+            # No deep copy: a decoder layer's would have ReLU in place of an activation module.
+            weights = {name: weight.double() for name, weight in stock.named_parameters()}
+            unfused = tensors(stock(**narrow))
+            exact = tensors(functional_call(stock, weights, (), wide))
     for triple in zip(results, unfused, exact, strict=True):
         verdict = judge("output", *(tensor[where] for tensor in triple))
         assert verdict.ok, str(verdict)
