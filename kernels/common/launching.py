@@ -88,7 +88,8 @@ def launch_now(kernel: Any, grid: tuple, device: torch.device, args: tuple, opti
         key = kernel.fn, device, driver_for(device), _key(args), *options, _key(options.values())
         if (compiled := _compiled.get(key)) is not None:
             named = [options[name] for name in kernel.arg_names[len(args) :]]
-            compiled[(*grid, 1, 1)](*args, *named)
+            padded_grid = *grid, 1, 1
+            compiled[padded_grid](*args, *named)
             return
         if len(_compiled) >= REMEMBERED_CALLS:
             _compiled.clear()
