@@ -7,6 +7,9 @@ import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["FASTATTN_HOME"] = os.devnull  # where no tuner has been
+# A call that loses its plan still gives the right values. This fails its test, in any process.
+os.environ["PYTHONWARNINGS"] = LOST_PLAN = "error:fastattn failed to plan"
 if PTX_ARCH := int(os.environ.get("PTX_ARCH", 0)):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -34,14 +37,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the interpreter's counts")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", LOST_PLAN)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
     plan.forget()  # a test may patch what a trace has followed
     yield
-    # A call whose plan doesn't compile runs op by op, and so still gives the right values.
-    obstacles = [program.obstacle or "" for each in plan._plans for program in each.programs]
-    assert not [each for each in obstacles if each.startswith("CompilationError")]
     if ON_GPU:  # some tests reserve gigabytes, and the workers share one GPU
         torch.cuda.empty_cache()
 

@@ -14,7 +14,7 @@ from fastattn.functional.seeds import dropout_seed
 from fastattn.ops import attention as ops
 from fastattn.ops import torch_attention
 from fastattn.plans.plan import planned
-from fastattn.plans.tensors import TracedTensor
+from fastattn.plans.tensors import is_traced
 from fastattn.reference import long_attention
 from fastattn.reference.attention import Window
 from fastattn.reference.packed_attention import varlen_attention as grouped_attention
@@ -199,7 +199,7 @@ def stacked_attention(
         )  # fmt: skip
         # In a plan, a handover is a step. The reference below would also clean dirty padding.
         is_dirty = dirty_padding and key_padding_mask is not None
-        if limit and type(q) is TracedTensor and not is_dirty:
+        if limit and is_traced(q) and not is_dirty:
             note("attention", "reference", limit)
             backend = handovers.pytorchs_backend(q, k, v, causal, dropout_p)
             options = torch_attention.Options(backend, bool(causal), scale, dropout_p)

@@ -344,3 +344,7 @@ def _joined(gradients: list, shapes: tuple, axis: int) -> tuple:
     like = next(gradient for gradient in gradients if gradient is not None)
     pairs = zip(gradients, shapes, strict=True)
     return (torch.cat([like.new_zeros(shape) if g is None else g for g, shape in pairs], axis),)
+
+
+def is_traced(tensor: object) -> bool:
+    return type(tensor) is TracedTensor
