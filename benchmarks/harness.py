@@ -220,6 +220,10 @@ def _disagreements(workload: Workload, results: Results, inputs: dict[str, Any])
     wide = {name: _in_float32(value) for name, value in inputs.items()}
     with fastattn.use_backend("reference"):
         plain, exact = (_prepare(workload, OURS, each, 0.0)[1] for each in (inputs, wide))
+    for name in results:
+        # A sum that cancels, as the gradient of the keys' bias does, is the rule's case of a zero.
+        if 100 * exact[name].norm() < plain[name].float().norm():
+            exact[name] = torch.zeros_like(exact[name])
     verdicts = [judge(name, results[name], plain[name], exact[name]) for name in results]
     return [str(verdict) for verdict in verdicts if not verdict.ok]
 

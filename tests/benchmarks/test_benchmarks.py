@@ -123,6 +123,16 @@ def test_a_rival_with_a_wrong_gradient_fails_and_only_a_model_is_timed_even_so(t
     assert ("gpu_ms" in row) == headline
 
 
+@pytest.mark.parametrize(("result", "agrees"), [(5e-6, True), (0.1, False)])
+def test_what_float32_leaves_of_a_sum_that_cancels_counts_as_zero(timed, result, agrees):
+    def noise(x):
+        return torch.full_like(x, 1e-10 if x.dtype == torch.float32 else 1e-6)
+
+    contenders = {OURS: calling(noise), "rival": calling(lambda x: torch.full_like(x, result))}
+    workload = Workload("zero", lambda: Problem({"x": harness.random(4, grad=False)}), contenders)
+    assert (timed(workload)[0]["outcome"] == "passed") == agrees
+
+
 def test_a_target_is_met_only_on_every_clock_and_by_rows_that_agree():
     def verdict(**changes):
         run = fake_run()
