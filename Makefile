@@ -52,7 +52,8 @@ test-tritons: $(VENV)/installed $(TRITONS)
 # The transformers integration, on the oldest version that it supports.
 test-transformers: $(VENV)/installed .venvs/transformers-oldest/transformers
 	PYTHONPATH=.venvs/transformers-oldest $(BIN)/python $(PYTEST) -p no:huggingface_hub \
-		tests/integrations -m "not download and not slow" -k "not register"
+		tests/integrations tests/cases/test_transformers_*.py \
+		-m "not download and not slow" -k "not register"
 
 # Every test on torch 2.11 and its Triton 3.6. The environment takes several GB.
 test-oldest: $(OLDEST)/installed

@@ -1,50 +1,40 @@
-"""The `forward` that accelerate sets on an instance, told without importing accelerate.
+"""The `forward` that accelerate sets on an instance.
 
 A `device_map` wraps a module's `forward` in a hook, and `Accelerator.prepare` wraps it in autocast.
-Both hold on to the function that the class had then, so they would miss a change of class.
+Both hold on to the function that the class had then, so a change of class makes them again round
+the new one. Copies of a model share their wrappers' closures, so none is changed in place.
 """
 
+import inspect
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
-_KEPT = "_old_forward", "_original_forward"  # where each of the two keeps what it wrapped
+# Where the code of the two wrappers that `prepare` makes was written.
+_WIDENS, _AUTOCASTS = "accelerate.utils.operations", "torch.amp.autocast_mode"
 
 
 def runs_forward_of(module: nn.Module, owner: Any) -> bool:
     """Whether a call of `module` ends in `owner.forward`, directly or inside accelerate's."""
     if type(module).forward is not owner.forward:
         return False
-    forward = module.__dict__.get("forward")
-    return forward is None or _is_own(module, forward) or _innermost_wrapper(module) is not None
+    state = module.__dict__
+    return "forward" not in state or _wrappers(module, state[_called(state)]) is not None
 
 
-def follow_class(module: nn.Module) -> bool:
-    """Make a call of `module` run the `forward` of whatever class it has then. False if it can't.
-
-    A deep copy shares its original's wrapping function, so this changes no call's result.
-    """
+def change_class(module: nn.Module, kind: Any) -> None:
+    """Of a module that runs its class's `forward`, and is to run that of `kind`."""
     state = vars(module)
-    if "forward" in state and _is_own(module, state["forward"]):  # as unwrapping leaves it
-        del state["forward"]
-    if "forward" not in state:
-        return True
-    if (wrapper := _innermost_wrapper(module)) is None:
-        return False
-    bound = MethodType(forward, module)
-    state.update({name: bound for name in _KEPT if _is_own(module, state.get(name))})
-    for cell in getattr(wrapper, "__closure__", None) or ():
-        if cell.cell_contents is type(module).forward:
-            cell.cell_contents = forward
-    wrapper.__wrapped__ = bound if isinstance(wrapper.__wrapped__, MethodType) else forward
-    return True
-
-
-def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """A pickle finds a bound method by its name, so this one has that of the method it calls."""
-    return type(module).forward(module, *args, **kwargs)
+    if "forward" in state:
+        for name in (_called(state), "_original_forward"):  # `prepare` keeps the second
+            if (wrappers := _wrappers(module, state.get(name))) is not None:
+                state[name] = MethodType(_around(kind.forward, wrappers), module)
+        if _called(state) != "forward":  # that hook's wrapper is this instance's alone
+            state["forward"].__wrapped__ = state["_old_forward"]
+    module.__class__ = kind
 
 
 def placement(module: nn.Module) -> torch.device | None:
@@ -58,31 +48,48 @@ def placement(module: nn.Module) -> torch.device | None:
 def only_moves_to(module: nn.Module, device: torch.device | None) -> bool:
     """Whether the `forward` set on `module` adds nothing to a call whose inputs are on `device`."""
     state = module.__dict__
-    if _is_own(module, state["forward"]):
+    if _wrappers(module, state[_called(state)]) != []:
+        return False
+    if _called(state) == "forward":  # the class's own, as unwrapping leaves it
         return True
-    if device is None or placement(module) != device or "_original_forward" in state:
-        return False
     hook = state["_hf_hook"]
-    if hook.offload or hook.io_same_device or hook.no_grad:
-        return False
-    return _innermost_wrapper(module) is state["forward"]
+    is_there = device is not None and placement(module) == device
+    return is_there and not (hook.offload or hook.io_same_device or hook.no_grad)
 
 
-def _is_own(module: nn.Module, method: Any) -> bool:
-    return (
-        isinstance(method, MethodType)
-        and method.__self__ is module
-        and method.__func__ in (type(module).forward, forward)
-    )
+def _called(state: dict[str, Any]) -> str:
+    """The name of the instance's method that does the work. A `device_map`'s hook calls another."""
+    is_hooked = "_old_forward" in state and _home(state["forward"]) == "accelerate.hooks"
+    return "_old_forward" if is_hooked else "forward"
 
 
-def _innermost_wrapper(module: nn.Module) -> Any:
-    """Of accelerate's, if that one calls the class's `forward`."""
-    if not any(name in module.__dict__ for name in _KEPT):
+def _wrappers(module: nn.Module, method: Any) -> list[Any] | None:
+    """Those between `method` and its class's `forward`, or None if any isn't accelerate's."""
+    if not (isinstance(method, MethodType) and method.__self__ is module):
         return None
-    wrapper = module.__dict__["forward"]
-    while (inner := getattr(wrapper, "__wrapped__", None)) is not None:
-        if inner in (type(module).forward, forward) or _is_own(module, inner):
-            return getattr(wrapper, "__func__", wrapper)
-        wrapper = inner
-    return None
+    function: Any = method.__func__
+    found, own = [], type(module).forward
+    while function is not own and function is not inspect.unwrap(own):  # `unwrap_model` leaves that
+        found.append(function)
+        if _home(function) == _AUTOCASTS:
+            function = function.__wrapped__
+        elif _home(function) == _WIDENS and hasattr(function.__wrapped__, "model_forward"):
+            function = function.__wrapped__.model_forward
+        else:
+            return None
+    return found
+
+
+def _around(forward: Callable[..., Any], wrappers: list[Any]) -> Callable[..., Any]:
+    for wrapper in reversed(wrappers):
+        if _home(wrapper) == _WIDENS:
+            forward = wrapper.__globals__["convert_outputs_to_fp32"](forward)
+        else:
+            forward = inspect.getclosurevars(wrapper).nonlocals["autocast_instance"](forward)
+    return forward
+
+
+def _home(function: Any) -> str | None:
+    """The module in which it was written. A wrapper takes the `__module__` of what it wraps."""
+    function = getattr(function, "func", function)  # of a partial
+    return getattr(function, "__globals__", {}).get("__name__")

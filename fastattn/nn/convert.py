@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from fastattn.fusion.guards import inherits
 from fastattn.fusion.layer import drop_description
 from fastattn.fusion.sharded import is_sharded, original_type
-from fastattn.fusion.wrapped import follow_class, runs_forward_of
+from fastattn.fusion.wrapped import change_class, runs_forward_of
 from fastattn.nn import coverage
 from fastattn.nn.transformer.model import DROP_INS, Transformer
 from fastattn.nn.transformer.stacks import TransformerDecoder, TransformerEncoder
@@ -113,14 +113,14 @@ def _check_model(model: nn.Module) -> None:
 def _change_classes(model: nn.Module, classes: dict[type, type]) -> None:
     for module in model.modules():
         kind = parametrize.type_before_parametrizations(module)
-        if kind not in classes or not follow_class(module):
+        if kind not in classes or not runs_forward_of(module, type(module)):
             continue
         if kind is type(module):
-            module.__class__ = classes[kind]
+            change_class(module, classes[kind])
         else:
             # A parametrized module has a class made for it, which its deep copies share.
             made = type(module)
-            module.__class__ = type(made.__name__, (classes[kind],), dict(vars(made)))
+            change_class(module, type(made.__name__, (classes[kind],), dict(vars(made))))
 
 
 def _why_not_reverted(module: nn.Module) -> str | None:

@@ -6,7 +6,6 @@
     reader    what a layer's modules are to a `Block`, and whether they match at all
     classes   the subclasses that stand in for transformers' own
     convert   giving a model those classes, and taking them back
-    wrappers  the `forward` that accelerate sets on an instance, when its class changes
     stacks    an encoder or a decoder reads its masks once
     tokens    which positions it then computes, if it unpads
     blind     what a query that sees no key gets

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastattn.fusion.attention import project, split_heads
@@ -59,8 +60,9 @@ def position_bias(attention: Any, queries: int, cache: Any, x: Tensor) -> Tensor
     """T5's, from its first layer's `attention`, with its keys adjacent as the kernels want them."""
     if not attention.has_relative_attention_bias:
         return None
-    seen, keys = 0, queries
-    if cache is not None:
-        seen = cache.get_seq_length(attention.layer_idx)
-        keys = cache.get_mask_sizes(queries, attention.layer_idx)[0]
+    if cache is None:  # its rows are padded, so that one compiled kernel reads any as vectors
+        width = queries if torch.compiler.is_compiling() else queries + -queries % 8
+        return attention.compute_bias(queries, width, x.device, 0).contiguous()[..., :queries]
+    seen = cache.get_seq_length(attention.layer_idx)
+    keys = cache.get_mask_sizes(queries, attention.layer_idx)[0]
     return attention.compute_bias(queries, keys, x.device, seen).contiguous()

@@ -10,10 +10,10 @@ from torch import nn
 
 from fastattn.fusion.layer import drop_description
 from fastattn.fusion.sharded import is_sharded, original_type
+from fastattn.fusion.wrapped import change_class, runs_forward_of
 from fastattn.integrations.transformers import heads, layers, stacks
 from fastattn.integrations.transformers.classes import Converted, Options, is_converted, subclass
 from fastattn.integrations.transformers.families import SCORE_PADDING, Head, Layer, Stack, row_of
-from fastattn.integrations.transformers.wrappers import change_class, runs_class_forward
 from fastattn.nn.coverage import Part, fused_part
 
 logger = logging.getLogger("fastattn")
@@ -108,7 +108,7 @@ def _why_kept(module: nn.Module) -> str | None:
         )
     if is_sharded(module):
         return "it is sharded: call convert before fully_shard"
-    if not runs_class_forward(module):
+    if not runs_forward_of(module, type(module)):
         return "its forward is set on the instance"
     return None
 

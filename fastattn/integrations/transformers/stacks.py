@@ -81,7 +81,9 @@ def forward(stack: Any, arguments: Arguments) -> Any:
         own, cross = Masks(None, _padding(mask), causal), Masks(None, _padding(memory_mask), False)
         if averages(members[0], stack.config) and _tokens(arguments) is not None:
             own, cross = (averaging(masks, _tokens(arguments).shape[1]) for masks in (own, cross))
-        route = Route(Batch(own, cross), None, None, chain)
+        # Whisper refuses any other length, and so does ViT unless it is told to interpolate.
+        is_fixed = _tokens(arguments) is None and not arguments.get("interpolate_pos_encoding")
+        route = Route(Batch(own, cross, is_fixed=is_fixed), None, None, chain)
 
     # transformers takes any 4-D mask as finished, and passes it on unread.
     if causal or mask is not None:
@@ -260,7 +262,8 @@ def _choose(
         keys = of_memory(Positions(memory, _padding(mask)), positions, rules)
     if isinstance(keys, Padded):
         return keys
-    if queries.rows is None and keys.rows is None:
+    # A bias keeps attention on our kernels, where a batch like the others needs no new ones.
+    if queries.rows is None and keys.rows is None and not rules.has_bias:
         return Route(Batch(Masks(None, None, causal), Masks(None, None, False)), None, None, chain)
     cross = None if memory is None else between(queries, keys, causal=False)
     return Route(Batch(own.sequences, cross), queries, keys, chain)
