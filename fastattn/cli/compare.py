@@ -224,9 +224,9 @@ def _measure(
 @contextmanager
 def _progress(machine: Machine, later: dict[str, int]) -> Iterator[Callable[[str], None]]:
     """The interpreter's launches are slow enough to watch. On a GPU, watching would be timed."""
-    with recorded_launches() if machine.interprets else nullcontext([]) as launches:
-        with progress_bar(measuring.STAGES | later, launches) as begin:
-            yield begin
+    watching: Any = recorded_launches() if machine.interprets else nullcontext([])
+    with watching as launches, progress_bar(measuring.STAGES | later, launches) as begin:
+        yield begin
 
 
 def _say(line: str, stderr: bool = False) -> None:
