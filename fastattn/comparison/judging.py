@@ -19,8 +19,7 @@ from fastattn.testing.accuracy import Verdict, judge
 
 # Stock's error in fewer numbers than this is luck, so its usual error elsewhere stands in for it.
 FEW = 16
-# Under autocast a gradient is float32, so the rule's 2 eps allows nothing for half precision's
-# rounding. On a layer's input of fewer numbers than this, a few roundings would decide the verdict.
+# On a layer's input of fewer numbers than this, a few roundings would decide the verdict.
 ENOUGH = 4096
 MOST_PASSES = 4
 
@@ -56,10 +55,8 @@ def judge_models(
 
     The number of passes follows from the sizes, before any result is seen, and every pass counts.
     """
-    count = 1
-    if call.autocast is not None:
-        numbers = min(filter(None, map(survey.sizes.get, fused)), default=ENOUGH)
-        count = min(math.ceil(ENOUGH / numbers), MOST_PASSES)
+    numbers = min(filter(None, map(survey.sizes.get, fused)), default=ENOUGH)
+    count = min(math.ceil(ENOUGH / numbers), MOST_PASSES)
     passes = []
     for seed in range(count):
         if seed:
