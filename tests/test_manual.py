@@ -209,20 +209,12 @@ def check_pip(verb, requirement):
     assert verb == "install" and (extra is None or f"\n{extra} = [" in read("pyproject.toml"))
 
 
-def check_on_gpu(folder, *stages):
-    """It makes its folder once it has taken its arguments, and then stops for want of a Python."""
-    command = [ROOT / "benchmarks/on_gpu.sh", folder, *stages]
-    done = subprocess.run(command, env=os.environ | {"PYTHON": "false"}, capture_output=True)
-    assert Path(folder).is_dir(), done.stderr
-
-
 def check_cp(source, destination):
-    assert Path(source).name in read("benchmarks/on_gpu.sh")
+    assert Path(source).name in read("benchmarks/on_gpu.py")
     assert (ROOT / destination).parent.is_dir()
 
 
 CHECKS = {
-    "benchmarks/on_gpu.sh": check_on_gpu,
     "cp": check_cp,
     "fastattn": check_fastattn,
     "make": check_make,

@@ -57,16 +57,6 @@ def test_a_layer_keeps_short_sequences(length, handed_over):
     assert bool(reasons(layer, x, x, x, need_weights=False)) == handed_over
 
 
-def nodes(output):
-    """The autograd nodes behind `output`, leaves aside."""
-    found, waiting = set(), [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) and node not in found and not hasattr(node, "variable"):
-            found.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return len(found)
-
-
 @pytest.mark.parametrize("batch_first", [True, False])
 @pytest.mark.parametrize("kind", ["autocast", "float32", "float32 padded"])
 @pytest.mark.parametrize(
@@ -88,7 +78,8 @@ def test_a_handover_is_a_step_of_the_layers_plan(torchs, kind, batch_first):
                 0
             ]
     assert {choice.backend for choice in choices if choice.op == "attention"} == {"reference"}
-    assert nodes(output) == 1
+    leaves = {id(getattr(node, "variable", None)) for node, _ in output.grad_fn.next_functions}
+    assert leaves >= {*map(id, layer.parameters())}  # so the layer is one autograd node
 
 
 def test_a_plan_follows_torchs_choice_of_backend():
