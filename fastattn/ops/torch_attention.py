@@ -4,6 +4,7 @@ Op by op, such a call is `scaled_dot_product_attention`. A plan calls the two op
 would, and keeps what the first leaves for the second.
 """
 
+import math
 from collections.abc import Callable
 from operator import getitem
 from typing import Any, NamedTuple
@@ -29,8 +30,9 @@ class Options(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """Beside the output. A backend that has no use for one repeats `lse` in its place."""
+    """A backend that has no use for one repeats `lse` in its place."""
 
+    output: Tensor  # as the operator laid it out: the memory-efficient backward assumes its strides
     lse: Tensor
     seed: Tensor
     offset: Tensor
@@ -44,22 +46,21 @@ def traced(inputs: tuple, padding: Any, options: Options) -> TracedTensor:
     with torch.no_grad():
         results = _step(q, (), _forward, q, k, v, padding, options, any(needs))
         output = _in_order(q, order, _laid_out, results, order)
-        kept = [_step(q, (), getitem, results, 1 + index) for index in range(len(Kept._fields))]
+        kept = [_step(q, (), getitem, results, index) for index in range(len(Kept._fields))]
     orders = [
         _memory_order(each) if need else None for each, need in zip(inputs, needs, strict=True)
     ]
-    saved = inputs, output, kept, padding is not None, options, orders
+    saved = inputs, kept, padding is not None, options, orders
     q.trace.differentiate(_gradients, inputs, (output,), *saved)
     return output
 
 
 def _gradients(
-    incoming: list, inputs: tuple, output: Any, kept: list, is_padded: bool, options: Options,
-    orders: list,
-) -> list:  # fmt: skip
+    incoming: list, inputs: tuple, kept: list, is_padded: bool, options: Options, orders: list
+) -> list:
     """It runs on traced tensors and on real ones. A stack's gradient is one tensor."""
     q, k, v = unstack(*inputs)
-    results = _step(q, (), _backward, *incoming, q, k, v, output, Kept(*kept), is_padded, options)
+    results = _step(q, (), _backward, *incoming, q, k, v, Kept(*kept), is_padded, options)
     return [
         None if order is None else _in_order(like, order, _laid_out, results, order, first)
         for first, (like, order) in enumerate(zip(inputs, orders, strict=True))
@@ -81,7 +82,8 @@ def _in_order(like: Any, order: list[int], function: Callable[..., Any], *args: 
 
 def _memory_order(tensor: Any) -> list[int]:
     """From the outermost axis. It needs no guard: another layout would only cost a copy."""
-    return sorted(range(tensor.dim()), key=lambda axis: -value_of(tensor.stride(axis)))
+    *outer, last = range(tensor.dim())
+    return [*sorted(outer, key=lambda axis: -(value_of(tensor.stride(axis)) or math.inf)), last]
 
 
 def _laid_out(results: tuple, order: list[int], first: int = 0) -> Tensor:
@@ -118,10 +120,9 @@ def _forward(
 
 
 def _backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, kept: Kept, is_padded: bool,
-    options: Options,
-) -> tuple:  # fmt: skip
-    (backend, causal, scale, dropout_p), (lse, seed, offset, _) = options, kept
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, kept: Kept, is_padded: bool, options: Options
+) -> tuple:
+    (backend, causal, scale, dropout_p), (output, lse, seed, offset, _) = options, kept
     mask, lengths = kept.mask if is_padded else None, (None, None, q.shape[2], k.shape[2])
     if q.is_cpu:
         return aten._scaled_dot_product_flash_attention_for_cpu_backward.default(

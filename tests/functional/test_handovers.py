@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fastattn
 from fastattn import backend, tuning
 from fastattn.functional import handovers
+from fastattn.ops import torch_attention
 from fastattn.testing.accuracy import tf32
 from tests.functional import test_gated_feed_forward as gated
 from tests.functional.attention.oracle import qkv, right_padding
@@ -80,6 +81,35 @@ def test_a_handover_is_a_step_of_the_layers_plan(torchs, kind, batch_first):
     assert {choice.backend for choice in choices if choice.op == "attention"} == {"reference"}
     leaves = {id(getattr(node, "variable", None)) for node, _ in output.grad_fn.next_functions}
     assert leaves >= {*map(id, layer.parameters())}  # so the layer is one autograd node
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)])
+def test_pytorchs_backward_gets_the_very_output_that_its_forward_made(order, monkeypatch):
+    """Its CUDA kernels assume that layout. Here it is one that no plan would choose."""
+    forward, backward, seen = torch_attention._forward, torch_attention._backward, []
+
+    def heads_first(*arguments):
+        output, *rest = forward(*arguments)
+        seen.append(output.transpose(0, 1).contiguous().transpose(0, 1))
+        return seen[0], *rest
+
+    def noting(grad, q, k, v, kept, *rest):
+        seen.append(kept.output)
+        return backward(grad, q, k, v, kept._replace(output=kept.output.contiguous()), *rest)
+
+    monkeypatch.setattr(torch_attention, "_forward", heads_first)
+    monkeypatch.setattr(torch_attention, "_backward", noting)
+    shape = 2, 3, 20, 16
+    x = torch.empty_permuted(shape, order, device=DEVICE).normal_().requires_grad_()
+    fastattn.attention(x, x, x).sum().backward()
+    made, given = seen
+    assert (given.data_ptr(), given.stride()) == (made.data_ptr(), made.stride())
+
+
+def test_a_broadcast_query_gets_an_output_whose_rows_are_contiguous():
+    query, key = randn(1, 2, 20, 16).expand(3, -1, -1, -1), randn(3, 2, 20, 16)
+    assert reasons(fastattn.attention, query, key, key) == [handovers.STRICT_FLOAT32]
+    assert fastattn.attention(query, key, key).stride(3) == 1
 
 
 def test_a_plan_follows_torchs_choice_of_backend():
