@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
-from typing import Literal, NamedTuple, TypeVar, get_args
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -115,7 +116,11 @@ def in_private() -> Iterator[list[Choice]]:
 
 
 def current() -> Backend:
-    if torch.compiler.is_compiling() or not checkpoints.may_be_running():
+    return _guarded.backend if torch.compiler.is_dynamo_compiling() else _current()
+
+
+def _current() -> Backend:
+    if not checkpoints.may_be_running():
         return _blocks[-1].backend
     blocks = _blocks.copy()
     for state, recomputes in checkpoints.running():
@@ -125,6 +130,15 @@ def current() -> Backend:
         elif hasattr(state, "fastattn_backend"):
             blocks = [_Block(state.fastattn_backend), *inner]
     return blocks[-1].backend
+
+
+class _Guarded(ModuleType):
+    """Dynamo doesn't trace into a module's attribute. It reads it again before each call."""
+
+    backend = property(lambda _: _current())
+
+
+_guarded: Any = _Guarded("fastattn.backend.guarded")
 
 
 def may_launch() -> bool:

@@ -38,13 +38,28 @@ def running() -> list[Checkpoint]:
         if frame.f_code.co_name in _FUNCTIONS and (each := _checkpoint(frame)) is not None:
             found.append(each)
         frame = frame.f_back
+    # The composable checkpoint is only a pair of module hooks, and leaves nothing on the stack.
+    state = _state_of_hooks()
+    if state is not None and not any(state is each.state for each in found):
+        found.insert(0, Checkpoint(state, recomputes=False))
     return found[::-1]
+
+
+def _state_of_hooks() -> Any:
+    pack, _ = _C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
+    code = getattr(pack, "__code__", None)
+    if code is None or code.co_filename != checkpoint.__file__ or "frame" not in code.co_freevars:
+        return None
+    return pack.__closure__[code.co_freevars.index("frame")].cell_contents  # type: ignore[union-attr,index]
 
 
 def _checkpoint(frame: FrameType) -> Checkpoint | None:
     code = frame.f_code
-    if code.co_varnames[:1] == ("ctx",):
-        if isinstance(context := frame.f_locals.get("ctx"), BackwardCFunction):
+    if code.co_name in ("forward", "backward"):
+        first = code.co_varnames[0] if code.co_argcount else ""
+        if first == "self" and frame.f_back and not frame.f_back.f_code.co_name.startswith("apply"):
+            return None  # a module's, whose locals would take long to read
+        if isinstance(context := frame.f_locals.get(first), BackwardCFunction):
             return Checkpoint(context, code.co_name == "backward")
     elif code.co_filename == checkpoint.__file__:
         if code.co_name == "unpack_hook" and (state := frame.f_locals.get("frame")):
