@@ -22,6 +22,7 @@ import torch
 from benchmarks import harness, rows, summary
 from benchmarks.run_file import UNFINISHED, RunFile
 from benchmarks.summary import OURS, STOCK
+from fastattn.cli.check import GPU_BYTES_A_JOB
 from fastattn.cli.terminal import positive
 from fastattn.testing.tuner.search import OutOfTime, Search, default_jobs
 from fastattn.testing.tuner.tunables import all_tunables
@@ -61,9 +62,10 @@ def left_to_do(out: Path, stage: str) -> list:
 
 def check(out: Path, deadline: float) -> None:
     """Nothing is timed now, so other processes compile the headline's kernels meanwhile."""
-    only = ["--only", "add_layer_norm bf16 w512", "--jobs", "1"] if harness.REHEARSAL else []
+    checkers, compilers = _shares_of_the_machine()
+    only = ["--only", "add_layer_norm bf16 w512"] if harness.REHEARSAL else []
     with (out / CHECK).open("w") as log:
-        command = [sys.executable, "-u", "-m", "fastattn", "check", *only]
+        command = [sys.executable, "-u", "-m", "fastattn", "check", "--jobs", str(checkers), *only]
         process = subprocess.Popen(
             command, cwd=ROOT, stdout=log, stderr=log, start_new_session=True
         )
@@ -71,10 +73,8 @@ def check(out: Path, deadline: float) -> None:
         if harness.MACHINE.on_gpu:
             names = [name for name, contender in left_to_do(out, "headline") if contender == OURS]
             jobs = [(name, for_timing) for for_timing in (True, False) for name in names]
-            room = torch.cuda.get_device_properties(0).total_memory // GPU_BYTES_A_MODEL
-            at_once = max(min(room, (os.cpu_count() or 1) // 2), 1)
             with Workers() as workers:
-                limits = {"patience": deadline, "deadline": deadline, "at_once": at_once}
+                limits = {"patience": deadline, "deadline": deadline, "at_once": compilers}
                 list(workers.map(rows.compile_ours, jobs, **limits))
         with suppress(subprocess.TimeoutExpired):
             process.wait(deadline - time.monotonic())
@@ -82,6 +82,16 @@ def check(out: Path, deadline: float) -> None:
         end_group(process.pid)
         process.wait()
         RunFile(out / RESULTS).record_check((out / CHECK).read_text(errors="replace"))
+
+
+def _shares_of_the_machine() -> tuple[int, int]:
+    """The check's processes, and the models'. Together they fit the cores and the GPU's memory."""
+    if harness.REHEARSAL or not harness.MACHINE.on_gpu:
+        return 1, 1
+    cores, half = os.cpu_count() or 1, torch.cuda.mem_get_info()[0] // 2
+    checkers = max(min(3 * cores // 4, half // GPU_BYTES_A_JOB), 1)
+    models = (2 * half - checkers * GPU_BYTES_A_JOB) // GPU_BYTES_A_MODEL
+    return checkers, max(min(cores - checkers, models), 1)
 
 
 def time_rows(stage: str, out: Path, deadline: float) -> None:
