@@ -146,7 +146,7 @@ def _read(gpu: str) -> Settings:
         return _parse(file.read_bytes(), gpu)
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         logger.warning(
             "fastattn ignores %s: %s. Run `fastattn tune` again, or `fastattn tune --reset`",
             file, error,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from fastattn.reference.attention import Window
@@ -106,8 +107,11 @@ class Block(NamedTuple):
 def rates_of(part: Any) -> tuple[float, ...]:
     """The dropout rates of a block or an attention that has no opaque part."""
     if isinstance(part, Attention):
-        return (part.dropout_p,)
-    return tuple(rate for each in part.sublayers for rate in (each.body.dropout_p, each.dropout))
+        rates = [part.dropout_p]
+    else:
+        rates = [rate for each in part.sublayers for rate in (each.body.dropout_p, each.dropout)]
+    # A plan takes no NumPy number. What is no number at all gets its error from the operation.
+    return tuple(float(rate) if isinstance(rate, np.floating) else rate for rate in rates)
 
 
 def with_rates(part: Any, rates: Iterable[Any]) -> Any:

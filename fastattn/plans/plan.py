@@ -340,7 +340,7 @@ def _why_no_program(arguments: tuple) -> str | None:
     if watcher := _watcher():
         return watcher
     if device_of(arguments) is None:
-        return "a tensor is empty, negated, of a subclass or on another device"
+        return "an argument is of a subclass, or a tensor is empty, negated or on another device"
     return f"its calls have needed more than {MOST_PROGRAMS} plans"
 
 

@@ -87,9 +87,17 @@ def attention_gaps(sides: tl.tuple, targets: tl.tuple, encoded_sequences: tl.ten
             _fill(target, 0 * rows, rows, float("nan"))
         else:
             _fill(target, 0 * rows, tl.load(offsets), target.EMPTY)
-            too_long = tl.load(offsets + first_long), tl.load(offsets + end_long)
-            _fill(target, too_long[0], too_long[1], float("nan"))
+            for number in range(first_long, end_long):
+                if _is_long(sides[0], number) | _is_long(sides[1], number):
+                    extent = tl.load(offsets + number), tl.load(offsets + number + 1)
+                    _fill(target, extent[0], extent[1], float("nan"))
             _fill(target, tl.load(offsets + sequences), rows, target.EMPTY)
+
+
+@triton.jit
+def _is_long(side: Side, number: tl.tensor) -> tl.tensor:
+    length = tl.load(side.offsets + number + 1) - tl.load(side.offsets + number)
+    return length > decode_size(side.longest)
 
 
 @triton.jit

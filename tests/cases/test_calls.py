@@ -3,8 +3,10 @@
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from torch.distributed._composable import checkpoint as composable_checkpoint
 from torch.utils.checkpoint import checkpoint
 
 import fastattn
@@ -113,6 +115,44 @@ def test_a_checkpoint_recomputes_on_its_first_passes_backend(reentrant, forward,
         torch.testing.assert_close(gradient(run), expected, atol=1e-5, rtol=1e-4)
 
 
+class HandWritten(torch.autograd.Function):
+    @staticmethod
+    def forward(state, function, x):
+        state.function, state.x = function, x
+        return function(x)
+
+    @staticmethod
+    @torch.enable_grad()
+    def backward(state, grad):
+        torch.manual_seed(1)
+        x = state.x.detach().requires_grad_()
+        return None, *torch.autograd.grad(state.function(x), x, grad)
+
+
+CHECKPOINTS = {
+    "compiled, reentrant": lambda f: partial(checkpoint, compiled(f), use_reentrant=True),
+    "compiled": lambda f: partial(checkpoint, compiled(f), use_reentrant=False),
+    "composable": composable_checkpoint,
+    "hand-written": lambda f: partial(HandWritten.apply, f),
+}
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_so_does_any_other_kind_of_checkpoint(kind):
+    model, x = layer(0.3), randn(1, 3, 16)
+
+    def gradient(run):
+        torch.manual_seed(1)
+        x.grad = None
+        with fastattn.use_backend("reference" if x.is_cuda else "triton"):
+            output = run(x)
+        (output * x.detach()).sum().backward()
+        return x.grad
+
+    expected = gradient(model)
+    torch.testing.assert_close(gradient(CHECKPOINTS[kind](model)), expected, atol=1e-5, rtol=1e-4)
+
+
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_a_dropout_rate_follows_a_schedule_on_one_plan(kernels, norm_first):
     model = fastattn.nn.TransformerEncoder(layer(0.1, norm_first=norm_first), 2, None, False)
@@ -123,7 +163,7 @@ def test_a_dropout_rate_follows_a_schedule_on_one_plan(kernels, norm_first):
         for module in (*model.modules(), attention):
             for name in ("p", "dropout"):
                 if isinstance(getattr(module, name, None), float):
-                    setattr(module, name, rate)
+                    setattr(module, name, np.float64(rate))
         torch.manual_seed(1)
         hidden = model(x)
         hidden = attention(hidden, hidden, hidden)[0]
@@ -146,11 +186,11 @@ def compiled(function):
 
 
 def test_a_sequence_past_max_seqlen_gets_nan(backend):
-    x, offsets = randn(12, 1, 16), torch.tensor([0, 3, 9, 12], device=DEVICE)
+    x, offsets = randn(17, 1, 16), torch.tensor([0, 3, 9, 12, 17], device=DEVICE)
     output = compiled(fastattn.varlen_attention)(x, x, x, offsets, offsets, 4, 4)
     expected = fastattn.varlen_attention(x, x, x, offsets, offsets, 6, 6)
-    assert output[3:9].isnan().all()
-    torch.testing.assert_close((output[:3], output[9:]), (expected[:3], expected[9:]))
+    assert output[3:9].isnan().all() and output[12:].isnan().all()
+    torch.testing.assert_close((output[:3], output[9:12]), (expected[:3], expected[9:12]))
 
 
 def test_lengths_in_the_place_of_offsets_give_nan(backend):

@@ -19,11 +19,12 @@ CORE = {
     "attention bf16 d64 648x648 padding dropout": (
         "attention_forward attention_grad_query attention_grad_key_value"
     ),
-    "attention bf16 d128 25x648 padding dropout": "attention_grad_key_value",
+    "attention bf16 d128 648x648 padding dropout": "attention_grad_key_value",
     "attention bf16 d256 13x25 padding dropout": "attention_grad_short",
     "attention bf16 d64 55x55 bias weights dropout": "attention_weights attention_grad_bias",
     "attention fp16 d40 13x100 mask dropout": "attention_cells",
     "attention bf16 d64 packed causal dropout searched": "attention_grad_key_value",
+    "attention bf16 d64 packed sentences causal dropout": "attention_grad_packed attention_gaps",
     "attention bf16 d64 1x2100 decoding causal grouped": "attention_merge",
     "attention bf16 d64 648x100 causal lse": "attention_forward attention_grad_query",
     "additive bf16 a512 70x136": (

@@ -129,6 +129,7 @@ def _feature_cases() -> Cases:
         yield _case("causal", dtype, dim, long, long)
     yield _case("causal padding dropout", FP16, 64, long, long)
     yield _case("causal padding dropout", BF16, 64, 25, 25)
+    yield _case("padding dropout", BF16, 64, long, 25)  # whose delta comes from the weights
     yield _case("window grouped", BF16, 64, long, long)
     yield _case("mask", FP16, 64, long, long)
     yield _case("softcap sinks grouped", BF16, 64, short, short)
@@ -136,6 +137,9 @@ def _feature_cases() -> Cases:
     yield _case("padding weights", BF16, 1000, 25, short)
     yield _case("causal", FP32, 512, short, short)
     yield _case("mask dropout", FP16, 40, 13, 100)
+    yield _case("padded-bias padding", BF16, 64, short, short - 3)
+    if full_size():  # past 64 tiles, neighbours are skipped together
+        yield _case("holes", BF16, 64, 25, 8300)
     yield _case("causal lse", BF16, 64, long, 100)  # its first queries see no key
     yield _case("causal large-scores", FP32, 40, short, short)
     for features, dim in (("causal", 64), ("padding dropout", 64), ("mask dropout", 256)):
@@ -184,6 +188,12 @@ def _run(
         corner = (torch.arange(queries, device=device)[:, None] < 128) & (columns >= 128)
         return (torch.rand(batch, 1, queries, keys, device=device) < 0.7) & ~corner
 
+    def padded_bias() -> Tensor:
+        """Its rows are padded to whole vectors, with NaN."""
+        rows = random(1, heads, queries, keys + -keys % 8).detach()
+        rows[..., keys:] = torch.nan
+        return rows[..., :keys].requires_grad_()
+
     arguments: dict[str, Callable[[], dict[str, Any]]] = {
         "plain": dict,
         "grouped": dict,
@@ -195,6 +205,8 @@ def _run(
         "decoding": lambda: {"cache_lengths": ends},
         "mask": lambda: {"attend_mask": scattered_mask()},
         "bias": lambda: {"bias": random(1, heads, queries, keys)},
+        "padded-bias": lambda: {"bias": padded_bias()},
+        "holes": lambda: {"key_padding_mask": (columns + ends[:, None]) % 1500 > 900},
         "softcap": lambda: {"softcap": 2.0},
         "sinks": lambda: {"sinks": random(heads)},
         "weights": lambda: {"need_weights": True},
