@@ -45,7 +45,7 @@ def setting(device: torch.device, name: str, default: Any) -> Any:
         return _trials[-1].get(name, default)
     if name not in (settings := stored(device)):
         return default
-    note("tuning", "tuned", f"{name} is {settings[name]}, from {path(device)}")
+    note("tuning", "triton", f"{name} is {settings[name]}, from {path(device)}")
     return settings[name]
 
 

@@ -190,7 +190,7 @@ def planned(
 
 
 def note_op_by_op(subject: str, reason: str) -> None:
-    backend.note("plan", "op by op", f"{subject}: {reason}")
+    backend.note("plan", "triton", f"{subject} runs op by op: {reason}")
 
 
 def _or_its_input(inputs: list[TracedTensor], leaf: Any) -> Any:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import fastattn
 from fastattn.functional.feed_forward import feed_forward
 from fastattn.kernels import feed_forward as launchers
+from fastattn.kernels.common import matmul
 from fastattn.kernels.common.device import Gpu
 from fastattn.reference.feed_forward import ACTIVATIONS, formula
 from fastattn.testing import count_work
@@ -44,8 +45,8 @@ def check(inputs, function=feed_forward, **options):
 @pytest.fixture
 def large_tiles(monkeypatch):
     """With one SM to fill, any shape takes the tiles of a large batch."""
-    real = launchers.gpu
-    monkeypatch.setattr(launchers, "gpu", lambda device: Gpu(real(device).family, 1))
+    real = matmul.gpu
+    monkeypatch.setattr(matmul, "gpu", lambda device: Gpu(real(device).family, 1))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -13,7 +13,7 @@ from fastattn.fusion.batch import Batch
 from fastattn.fusion.block import Block, FeedForward, Linear, Norm, Sublayer
 from fastattn.fusion.layer import described, run_layer
 from fastattn.fusion.stream import Stream, total
-from fastattn.kernels import gated_feed_forward as launchers
+from fastattn.kernels.common import matmul
 from fastattn.kernels.common.device import Gpu
 from fastattn.reference.feed_forward import ACTIVATIONS
 from fastattn.reference.gated_feed_forward import formula
@@ -46,8 +46,8 @@ def check(inputs, function=gated_feed_forward, **options):
 @pytest.fixture
 def large_tiles(monkeypatch):
     """With one SM to fill, any shape takes the tiles of a large batch."""
-    real = launchers.gpu
-    monkeypatch.setattr(launchers, "gpu", lambda device: Gpu(real(device).family, 1))
+    real = matmul.gpu
+    monkeypatch.setattr(matmul, "gpu", lambda device: Gpu(real(device).family, 1))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -205,8 +205,8 @@ def test_a_gated_block_is_fused_unless_it_has_a_bias(kernels, bias, autocast):
     with fastattn.explain() as log:
         inputs = {"x": randn(2, 5, 16), **dict(layer.named_parameters())}
         assert_accurate(partial(run, True), partial(run, False), inputs)
-    assert [choice.op for choice in log] == ["add_rms_norm", "gated_feed_forward"]
-    assert ("up.bias" in log[1].reason) == bias == ("gated_feed_forward_backward" not in kernels)
+    assert [choice.op for choice in log] == ["plan"] * bias + ["add_rms_norm", "gated_feed_forward"]
+    assert ("up.bias" in log[-1].reason) == bias == ("gated_feed_forward_backward" not in kernels)
 
 
 @pytest.mark.parametrize(

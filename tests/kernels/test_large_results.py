@@ -90,7 +90,7 @@ def test_linear_cross_entropy(kernels, monkeypatch):
     monkeypatch.setattr("fastattn.kernels.cross_entropy.chunk_rows", lambda *_: 2**17)
     x, weight = repeated(2**17, 1), repeated(2**14 + 1, 1, grad=False)
     fastattn.linear_cross_entropy(x, weight, torch.zeros(2**17, dtype=torch.int64))
-    assert kernels == ["cross_entropy_rows", "cross_entropy_total"]
+    assert kernels == ["copies", "cross_entropy_rows", "cross_entropy_total"]
 
 
 @pytest.mark.parametrize(("wanted", "last"), [(slice(3), "short"), (slice(1, 3), "key_value")])

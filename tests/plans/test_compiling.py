@@ -58,6 +58,7 @@ def two_kernels_that_wait_for_each_other():
         met.append(barrier.wait())
         return compile(*args, **options)
 
+    from fastattn.kernels.common import launching
     from fastattn.kernels.common.column_sums import column_sums
     from fastattn.kernels.layer_norm import layer_norm_backward
 
@@ -65,7 +66,8 @@ def two_kernels_that_wait_for_each_other():
     output = fastattn.add_layer_norm(x, None, weight)
     kernels = layer_norm_backward, column_sums
     for kernel in kernels:
-        _ = kernel.device_caches[90]  # which gives it a `compile`
+        kernel.device_caches[90][0].clear()  # an earlier test may have compiled it
+    launching._requested.clear()
     with mock.patch.object(kernels[0], "compile", meet):
         with mock.patch.object(kernels[1], "compile", meet):
             output.backward(x)

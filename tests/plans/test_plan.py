@@ -32,7 +32,8 @@ def test_layers_and_lengths_share_programs(kernels):
 
 def test_a_layer_is_one_autograd_node(kernels):
     layer, x = build(fastattn.nn, LAYER, dropout=0.1), randn(2, 5, WIDTH)
-    output = layer(x)
+    with torch.autocast(DEVICE.type, torch.bfloat16):  # or it would first copy its input
+        output = layer(x)
     sources = [node.variable for node, _ in output.grad_fn.next_functions if node]
     assert {*map(id, sources)} == {id(x), *map(id, layer.parameters())}
 
@@ -147,7 +148,7 @@ def test_an_argument_that_keeps_changing_stops_being_traced(kernels, monkeypatch
 def why_op_by_op(call):
     with fastattn.explain() as choices:
         call()
-    return [each.reason for each in choices if each[:2] == ("plan", "op by op")]
+    return [each.reason for each in choices if each.op == "plan"]
 
 
 def test_explain_says_why_a_layer_runs_op_by_op(kernels):
@@ -155,8 +156,9 @@ def test_explain_says_why_a_layer_runs_op_by_op(kernels):
     assert why_op_by_op(lambda: layer(x)) == []
     (reason,) = why_op_by_op(lambda: checkpoint(layer, x, use_reentrant=False))
     assert reason.startswith(LAYER) and "checkpointing" in reason
-    (reason,) = why_op_by_op(lambda: layer(torch._neg_view(x)))
-    assert "negated" in reason
+    with torch.autograd.set_detect_anomaly(True):
+        (reason,) = why_op_by_op(lambda: layer(x))
+    assert "anomaly" in reason
     layer.linear1.register_forward_hook(lambda *_: None)
     (reason,) = why_op_by_op(lambda: layer(x))
     assert "linear1" in reason and "hook" in reason
