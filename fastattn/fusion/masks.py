@@ -12,13 +12,13 @@ HIDING = -1e4  # a mask this low leaves a key no weight, as -1e9 and `finfo.min`
 
 
 def with_hint(
-    dense: Tensor | None, padding: Tensor | None, hint: bool, need_weights: bool = False
+    dense: Tensor | None, padding: Tensor | None, hint: bool, is_applied: bool = False
 ) -> Masks:
-    """As in torch, the hint stands for the mask only without a padding mask or weights.
+    """As in torch, the hint stands for the mask unless there is a padding mask.
 
-    Beside either of those the mask counts, and it may hold a bias too.
+    Beside one, or if it `is_applied` for another cause, the mask counts. It may hold a bias too.
     """
-    if hint and dense is not None and (padding is not None or need_weights):
+    if hint and dense is not None and (padding is not None or is_applied):
         return Masks(dense, padding, False, overruled=True)
     return Masks(dense, padding, hint)
 

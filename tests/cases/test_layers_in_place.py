@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,6 +46,26 @@ def test_the_inputs_of_a_batch_first_module(backend, kind):
     stock = build(nn, kind, layers=1)
     ours = fastattn.convert(copy.deepcopy(stock))
     assert_as_forgiving(calling(ours, None), calling(stock, None), *randn(2, 2, 3, WIDTH))
+
+
+SLICES = {
+    "features": np.s_[..., :WIDTH],
+    "every other feature": np.s_[..., ::2],
+    "tokens": np.s_[:, :3, :WIDTH],
+    "every other token": np.s_[:, ::2, :WIDTH],
+}
+
+
+@pytest.mark.parametrize("part", SLICES.values(), ids=SLICES)
+@pytest.mark.parametrize("kind", ["MultiheadAttention", "TransformerDecoderLayer"])
+def test_inputs_that_are_slices(backend, kind, part):
+    stock = build(nn, kind, layers=1)
+
+    def sliced(model):
+        return lambda x, memory: calling(model, None)(x[part], memory[part])
+
+    ours = fastattn.convert(copy.deepcopy(stock))
+    assert_as_forgiving(sliced(ours), sliced(stock), *randn(2, 2, 4, 2 * WIDTH))
 
 
 def test_a_side_that_an_unpadded_decoder_does_not_gather(backend):

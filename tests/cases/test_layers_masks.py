@@ -80,6 +80,22 @@ def test_the_hint_stands_for_the_mask_just_where_it_does_in_torch(backend, mask,
     assert_alike(*pair("MultiheadAttention"), mask_of(mask), pad, need_weights=need_weights)
 
 
+@pytest.mark.parametrize("setting", ["no_grad", "frozen", "gradients", "float", "slow path"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_in_eval_a_hinted_mask_is_applied_where_torchs_fast_path_runs(backend, kind, setting):
+    x, mask = randn(2, 4, WIDTH, grad=False), mask_of("window")
+    mask = floats(mask) if setting == "float" else mask
+    more = {"need_weights": False} if kind == "MultiheadAttention" else {}
+    models = [model.eval().requires_grad_(setting != "frozen") for model in pair(kind)]
+    torch.backends.mha.set_fastpath_enabled(setting != "slow path")
+    try:
+        with torch.set_grad_enabled(setting in ("frozen", "gradients")):
+            outputs = [tensors(hinted(model, x, mask, None, **more)) for model in models]
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+    assert_close(*outputs, **CLOSE)
+
+
 def test_a_called_module_gets_both_the_hint_and_the_mask():
     (ours, stock), seen = pair("TransformerDecoder"), []
     for module in (ours.layers[0], ours.layers[0].self_attn):
@@ -232,8 +248,11 @@ def test_a_huge_finite_mask_gives_the_formulas_result_even_over_a_whole_row(back
 def test_attending_to_an_unpadded_encoder_without_its_mask_is_an_error(backend, options):
     x = randn(2, 4, WIDTH)
     memory = pair("TransformerEncoder", **options)[0](x, None, RIGHT)
-    decoder = pair("TransformerDecoder")[0].eval()
+    encoder, decoder = pair("TransformerEncoder")[0], pair("TransformerDecoder")[0].eval()
     for call in (
+        lambda: encoder(memory),
+        lambda: encoder.layers[0](memory),
+        lambda: decoder(memory, x),
         lambda: decoder(x, memory),
         lambda: decoder.layers[0](x, memory),
         lambda: decoder.layers[0].multihead_attn(x, memory, memory),

@@ -29,6 +29,7 @@ from fastattn.fusion.sharded import is_sharded, original_type
 from fastattn.fusion.stream import Stream, total
 from fastattn.nn.tracing import traced_forward
 from fastattn.nn.transformer.describe import attention_module, describe_layer
+from fastattn.nn.transformer.fast_path import layer_applies
 from fastattn.nn.transformer.multihead import MultiheadAttention, set_window
 from fastattn.nn.transformer.nested import nest_like, unnest_keys
 from fastattn.nn.transformer.ownership import unshared
@@ -82,7 +83,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         if _batch is not None:  # see `run`
             return total(run_layer(self, found, Stream(src), _batch))
         check_is_tensor("src", src)
-        masks = with_hint(src_mask, src_key_padding_mask, as_bool("is_causal", is_causal))
+        masks = own_masks((self,), src, src_mask, src_key_padding_mask, "is_causal", is_causal)
         if (output := encode_natively((self,), src, masks, SOURCE)) is not None:
             return output
         x, masks = unnest_keys("src", src, masks, self)
@@ -142,7 +143,9 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
             return total(run_layer(self, found, Stream(tgt), _batch._replace(memory=memory)))
         check_is_tensor("tgt", tgt)
         check_is_tensor("memory", memory)
-        masks = with_hint(tgt_mask, tgt_key_padding_mask, as_bool("tgt_is_causal", tgt_is_causal))
+        masks = own_masks(
+            (self,), tgt, tgt_mask, tgt_key_padding_mask, "tgt_is_causal", tgt_is_causal
+        )
         memory_masks = with_hint(
             memory_mask, memory_key_padding_mask, as_bool("memory_is_causal", memory_is_causal)
         )
@@ -175,6 +178,17 @@ def describe_ahead(layer: nn.Module) -> Described[Block]:
 
 def _describe(layer: nn.Module) -> Block:
     return describe_layer(layer, MultiheadAttention)
+
+
+def own_masks(
+    layers: Sequence[Any], x: Tensor, mask: Tensor | None, padding: Tensor | None, name: str,
+    hint: bool | None,
+) -> Masks:  # fmt: skip
+    """Those of the self-attention of `layers`. `name` is the hint's."""
+    hint = as_bool(name, hint)
+    may_stand = hint and mask is not None and padding is None
+    is_fast = may_stand and any(layer_applies(layer, x, mask) for layer in layers)
+    return with_hint(mask, padding, hint, is_fast)
 
 
 def entering(layer: nn.Module, block: Block, x: Tensor) -> Stream:
@@ -233,6 +247,7 @@ def check_encoding(layer: Any, block: Block, src: Tensor, masks: Masks, names: N
     if isinstance(body, Attention):
         module = attention_module(layer)
         check_shapes(module, src, src, src, masks, names)
+        check_masked(src, masks, names)
         is_layer_norm = isinstance(norm, Norm) and norm.bias is not None
         if not is_sharded(layer) and (is_layer_norm or not norm_first):  # or those may cast
             check_input(module, names.query, src)

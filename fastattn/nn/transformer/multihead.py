@@ -14,6 +14,7 @@ from fastattn.fusion.layer import described, subject
 from fastattn.fusion.masks import unread_dropped, with_hint
 from fastattn.fusion.weights import check_weights
 from fastattn.nn.transformer.describe import describe_attention
+from fastattn.nn.transformer.fast_path import attention_applies
 from fastattn.nn.transformer.nested import nest_like, unnest, unnest_keys
 from fastattn.nn.transformer.ownership import unshared
 from fastattn.nn.transformer.skipped import check_masked
@@ -27,7 +28,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     Weights are returned by default, as torch does: pass `need_weights=False` if you don't use them.
     `is_causal=True` needs no `attn_mask`. As in torch, it stands for one only with
-    `need_weights=False` and no padding mask, and otherwise the mask is applied.
+    `need_weights=False` and no padding mask, off torch's fast path. Otherwise the mask is applied.
 
     With `window=(left, right)`, query `i` sees keys `i - left` to `i + right`, and the kernel skips
     the tiles outside. None on a side is unbounded.
@@ -78,7 +79,8 @@ class MultiheadAttention(nn.MultiheadAttention):
             check_input(self, "key", key)
         if value is not key:
             check_input(self, "value", value)
-        masks = with_hint(attn_mask, key_padding_mask, is_causal, need_weights)
+        is_fast = is_causal and query is key is value and attention_applies(self, query, attn_mask)
+        masks = with_hint(attn_mask, key_padding_mask, is_causal, need_weights or is_fast)
         if query.is_nested or key.is_nested or value.is_nested:
             return _attend_nested(
                 self, query, key, value, masks, need_weights, average_attn_weights

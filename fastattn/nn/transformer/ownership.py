@@ -26,8 +26,16 @@ def unshared(attention: Any, *inputs: Tensor) -> list[Tensor]:
             results.append(results[-1])
         else:
             is_cast = cast_dtype(x) not in (None, x.dtype)
-            results.append(x.clone() if x.dim() == 3 and x.is_contiguous() and not is_cast else x)
+            results.append(x.clone() if _folds(x) and not is_cast else x)
     return results
+
+
+def _folds(x: Tensor) -> bool:
+    """Whether a batch becomes a matrix as a view. A projection copies any other."""
+    if x.dim() != 3:
+        return False
+    batch, length, _ = x.shape
+    return x.is_contiguous() or batch == 1 or length == 1 or x.stride(0) == length * x.stride(1)
 
 
 def _trains(attention: Any) -> bool:

@@ -34,6 +34,7 @@ from fastattn.nn.transformer.layers import (
     describe,
     encode_natively,
     entering,
+    own_masks,
     run,
     unshared_memory,
 )
@@ -99,7 +100,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         if not layers:
             return finish(self, Stream(src))
         first = layers[0]
-        masks = _masks(mask, src_key_padding_mask, "is_causal", is_causal, src, first)
+        masks = _masks(mask, src_key_padding_mask, "is_causal", is_causal, src, layers)
         plain = [is_plain(layer, *ENCODER_LAYERS) for layer in layers]
         native = all(plain) or all(map(_keeps_stock_forward, layers))
         unpad = unpad_of(self)
@@ -193,7 +194,7 @@ class TransformerDecoder(nn.TransformerDecoder):
         if not layers:
             return finish(self, Stream(tgt))
         first = layers[0]
-        own = _masks(tgt_mask, tgt_key_padding_mask, "tgt_is_causal", tgt_is_causal, tgt, first)
+        own = _masks(tgt_mask, tgt_key_padding_mask, "tgt_is_causal", tgt_is_causal, tgt, layers)
         cross = with_hint(
             memory_mask, memory_key_padding_mask, as_bool("memory_is_causal", memory_is_causal)
         )
@@ -282,12 +283,12 @@ def set_unpad(stack: Any, unpad: bool | None, token_budget: int | None) -> None:
 
 def _masks(
     mask: Tensor | None, padding: Tensor | None, name: str, hint: bool | None, x: Tensor,
-    layer: nn.Module,
+    layers: tuple[nn.Module, ...],
 ) -> Masks:  # fmt: skip
     """Those of a stack's self-attention. `name` is the hint's."""
     if hint is not None or not isinstance(mask, Tensor) or x.is_nested or x.dim() < 2:
-        return with_hint(mask, padding, as_bool(name, hint))
-    return Masks(mask, padding, is_causal_mask(mask, length(x, is_batch_first(layer))))
+        return own_masks(layers, x, mask, padding, name, hint)
+    return Masks(mask, padding, is_causal_mask(mask, length(x, is_batch_first(layers[0]))))
 
 
 def finish(stack: Any, stream: Stream) -> Tensor:
