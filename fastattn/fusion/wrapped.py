@@ -33,7 +33,7 @@ def change_class(module: nn.Module, kind: Any) -> None:
             if (wrappers := _wrappers(module, state.get(name))) is not None:
                 state[name] = MethodType(_around(kind.forward, wrappers), module)
         if _called(state) != "forward":  # that hook's wrapper is this instance's alone
-            state["forward"].__wrapped__ = state["_old_forward"]
+            _beneath(state["forward"]).__wrapped__ = state["_old_forward"]
     module.__class__ = kind
 
 
@@ -52,6 +52,8 @@ def only_moves_to(module: nn.Module, device: torch.device | None) -> bool:
         return False
     if _called(state) == "forward":  # the class's own, as unwrapping leaves it
         return True
+    if _beneath(state["forward"]) is not state["forward"]:
+        return False
     hook = state["_hf_hook"]
     is_there = device is not None and placement(module) == device
     return is_there and not (hook.offload or hook.io_same_device or hook.no_grad)
@@ -59,7 +61,7 @@ def only_moves_to(module: nn.Module, device: torch.device | None) -> bool:
 
 def _called(state: dict[str, Any]) -> str:
     """The name of the instance's method that does the work. A `device_map`'s hook calls another."""
-    is_hooked = "_old_forward" in state and _home(state["forward"]) == "accelerate.hooks"
+    is_hooked = "_old_forward" in state and _home(_beneath(state["forward"])) == "accelerate.hooks"
     return "_old_forward" if is_hooked else "forward"
 
 
@@ -71,13 +73,25 @@ def _wrappers(module: nn.Module, method: Any) -> list[Any] | None:
     found, own = [], type(module).forward
     while function is not own and function is not inspect.unwrap(own):  # `unwrap_model` leaves that
         found.append(function)
-        if _home(function) == _AUTOCASTS:
-            function = function.__wrapped__
-        elif _home(function) == _WIDENS and hasattr(function.__wrapped__, "model_forward"):
-            function = function.__wrapped__.model_forward
-        else:
+        if (function := _inner(function)) is None:
             return None
     return found
+
+
+def _inner(function: Any) -> Any:
+    """What one of the wrappers of `prepare` calls. None for any other function."""
+    if _home(function) == _AUTOCASTS:
+        return function.__wrapped__
+    if _home(function) == _WIDENS:
+        return getattr(function.__wrapped__, "model_forward", None)
+    return None
+
+
+def _beneath(function: Any) -> Any:
+    """What is left without the wrappers of `prepare`, which may go round a `device_map`'s hook."""
+    while (inner := _inner(function)) is not None:
+        function = inner
+    return function
 
 
 def _around(forward: Callable[..., Any], wrappers: list[Any]) -> Callable[..., Any]:

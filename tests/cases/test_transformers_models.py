@@ -8,6 +8,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fastattn
 from benchmarks.families import FAMILIES, MASKED, SEQ2SEQ, batch
@@ -51,7 +52,8 @@ def test_each_position_holds_what_stocks_does_or_says_why_not(family, options):
             inputs = batch(stock) | extra
             outputs, expected = (model.train(training)(**inputs) for model in (ours, stock))
             assert isinstance(outputs, type(expected))
-            assert len(outputs.to_tuple()) == len(expected)
+            assert list(outputs) == list(expected)
+            assert list(map(id, outputs.values())) == list(map(id, outputs.to_tuple()))
             for index, name in enumerate(expected):
                 if getattr(outputs, name) is not None:
                     assert kind(outputs[index]) == kind(expected[index])
@@ -72,8 +74,12 @@ def test_an_output_that_is_made_anew_keeps_its_gaps():
     with torch.no_grad():
         outputs = model(**batch(model))
     copies = type(outputs)(dict(outputs)), pickle.loads(pickle.dumps(outputs))
-    for each in (*copies, torch.utils._pytree.tree_map(torch.clone, outputs)):
-        assert torch.equal(each[3], outputs.encoder_last_hidden_state)
+    gathered = type(outputs)((name, outputs[name]) for name in outputs)  # as DataParallel does
+    widened = pytest.importorskip("accelerate").utils.convert_to_fp32(outputs)
+    for each in (*copies, gathered, widened, torch.utils._pytree.tree_map(torch.clone, outputs)):
+        loss, logits, cache, states = each.values()
+        assert loss == outputs.loss and logits is cache is None and states is each[3]
+        assert torch.equal(states, outputs.encoder_last_hidden_state)
         with pytest.raises(ValueError, match="fused_loss"):
             each[1]
 
@@ -225,6 +231,17 @@ def test_a_device_map_that_hooks_every_module(caplog, backend, family):
     assert_close(tiny.results(model, inputs), tiny.results(stock, inputs))
 
 
+def test_a_device_map_and_then_prepare(accelerator):
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    model, inputs = build("bart"), batch(build("bart"))
+    add_hook_to_module(model, AlignDevicesHook(tiny.DEVICE, io_same_device=True))
+    expected = accelerator.prepare(model)(**inputs).loss
+    loss = assert_keeps_its_gain(fastattn.convert(model, **ALL_OPTIONS), inputs, packed=2).loss
+    assert loss.item() == pytest.approx(expected.item(), rel=0.02)
+    assert fastattn.revert(model)(**inputs).loss == expected
+
+
 def test_a_device_map_that_offloads_is_named(caplog):
     accelerate = pytest.importorskip("accelerate")
     stock = build("bert").bert.eval()
@@ -256,6 +273,90 @@ def test_another_forward_on_an_instance_stays_and_is_named(caplog, path, told):
 # The user's own parts
 
 
+def with_labelled_padding(model):
+    inputs = batch(model)
+    if model.config.is_encoder_decoder:
+        inputs["decoder_attention_mask"] = inputs["labels"] != -100
+    return inputs | {"labels": inputs["labels"].clamp(min=0)}
+
+
+class Wrapper(nn.Module):
+    """It runs its module again in backward, outside the head's call."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args, **kwargs):
+        return checkpoint(self.module, *args, **kwargs, use_reentrant=False)
+
+
+def set_forward(module):
+    inner = module.forward
+    module.forward = lambda *a, **k: inner(*a, **{n: k[n] for n in k if "fastattn" not in n})
+    return module
+
+
+@pytest.mark.parametrize("first", ["convert", "wrap"])
+@pytest.mark.parametrize("wrap", [Wrapper, torch.compile, set_forward])
+@pytest.mark.parametrize(
+    ("family", "task", "path"),
+    [("bert", "TokenClassification", "bert"), ("bert", None, "bert"), ("bart", None, "model"),
+     ("bart", None, "model.decoder"), ("t5", None, "decoder"),
+     ("t5", "TokenClassification", "transformer")],
+)  # fmt: skip
+def test_labels_on_padding_count_under_a_wrapped_body(caplog, family, task, path, wrap, first):
+    stock = build(family, task=task, **({"classifier_dropout": 0.0} if task else {}))
+    inputs = with_labelled_padding(stock) | (
+        {} if family == "bert" or task else {"use_cache": False}
+    )
+    if task:
+        inputs = {name: inputs[name] for name in ("input_ids", "attention_mask")}
+        inputs["labels"] = torch.zeros_like(inputs["input_ids"])
+    ours = converted(stock, unpad=True) if first == "convert" else copy.deepcopy(stock)
+    ours.set_submodule(path, wrap(ours.get_submodule(path)))
+    if first == "wrap":
+        fastattn.convert(ours, unpad=True)
+
+    with torch.compiler.set_stance("force_eager"):
+        with fastattn.explain() as choices:
+            loss = ours(**inputs).loss
+        found = torch.autograd.grad(loss, list(ours.parameters()), materialize_grads=True)
+    expected = stock(**inputs).loss
+    assert_close(loss, expected)
+    assert_close(
+        found, torch.autograd.grad(expected, list(stock.parameters()), materialize_grads=True)
+    )
+    assert packed_stacks(choices) == (family != "bert" and not task) and "padded" in caplog.text
+
+
+def test_a_hook_on_a_dispatched_decoder_gets_its_mask_as_a_tensor():
+    accelerate = pytest.importorskip("accelerate")
+    stock, seen = build("bart"), []
+    inputs = batch(stock)
+    inputs["decoder_attention_mask"] = inputs["labels"] != -100
+    place = 0 if tiny.DEVICE.type == "cuda" else "cpu"
+    ours = converted(stock, unpad=True)
+    accelerate.dispatch_model(ours, {"": place}, place, force_hooks=True)
+    ours.model.decoder.register_forward_pre_hook(
+        lambda _, __, keywords: seen.append(keywords["attention_mask"].sum()), with_kwargs=True
+    )
+    with fastattn.explain() as choices:
+        assert_close(ours(**inputs).loss, stock(**inputs).loss)
+    assert packed_stacks(choices) == 2
+    assert seen == [inputs["decoder_attention_mask"].sum()]
+
+
+def test_a_hook_that_drops_the_labels_is_an_error():
+    ours = converted(build("bert"), unpad=True)
+    ours.bert.register_forward_pre_hook(
+        lambda _, args, keywords: (args, {"attention_mask": keywords["attention_mask"]}),
+        with_kwargs=True,
+    )
+    with pytest.raises(RuntimeError, match="pass every keyword on"):
+        ours(**with_labelled_padding(ours))
+
+
 class OwnEncoder(nn.Module):
     def __init__(self):
         super().__init__()
@@ -271,10 +372,8 @@ def test_an_encoder_that_takes_no_other_keywords(family, options):
     stock = build(family)
     getattr(stock, "model", stock).encoder = OwnEncoder().to(tiny.DEVICE)
     ours, inputs = converted(stock, **options), batch(stock)
-    assert packed_stacks(assert_as_stock(ours, stock, inputs)) == bool(options)
-    inputs["decoder_attention_mask"] = inputs["labels"] != -100
-    inputs["labels"] = inputs["labels"].clamp(min=0)  # the decoder must still hear of these
-    assert not packed_stacks(assert_as_stock(ours, stock, inputs))
+    for each in (inputs, with_labelled_padding(stock)):
+        assert not packed_stacks(assert_as_stock(ours, stock, each))
 
 
 def test_a_body_of_ones_own_keeps_the_decoder_padded(caplog):
@@ -286,9 +385,7 @@ def test_a_body_of_ones_own_keeps_the_decoder_padded(caplog):
             return super().forward(input_ids, **keywords)
 
     stock.model.__class__ = Body
-    inputs = batch(stock)
-    inputs["decoder_attention_mask"] = inputs["labels"] != -100
-    inputs["labels"] = inputs["labels"].clamp(min=0)
+    inputs = with_labelled_padding(stock)
     assert packed_stacks(assert_as_stock(converted(stock, **ALL_OPTIONS), stock, inputs)) == 1
     assert "model has a forward of its own" in caplog.text
 

@@ -124,6 +124,24 @@ def test_so_they_can_in_half_precision(dtype):
     model = converted(encoder_of("bert"), unpad=True).to(dtype)
     states = model(**source(model))[0]
     assert (states / states.norm(dim=-1, keepdim=True)).isfinite().all()
+    assert (states / states.pow(2).sum(-1, keepdim=True).sqrt()).isfinite().all()
+
+
+@pytest.mark.parametrize("options", UNPADDING, ids=str)
+@pytest.mark.parametrize("part", ["encoder", "decoder"])
+@pytest.mark.parametrize("family", [each for each in SEQ2SEQ if each != "whisper"])
+def test_a_sum_hardly_notices_the_padding_even_after_a_last_norm(family, part, options):
+    model = build(family)
+    stock, inputs = getattr(model, f"get_{part}")(), source(model)
+    mask = inputs["attention_mask"][..., None]
+    if part == "decoder":
+        memory = torch.randn(len(mask), 3, 16, device=model.device)
+        inputs |= {"encoder_hidden_states": memory, "use_cache": False}
+    ours, expected = converted(stock, **options), (stock(**inputs)[0] * mask).sum(1)
+    outputs = ours(**inputs, output_hidden_states=True)
+    for states in (outputs[0], outputs.hidden_states[-1], ours(**inputs, return_dict=False)[0]):
+        assert (states.masked_select(mask == 0).abs() == 2**-12).all()
+        torch.testing.assert_close(states.sum(1), expected, rtol=0, atol=mask.shape[1] * 2**-12)
 
 
 @pytest.mark.parametrize("options", UNPADDING, ids=str)

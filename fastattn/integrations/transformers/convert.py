@@ -3,7 +3,7 @@
 import importlib
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -118,38 +118,24 @@ def _heed_readers_of_padding(name: str, module: Any) -> None:
     names = " ".join(kind.__name__ for kind in type(module).__mro__)
     if "encoder" in module._modules and "decoder" in module._modules:
         if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
-            _tell([module.encoder], is_memory=True)
+            stacks.tell([module.encoder], is_memory=True)
     if not isinstance(module, Converted) and _is_kind_of_stack(module):
         logger.warning("convert left %s padded: %s", name, _why_kept(module))
 
-    reason = None
     head = next((row for row in map(row_of, type(module).__mro__) if isinstance(row, Head)), None)
     if any(word in names for word in SCORE_PADDING):
-        readers, reason = module.modules(), "its loss can read the outputs at padding"
+        reason = "its loss can read the outputs at padding"
+        if stacks.tell(module.modules(), why_padded=f"in {name}, {reason}"):
+            logger.warning(
+                "convert left %s padded, since %s. If your loss skips the padding, convert the "
+                "stack inside it instead", name, reason,
+            )  # fmt: skip
     elif head and (cause := _why_untold(module)):
-        readers = [part for path, part in module.named_modules() if path == head.stack]
-        reason = f"its {head.stack} can't learn which labels count: {cause}"
-    if reason and _tell(readers, why_padded=f"in {name}, {reason}"):
-        logger.warning(
-            "convert left %s padded, since %s. If your loss skips the padding, convert the "
-            "stack inside it instead", name, reason,
-        )  # fmt: skip
+        heads.keep_padded(module, head, cause)
 
 
 def _why_untold(head: nn.Module) -> str | None:
     return heads.why_untold(head) if isinstance(head, Converted) else _why_kept(head)
-
-
-def _tell(modules: Iterable[Any], **options: Any) -> bool:
-    """Whether any of them is a stack."""
-    told = list(filter(_is_stack, modules))
-    for stack in told:
-        stack._fastattn_options = stack._fastattn_options._replace(**options)
-    return bool(told)
-
-
-def _is_stack(module: Any) -> bool:
-    return isinstance(module, Converted) and isinstance(module._fastattn_row, Stack)
 
 
 def _is_kind_of_stack(module: Any) -> bool:

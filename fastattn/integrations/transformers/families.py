@@ -25,6 +25,7 @@ class Stack(NamedTuple):
     layers: str  # the path of their list
     causal: bool | None = False  # None leaves it to `config.is_decoder`
     masked: bool = True  # Whisper's encoder takes a mask, and ignores it
+    ends_in_norm: bool = False
 
 
 class Head(NamedTuple):
@@ -180,8 +181,8 @@ def _like_bart(prefix: str, norm_first: bool, **head: Any) -> dict[str, Any]:
     return {
         f"{prefix}EncoderLayer": Layer(encoding, prefix, "self_attn", clamps=True),
         f"{prefix}DecoderLayer": Layer(decoding, prefix, "self_attn", "encoder_attn"),
-        f"{prefix}Encoder": Stack("layers", masked=prefix != "Whisper"),
-        f"{prefix}Decoder": Stack("layers", causal=True),
+        f"{prefix}Encoder": Stack("layers", masked=prefix != "Whisper", ends_in_norm=norm_first),
+        f"{prefix}Decoder": Stack("layers", causal=True, ends_in_norm=norm_first),
         name: Head("model.decoder", "model", "lm_head")._replace(**head),
     }
 
@@ -212,7 +213,7 @@ FAMILIES: dict[str, dict[str, Layer | Stack | Head]] = {
     "whisper": _like_bart("Whisper", True, linear="proj_out", caches=True),
     "t5": {
         "T5Block": Layer(t5, "T5", "layer.0.SelfAttention", "layer.1.EncDecAttention", is_t5=True),
-        "T5Stack": Stack("block", causal=None),
+        "T5Stack": Stack("block", causal=None, ends_in_norm=True),
         "T5ForConditionalGeneration": Head("decoder", "", "lm_head", _t5_features, caches=True),
         "T5ForTokenClassification": _labelling("transformer.encoder"),
     },

@@ -1,8 +1,10 @@
 """A converted language model's call: its stacks hear of the labels, and its loss may be fused."""
 
+import logging
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fastattn.backend import note
@@ -10,10 +12,20 @@ from fastattn.functional.cross_entropy import linear_cross_entropy
 from fastattn.fusion.guards import why_called
 from fastattn.fusion.packing import pack
 from fastattn.fusion.weights import attribute
-from fastattn.fusion.wrapped import placement
+from fastattn.fusion.wrapped import placement, runs_forward_of
 from fastattn.integrations.transformers.classes import Arguments, Converted, cache_of, call_stock
+from fastattn.integrations.transformers.families import Head
 from fastattn.integrations.transformers.reader import why_unlike
-from fastattn.integrations.transformers.stacks import LOSS, Loss, MaskWithLoss, starts_cache
+from fastattn.integrations.transformers.stacks import (
+    LOSS,
+    Loss,
+    is_causal,
+    is_stack,
+    starts_cache,
+    tell,
+)
+
+logger = logging.getLogger("fastattn")
 
 
 def forward(model: Any, arguments: Arguments) -> Any:
@@ -26,14 +38,27 @@ def forward(model: Any, arguments: Arguments) -> Any:
     if drops_cache or (row.decodes and labels is not None and not row.caches):
         arguments["use_cache"] = False
 
-    if isinstance(labels, Tensor):
-        loss = Loss(stack, labels)
-        if isinstance(stack, Converted) and stack._fastattn_options.unpad:
-            _tell_of_labels(model, arguments, loss)
-        if model._fastattn_options.fused_loss and model.training and row.linear:
-            if (reason := why_unfused(model) or _why_not_this_call(model, labels, as_dict)) is None:
-                return _with_fused_loss(model, arguments, loss, drops_cache)
-            note("linear_cross_entropy", "reference", reason)
+    if not isinstance(labels, Tensor):
+        return _with_stock_loss(model, arguments, drops_cache)
+    loss = Loss(stack, labels)
+    is_sent = _send_labels(model, arguments, loss)
+    fuses = model._fastattn_options.fused_loss and model.training and row.linear
+    if fuses and (reason := why_unfused(model) or _why_not_this_call(model, labels, as_dict)):
+        note("linear_cross_entropy", "reference", reason)
+        fuses = False
+    if fuses:
+        result = _with_fused_loss(model, arguments, loss, drops_cache)
+    else:
+        result = _with_stock_loss(model, arguments, drops_cache)
+    if is_sent and not loss.has_arrived:
+        raise RuntimeError(
+            f"{row.stack} wasn't given the keyword {LOSS!r}, so it may have skipped positions that "
+            "have labels: let your hooks pass every keyword on, or convert without unpad=True"
+        )
+    return result
+
+
+def _with_stock_loss(model: Any, arguments: Arguments, drops_cache: bool) -> Any:
     result = call_stock(model, arguments)
     if not drops_cache:
         return result
@@ -56,24 +81,48 @@ def _is_transformers(module: Any) -> bool:
 
 
 def why_untold(model: Any) -> str | None:
-    """Why the labels can't reach the stack whose output they score."""
+    """Why the labels can't reach the stack whose output they score.
+
+    They go as a keyword, which only transformers' own code is known to take and to pass on. An
+    encoder-decoder passes it to both of its stacks.
+    """
     row = model._fastattn_row
-    if row.body and not _is_transformers(_member(model, row.body)):
-        return f"{row.body} has a forward of its own"
-    return None
+    steps = row.stack.split(".")
+    paths = [".".join(steps[: end + 1]) for end in range(len(steps))]
+    if row.decodes:
+        paths.append(".".join([*steps[:-1], "encoder"]))
+    for path in paths:
+        module = _member(model, path)
+        if not (_is_transformers(module) and runs_forward_of(module, type(module))):
+            return f"{path} has a forward of its own"
+    return None if is_stack(_member(model, row.stack)) else f"{row.stack} is not converted"
 
 
-def _tell_of_labels(model: Any, arguments: Arguments, loss: Loss) -> None:
-    """An encoder-decoder passes each keyword that it doesn't know to both of its stacks."""
-    row = model._fastattn_row
-    if row.decodes and why_untold(model):
-        return
-    encoder = _member(model, row.body).encoder if row.decodes else None
-    if encoder is not None and (not _is_transformers(encoder) or "forward" in vars(encoder)):
-        mask = arguments.get("decoder_attention_mask")
-        arguments["decoder_attention_mask"] = MaskWithLoss(mask, loss)
-    else:
-        arguments[LOSS] = loss
+def keep_padded(model: Any, row: Head, cause: str) -> None:
+    """Each stack that the labels may score, under whatever wraps it, until the next `convert`.
+
+    To last only for the call wouldn't do: a wrapper may run the stack again in backward.
+    """
+    scored = [
+        module
+        for module in model.modules()
+        if is_stack(module) and (is_causal(module) or not row.decodes)
+        if module._fastattn_options.unpad and not module._fastattn_options.why_padded
+    ]
+    reason = f"it can't learn which labels count, since {cause}"
+    if tell(scored, why_padded=reason) and not torch.compiler.is_compiling():
+        logger.warning("the %s of %s runs padded: %s", row.stack, type(model).__name__, reason)
+
+
+def _send_labels(model: Any, arguments: Arguments, loss: Loss) -> bool:
+    """Whether they were sent. A module may have been wrapped since `convert`."""
+    if is_stack(loss.stack) and not loss.stack._fastattn_options.unpad:
+        return False
+    if cause := why_untold(model):
+        keep_padded(model, model._fastattn_row, cause)
+        return False
+    arguments[LOSS] = loss
+    return True
 
 
 def _drops_cache(model: Any, decoder: Any, arguments: Arguments) -> bool:
@@ -100,8 +149,8 @@ def why_unfused(model: Any) -> str | None:
         return "its class has been given another forward"
     if not model.config.return_dict:  # some bodies then return a tuple, whatever the call asks
         return "its config has return_dict=False"
-    if reason := why_untold(model):
-        return reason
+    if row.body and not _is_transformers(_member(model, row.body)):
+        return f"{row.body} has a forward of its own"
     for path in row.skipped:
         module = attribute(model, path)
         if reason := why_unlike(module, home, type(module).__name__, placement(model)):

@@ -32,8 +32,8 @@ ATTENTION_OPTIONS = frozenset((
 ))  # fmt: skip
 FLOAT16_LIMIT = torch.finfo(torch.float16).max - 1000
 # Over skipped padding. Sums hardly notice it, and unlike zeros it can be divided by its norm. Its
-# signs alternate, or a LayerNorm would make zeros of it. It is float16's least normal number.
-FILL = 2.0**-14
+# signs alternate, or a LayerNorm would make zeros of it. Float16 just holds its square.
+FILL = 2.0**-12
 
 
 class Route:
@@ -150,11 +150,11 @@ def forward(layer: Any, arguments: Arguments) -> Any:
         return _returned(layer, stream, bias)
     output = total(stream)
     if queries is not None:
-        output = unpack(output, queries, None if queries.rows is None else _fill(output))
+        output = unpack(output, queries, None if queries.rows is None else fill_like(output))
     return _returned(layer, output, bias)
 
 
-def _fill(like: Tensor) -> Tensor:
+def fill_like(like: Tensor) -> Tensor:
     fill = like.new_full(like.shape[-1:], FILL)
     fill[::2] = -FILL
     return fill

@@ -5,6 +5,7 @@ the padding masks first, and hands the layers a `Route` in their place, so that 
 made. Where it can't, it stands back, and each layer sees what transformers gives it.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from fastattn.checks.layers import Masks
 from fastattn.fusion.batch import Batch
 from fastattn.fusion.guards import why_called
 from fastattn.fusion.layer import Described
-from fastattn.fusion.packing import Packing, Padded, between
+from fastattn.fusion.packing import Packing, Padded, between, is_padding
 from fastattn.fusion.sharded import is_sharded, original_type
 from fastattn.fusion.weights import attribute
 from fastattn.fusion.wrapped import placement
@@ -23,10 +24,12 @@ from fastattn.integrations.transformers import layers
 from fastattn.integrations.transformers.blind import averages, averaging
 from fastattn.integrations.transformers.classes import (
     Arguments,
+    Converted,
     cache_of,
     call_stock,
     is_converted,
 )
+from fastattn.integrations.transformers.families import Stack
 from fastattn.integrations.transformers.layers import ROUTE, Route
 from fastattn.integrations.transformers.reader import is_recorder, why_unlike
 from fastattn.integrations.transformers.tokens import (
@@ -45,23 +48,32 @@ class Loss:
 
     def __init__(self, stack: Any, labels: Tensor) -> None:
         self.stack, self.labels = stack, labels
+        self.has_arrived = False
         self.tokens: Packing | None = None  # of that stack, if it packed
         self.source: tuple[Tensor, Packing] | None = None  # an encoder's, with its mask
 
 
-class MaskWithLoss:
-    """A decoder's mask. It takes a `Loss` past an encoder that may refuse one more keyword."""
+def is_stack(module: Any) -> bool:
+    return isinstance(module, Converted) and isinstance(module._fastattn_row, Stack)
 
-    def __init__(self, mask: Tensor | None, loss: Loss) -> None:
-        self.mask, self.loss = mask, loss
+
+def is_causal(stack: Any) -> bool:
+    causal = stack._fastattn_row.causal
+    return bool(stack.config.is_decoder) if causal is None else causal
+
+
+def tell(modules: Iterable[Any], **options: Any) -> bool:
+    """Set these options of the stacks among `modules`. Returns whether there is one."""
+    told = [module for module in modules if is_stack(module)]
+    for stack in told:
+        stack._fastattn_options = stack._fastattn_options._replace(**options)
+    return bool(told)
 
 
 def forward(stack: Any, arguments: Arguments) -> Any:
-    loss, options = arguments.pop(LOSS, None), stack._fastattn_options
-    if isinstance(given := arguments.get("attention_mask"), MaskWithLoss):
-        arguments["attention_mask"], loss = given.mask, given.loss
-    causal = stack._fastattn_row.causal
-    causal = bool(stack.config.is_decoder) if causal is None else causal
+    loss, options, causal = arguments.pop(LOSS, None), stack._fastattn_options, is_causal(stack)
+    if loss is not None and loss.stack is stack:
+        loss.has_arrived = True
 
     reason = _why_another_loop(stack) or _why_not_this_call(stack, arguments, causal)
     members = [] if reason else list(attribute(stack, stack._fastattn_row.layers))
@@ -91,7 +103,27 @@ def forward(stack: Any, arguments: Arguments) -> Any:
         arguments["attention_mask"] = finished
         if memory_mask is not None:
             arguments["encoder_attention_mask"] = finished
-    return call_stock(stack, arguments | {ROUTE: route})
+    result = call_stock(stack, arguments | {ROUTE: route})
+    queries = route.queries
+    if stack._fastattn_row.ends_in_norm and queries is not None and queries.rows is not None:
+        assert queries.mask is not None
+        return _refilled(result, is_padding(queries.mask))
+    return result
+
+
+def _refilled(result: Any, skipped: Tensor) -> Any:
+    """A last norm makes the layers' small fill as large as a real state, so it is written again."""
+    normed = result[0]
+    filled = torch.where(skipped.to(normed.device)[..., None], layers.fill_like(normed), normed)
+
+    def replaced(value: Any) -> Any:  # the recorded hidden states end in the same tensor
+        if isinstance(value, tuple):
+            return tuple(replaced(each) for each in value)
+        return filled if value is normed else value
+
+    if isinstance(result, tuple):
+        return replaced(result)
+    return type(result)(**{name: replaced(value) for name, value in result.items()})
 
 
 def _tokens(arguments: Arguments) -> Any:
