@@ -18,6 +18,7 @@ from packaging.requirements import Requirement
 from tests.installs.environment import Environment, run
 
 SMALLEST = "--batch=1 --max-length=4 --layers=1 --width=16 --heads=1 --feed-forward=16".split()
+SMALLEST.append("--no-cpu-times")
 REMEDY = "on Linux, run `pip install 'triton>=3.6'`"
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 
