@@ -30,6 +30,9 @@ JUDGED_TOKENS = 1024  # with dropout: past this, the reference draws its masks i
 INTERPRETED_SENTENCES = 2
 INTERPRETED_LAYERS = 2  # of each stack: one that another follows, and one that follows another
 INTERPRETED_WIDTH = 128  # with dropout
+# A trained language model has outlier channels. A few of them carry the error of a norm's gradient,
+# however many tokens there are, so only another pass gives the rule more numbers.
+LANGUAGE_MODEL_PASSES = 2
 NARROWEST = 16
 BUILT_IN = {"layers": 6, "width": 512, "heads": 8, "feed_forward": 2048, "dropout": 0.1}
 GPU_DEFAULTS = {"batch": 1024, "max_length": 128, "dtype": "bfloat16"}
@@ -214,6 +217,7 @@ def _measure(
     result = measuring.measure(
         model, call._replace(autocast=autocast), _settings(options),
         judged=judged._replace(autocast=autocast), interpreted_layers=INTERPRETED_LAYERS,
+        kernel_passes=LANGUAGE_MODEL_PASSES if "input_ids" in call.kwargs else 1,
         convert=convert, begin=begin,
     )  # fmt: skip
     if result.converted and options.batch > (most := _judged_sentences(machine)):

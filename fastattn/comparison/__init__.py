@@ -4,7 +4,7 @@ call       a model's inputs, and one pass over them
 copies     of the model, and the one in float64
 survey     what a stock pass shows: the order of the modules, masks, and missing hints
 judging    the accuracy rule on every output and gradient, and where a difference begins
-padding    the positions that unpadding has changed, which are named and not judged
+padding    the positions that a stack has skipped, which are named and not judged
 relu       keeps ReLU's kink out of that judgement
 costs      launches, memory and time
 advice     what would gain more

@@ -28,11 +28,19 @@ def copied(model: nn.Module) -> nn.Module:
         if parameter.is_meta:
             raise ValueError(f"model has {name} on meta: compare needs its weights loaded")
     kept = (tensor for module in model.modules() for _, tensor in tensors_in(vars(module), ""))
-    memo = {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
+    memo: dict[int, Any] = {
+        id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf
+    }
     try:
-        return copy.deepcopy(model, memo)
+        result = copy.deepcopy(model, memo)
     except Exception as error:
         raise TypeError(f"compare works on copies, but model can't be copied: {error}") from error
+    # `__setstate__` may hide a child behind a default, as torch's decoder layer its activation.
+    for module in model.modules():
+        own = vars(memo.get(id(module), module))
+        for name in module._modules.keys() - vars(module).keys():
+            own.pop(name, None)
+    return result
 
 
 def widened(model: nn.Module) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -10,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastattn.backend import explain, use_backend
+from fastattn.backend import use_backend
 from fastattn.comparison import copies, padding, relu
 from fastattn.comparison.call import Call, Pass, as_real, seed_all, tensors_in
-from fastattn.comparison.report import Agreement
+from fastattn.comparison.report import NEAR_MISS, Agreement
 from fastattn.comparison.survey import Survey, hookable
 from fastattn.testing.accuracy import Verdict, judge
 
@@ -34,6 +35,7 @@ class Trio(NamedTuple):
 
 class Judgement(NamedTuple):
     agreements: list[Agreement]
+    near_misses: list[Verdict]  # of single passes, in tensors that agree over all of them
     origin: str | None  # where the difference begins, if there is one
     changed_padding: list[str]  # the outputs that differ from stock's over the padding
     notes: list[str]
@@ -44,35 +46,37 @@ class _Findings(NamedTuple):
 
     agreements: dict[str, Agreement]
     sizes: dict[str, int]
+    skips: list[Tensor]
     changed_padding: list[str]
     notes: list[str]
 
 
 def judge_models(
-    ours: nn.Module, stock: nn.Module, call: Call, survey: Survey, fused: list[str], has_relu: bool
-) -> Judgement:
+    ours: nn.Module, stock: nn.Module, call: Call, survey: Survey, fused: list[str], has_relu: bool,
+    least_passes: int,
+) -> Judgement:  # fmt: skip
     """Neither model may draw random numbers. `fused` names the modules that run as a whole.
 
     The number of passes follows from the sizes, before any result is seen, and every pass counts.
     """
     numbers = min(filter(None, map(survey.sizes.get, fused)), default=ENOUGH)
-    count = min(math.ceil(ENOUGH / numbers), MOST_PASSES)
+    needed = min(math.ceil(ENOUGH / numbers), MOST_PASSES)
+    count = max(needed, least_passes)
     passes = []
     for seed in range(count):
         if seed:
             _rescale((*ours.parameters(), *stock.parameters()))
-        passes.append(_judge(ours, stock, call, survey, has_relu, seed))
-    agreements = _with_allowance_for_few(
-        {name: _pooled([each.agreements[name] for each in passes]) for name in passes[0].sizes},
-        {name: count * size for name, size in passes[0].sizes.items()},
-    )
+        passes.append(_judge(ours, stock, call, has_relu, seed))
+    agreements, near_misses = _decided(passes)
     failed = [each.ours.name for each in agreements if not each.ours.ok]
-    origin = _origin(ours, stock, call, survey, fused, failed) if failed else None
+    origin = _origin(ours, stock, call, survey, fused, failed, passes[-1].skips) if failed else None
     notes = passes[0].notes
-    if count > 1:
+    if count > needed:
+        notes.append(f"On the kernels, each error is taken over {count} passes.")
+    elif count > 1:
         notes.append(f"The inputs are small, so each error is taken over {count} passes.")
     changed = dict.fromkeys(name for each in passes for name in each.changed_padding)
-    return Judgement(agreements, origin, list(changed), notes)
+    return Judgement(agreements, near_misses, origin, list(changed), notes)
 
 
 @torch.no_grad()
@@ -81,6 +85,32 @@ def _rescale(weights: Iterable[Tensor]) -> None:
     for weight in weights:
         if weight.is_floating_point():
             weight.mul_(1 + 2**-6)
+
+
+def _decided(passes: list[_Findings]) -> tuple[list[Agreement], list[Verdict]]:
+    """Each tensor's pooled errors, unless one pass is out by more than rounding can explain.
+
+    A pass may lack a tensor, if the model takes another branch on its weights.
+    """
+    sizes: Counter[str] = Counter()
+    for each in passes:
+        sizes.update(each.sizes)
+    pools = {
+        name: _pooled([each.agreements[name] for each in passes if name in each.agreements])
+        for name in sizes
+    }
+    decided = _with_allowance_for_few(pools, sizes)
+    singles = [_with_allowance_for_few(each.agreements, each.sizes) for each in passes]
+    near_misses = []
+    for name, pool in decided.items():
+        misses = [each[name] for each in singles if name in each and not each[name].ours.ok]
+        # Nothing is allowed where stock predicts every class right, yet rounding can turn one.
+        gross = [m for m in misses if 0 < NEAR_MISS * m.ours.allowed <= m.ours.error]
+        if gross:
+            decided[name] = gross[0]
+        elif misses and pool.ours.ok:
+            near_misses.append(misses[0].ours)
+    return list(decided.values()), near_misses
 
 
 def _pooled(passes: Sequence[Agreement]) -> Agreement:
@@ -97,23 +127,27 @@ def _pooled(passes: Sequence[Agreement]) -> Agreement:
     return Agreement(Verdict(name, error, allowed), Verdict(name, baseline, allowed))
 
 
-def _judge(
-    ours: nn.Module, stock: nn.Module, call: Call, survey: Survey, has_relu: bool, seed: int
-) -> _Findings:
+def _judge(ours: nn.Module, stock: nn.Module, call: Call, has_relu: bool, seed: int) -> _Findings:
     models, signs = Trio(ours, stock, copies.widened(stock)), []
     if has_relu and call.train:
         copies.share_buffers(stock, ours)
         signs = _relu_results(ours, call)
-    with explain() as choices:
+    plain, scrambled = {}, {}
+    with padding.recording() as skips:
         passes = _forward(models, call, signs)
-    paddings = survey.paddings if any(choice.op == "unpad" for choice in choices) else []
+    if skips:
+        plain, scrambled = _probes(ours, call)
 
     if not (outputs := _outputs(passes)):
         raise ValueError("the model returned no tensor: compare needs some among its outputs")
     trios, incoming, changed = {}, {}, []
     generator = torch.Generator().manual_seed(seed)
     for name, trio in outputs.items():
-        skipped = _skipped(trio, paddings)
+        skipped = None
+        if name in plain.keys() & scrambled.keys() and all(
+            each.shape == plain[name].shape for each in trio
+        ):
+            skipped = padding.skipped(skips, plain[name], scrambled[name])
         trios[name] = _without(trio, skipped)
         if skipped is not None and not _agreement(name, _at(trio, skipped)).ours.ok:
             changed.append(name)
@@ -127,7 +161,7 @@ def _judge(
     if lacking := [name for name in passes.stock.outputs if name not in outputs]:
         notes.append(f"The converted model doesn't return {', '.join(lacking)}.")
     sizes = {name: trio.ours.numel() for name, trio in trios.items()}
-    return _Findings(agreements, sizes, changed, notes)
+    return _Findings(agreements, sizes, skips, changed, notes)
 
 
 def _relu_results(ours: nn.Module, call: Call) -> list[Tensor]:
@@ -191,12 +225,14 @@ def _dense(tensor: Tensor) -> Tensor:
     return torch.nested.to_padded_tensor(tensor, 0.0) if tensor.is_nested else tensor.to_dense()
 
 
-def _skipped(trio: Trio, paddings: list[Tensor]) -> Tensor | None:
-    def agrees_at(mask: Tensor) -> bool:
-        there = _at(trio, mask)
-        return there.ours.numel() >= FEW and _agreement("", there).ours.ok
-
-    return padding.skipped(trio.ours, trio.exact, paddings, agrees_at)
+def _probes(ours: nn.Module, call: Call) -> Iterator[dict[str, Tensor]]:
+    """Our outputs as they are, and then with noise at the positions that the stacks skip."""
+    for context in (nullcontext(), padding.scrambling()):
+        model = copies.copied(ours)  # a pass may update a buffer
+        seed_all(0)
+        with use_backend("reference"), context:
+            outputs = call.copied().forward(model).outputs
+        yield {name: _dense(output.detach()) for name, output in outputs.items()}
 
 
 def _at(trio: Trio, mask: Tensor) -> Trio:
@@ -225,13 +261,14 @@ def _gradients(passes: Trio, incoming: dict[str, Tensor], signs: list[Tensor]) -
 
 def _with_allowance_for_few(
     agreements: dict[str, Agreement], sizes: dict[str, int]
-) -> list[Agreement]:
+) -> dict[str, Agreement]:
+    agreements = dict(agreements)
     usual = [agreements[name].ours.allowed for name, size in sizes.items() if size >= FEW]
     for name, (ours, stock) in agreements.items():
         if sizes[name] < FEW and usual and ours.allowed > 0:
             allowed = max(ours.allowed, statistics.median(usual))
             agreements[name] = Agreement(Verdict(ours.name, ours.error, allowed), stock)
-    return list(agreements.values())
+    return agreements
 
 
 def _agreement(name: str, trio: Trio) -> Agreement:
@@ -250,7 +287,7 @@ def _agreement(name: str, trio: Trio) -> Agreement:
 
 def _origin(
     ours: nn.Module, stock: nn.Module, call: Call, survey: Survey, fused: list[str],
-    failed: list[str],
+    failed: list[str], skips: list[Tensor],
 ) -> str | None:  # fmt: skip
     """The first module whose output is wrong, or else the last whose gradients are."""
     if any(name.startswith("output") for name in failed):
@@ -261,7 +298,9 @@ def _origin(
         for name in seen.ours:
             if all(name in each for each in seen):
                 trio = Trio(*(each[name] for each in seen))
-                verdict = _agreement(name, _without(trio, _skipped(trio, survey.paddings))).ours
+                alike = trio.ours.shape == trio.stock.shape == trio.exact.shape
+                skipped = padding.any_of(skips, trio.ours) if alike else None
+                verdict = _agreement(name, _without(trio, skipped)).ours
                 if trio.ours.numel() >= FEW and trio.ours.dtype == trio.stock.dtype:
                     if not verdict.ok:
                         return f"the output of {name or 'the model'}"

@@ -48,7 +48,7 @@ def _isolated() -> Iterator[None]:
 @_isolated()
 def measure(
     model: nn.Module, call: Call, options: dict[str, Any], *, judged: Call | None = None,
-    interpreted_layers: int | None = None,
+    interpreted_layers: int | None = None, kernel_passes: int = 1,
     convert: Callable[..., None] = conversion.change_modules,
     begin: Callable[[str], None] = lambda stage: None,
 ) -> Comparison:  # fmt: skip
@@ -58,6 +58,7 @@ def measure(
         judged: The inputs to judge agreement on, if `call`'s are too large for float64.
         interpreted_layers: The most layers of a stack for the interpreter to run. A deeper model
             is also judged whole, on the reference.
+        kernel_passes: The fewest passes to judge the kernels on.
         begin: Called with each of `STAGES` that runs.
     """
     machine, judged = _machine(device_of(model, call)), judged or call
@@ -95,7 +96,9 @@ def measure(
     unpads = any(choice.op == "unpad" for choice in unwatched) or options.get("unpad") is False
     could_unpad = not unpads and any(part.can_unpad for part in parts)
     advice = list(advise(ours, call, survey, of_ours, options, could_unpad))
-    judgements = dict(_judgements(ours, stock, judged, machine, interpreted_layers, notes, begin))
+    judgements = dict(
+        _judgements(ours, stock, judged, machine, interpreted_layers, kernel_passes, notes, begin)
+    )
     for judgement in judgements.values():
         notes += judgement.notes
     notes += [f"Tuning: {reason}" for reason in _reasons(unwatched, "tuning")]
@@ -107,6 +110,7 @@ def measure(
         handovers=sorted(set(handovers)),
         unplanned=unplanned,
         agreements={setting: each.agreements for setting, each in judgements.items()},
+        near_misses=[miss for each in judgements.values() for miss in each.near_misses],
         changed_padding=list(dict.fromkeys(changed)),
         origin=next((each.origin for each in judgements.values() if each.origin), None),
         stock=of_stock,
@@ -128,7 +132,7 @@ def _reasons(choices: list[Choice], op: str) -> list[str]:
 
 def _judgements(
     ours: nn.Module, stock: nn.Module, call: Call, machine: Machine, most_layers: int | None,
-    notes: list[str], begin: Callable[[str], None],
+    kernel_passes: int, notes: list[str], begin: Callable[[str], None],
 ) -> Iterator[tuple[str, Judgement]]:  # fmt: skip
     """Each with its setting. This changes both models."""
     with use_backend("reference"):
@@ -141,9 +145,9 @@ def _judgements(
         fused = [part for part in conversion.parts(ours) if part.is_fused]
         idle = [part.name for part in fused if on_kernels and not part.obstacle]
         notes.extend(_make_deterministic(ours, stock, call, idle))
-        names = [part.name for part in fused]
+        names, passes = [part.name for part in fused], kernel_passes if on_kernels else 1
         with use_backend(backend):
-            return judge_models(ours, stock, call, _survey(stock, call), names, has_relu)
+            return judge_models(ours, stock, call, _survey(stock, call), names, has_relu, passes)
 
     if cost is None or not machine.interprets:
         yield "dropout off", judge("auto", ours, stock)

@@ -23,7 +23,7 @@ GROUPS = {
     "": "other gradients",
 }
 FAILURES_SHOWN = 10
-NEAR_MISS = 2  # times what is allowed. It changes the words, and never the verdict.
+NEAR_MISS = 2  # times what is allowed. Past it, rounding explains no miss.
 
 Rows = dict[str, tuple[str, Callable[[float], str]]]  # a field of `Figures` -> its label and format
 
@@ -64,6 +64,7 @@ class Comparison:
     handovers: list[Choice] = field(default_factory=list)  # what ran on PyTorch's operators
     unplanned: list[str] = field(default_factory=list)  # why some layers run op by op
     agreements: dict[str, list[Agreement]] = field(default_factory=dict)  # by the setting judged
+    near_misses: list[Verdict] = field(default_factory=list)  # in one pass, and not over all
     changed_padding: list[str] = field(default_factory=list)  # outputs that differ over padding
     origin: str | None = None  # where a difference begins
     stock: Figures = field(default_factory=Figures)
@@ -95,6 +96,12 @@ class Comparison:
             yield _agreement_table(agreements)
         yield from _costs(self.stock, self.ours)
         yield from self._verdict()
+        if self.near_misses:
+            yield (
+                "These are near misses: each is over its limit in a single pass, and within it "
+                "over all passes. Rounding on few tokens does that: more tokens tell if it is more."
+            )
+            yield from (f"- {miss}" for miss in self.near_misses)
         if self.changed_padding:
             yield (
                 f"Over the padding, unpadding changes {', '.join(self.changed_padding)}. Those "

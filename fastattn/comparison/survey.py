@@ -28,14 +28,13 @@ HINTS = {
 class Survey:
     order: list[str] = field(default_factory=list)  # of the modules' first calls
     sizes: dict[str, int] = field(default_factory=dict)  # module -> numbers in its first input
-    masks: list[Tensor] = field(default_factory=list)  # (batch, length), True for padding
-    paddings: list[Tensor] = field(default_factory=list)  # those, and all else that may be skipped
+    masks: list[Tensor] = field(default_factory=list)  # for advice: True for padding
     unhinted: dict[str, str] = field(default_factory=dict)  # module -> the hint that it lacks
     with_weights: list[str] = field(default_factory=list)  # attentions that return their weights
     blinding_mask: str | None = None  # one that hides every key from a query which has a label
 
     def note(self, name: str, module: nn.Module, arguments: dict[str, Any]) -> None:
-        self._note_paddings(module, arguments)
+        self._note_masks(module, arguments)
         self._note_blind_queries(module, arguments)
         if name in self.sizes:
             return
@@ -46,19 +45,18 @@ class Survey:
         if isinstance(module, nn.MultiheadAttention) and arguments.get("need_weights"):
             self.with_weights.append(name)
 
-    def _note_paddings(self, module: nn.Module, arguments: dict[str, Any]) -> None:
+    def _note_masks(self, module: nn.Module, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():
             if not _is_matrix(value):
                 continue
             if name.endswith(("padding_mask", "attention_mask")):
-                padding = is_padding(value) if name.endswith("padding_mask") else value == 0
-                _add(padding, self.masks, self.paddings)
-                pad, tokens = _config(module, "pad_token_id"), arguments.get("input_ids")
-                if isinstance(pad, int) and _is_matrix(tokens) and tokens.shape == value.shape:
-                    _add(padding & (tokens == pad), self.paddings)
+                mask = is_padding(value) if name.endswith("padding_mask") else value == 0
             elif name == "labels" and _config(module, "is_encoder_decoder"):
-                after_the_last = (value != IGNORED_LABEL).flip(1).cumsum(1).flip(1) == 0
-                _add(after_the_last, self.masks, self.paddings)
+                mask = (value != IGNORED_LABEL).flip(1).cumsum(1).flip(1) == 0  # after the last
+            else:
+                continue
+            if mask.any() and not any(torch.equal(mask, known) for known in self.masks):
+                self.masks.append(mask)
 
     def _note_blind_queries(self, module: nn.Module, arguments: dict[str, Any]) -> None:
         """Of a transformers decoder, whose queries see no later key."""
@@ -94,12 +92,6 @@ def _is_matrix(value: Any) -> TypeGuard[Tensor]:
 
 def _config(module: nn.Module, name: str) -> Any:
     return getattr(getattr(module, "config", None), name, None)
-
-
-def _add(mask: Tensor, *lists: list[Tensor]) -> None:
-    for masks in lists:
-        if mask.any() and not any(torch.equal(mask, known) for known in masks):
-            masks.append(mask)
 
 
 @contextmanager

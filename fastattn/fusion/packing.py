@@ -7,7 +7,8 @@ token attends to them. `pack` gives them finite values and `unpack` discards the
 gradients are exactly zero, and they add nothing to any sum over rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +63,26 @@ HostLengths = Sequence[int] | Tensor
 Lengths = HostLengths | Packing | Padded | None
 
 SEEN_BY_DECODER = Padded("the memory's padding mask may not be the source's", blanks=False)
+
+Watcher = Callable[[Tensor, Tensor], Tensor]
+_watchers: list[Watcher] = []
+
+
+@contextmanager
+def watching_skips(watcher: Watcher) -> Iterator[None]:
+    """In the block, an output with skipped positions becomes `watcher(output, skipped)`."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+
+
+def watched(output: Tensor, padding: Tensor, batch_first: bool) -> Tensor:
+    """Every output passes through here that holds a filler at the positions of a padding mask."""
+    for watcher in _watchers:
+        output = watcher(output, is_padding(padding if batch_first else padding.t()))
+    return output
 
 
 def check_budget(token_budget: int | None) -> None:
@@ -260,7 +281,8 @@ def unpack(packed: Tensor, packing: Packing, fill: Tensor | None = None) -> Tens
         filled = filled.contiguous()
     padded = filled.index_copy(0, packing.rows, packed)
     leading = (batch, length) if packing.batch_first else (length, batch)
-    return torch.ops.aten._unsafe_view(padded, leading + shape[1:])  # safe: nobody else holds it
+    padded = torch.ops.aten._unsafe_view(padded, leading + shape[1:])  # safe: nobody else holds it
+    return padded if packing.mask is None else watched(padded, packing.mask, packing.batch_first)
 
 
 def _packing(

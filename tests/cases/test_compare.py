@@ -137,6 +137,70 @@ def test_a_near_miss_is_a_miss_and_is_called_one(kernels):
     assert not result.agrees and "It is a near miss" in words(result)
 
 
+class Spoiled(nn.Module):
+    """Once it is converted, its output is too large by `fault`, but only on its first weights."""
+
+    def __init__(self, fault):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.TransformerEncoderLayer(16, 1, 16, 0.0, batch_first=True)
+        self.fault, self.scale = fault, nn.Parameter(torch.ones(()))
+        self.to(DEVICE)
+
+    def forward(self, x):
+        is_converted = type(self.layer) is not nn.TransformerEncoderLayer
+        return self.layer(x) * (1 + self.fault * (is_converted and float(self.scale) == 1))
+
+
+def test_a_miss_in_one_pass_is_named_or_fails():
+    def compared(fault):
+        model = Spoiled(fault)
+        with torch.no_grad():  # so that the allowance is about 2 eps, and a pool would pass
+            model.layer.norm2.bias.fill_(100)
+        return fastattn.compare(model, torch.randn(1, 8, 16, device=DEVICE), train=False)
+
+    right, eps = compared(0.0), torch.finfo(torch.float32).eps
+    assert right.agrees and not right.near_misses and "near miss" not in words(right)
+    near = compared(3 * eps)
+    assert near.agrees and [miss.name for miss in near.near_misses] == ["output"]
+    assert "near misses" in words(near) and "- output: error" in words(near)
+    gross = compared(8 * eps)
+    assert not gross.agrees and "near miss" not in words(gross)
+
+
+@pytest.mark.parametrize("threshold", [0.99, -0.99])
+def test_a_model_may_take_another_branch_in_a_later_pass(threshold):
+    """The head runs only in the first pass, or only after it."""
+
+    def gated(layer, head, gate, x):
+        is_open = -1 < gate.weight < 1 if threshold > 0 else gate.weight < -1
+        return head(layer(x)) if is_open else layer(x)
+
+    layer = nn.TransformerEncoderLayer(16, 1, 16, 0.0, batch_first=True)
+    model = Around(gated, layer, nn.Linear(16, 16), nn.PReLU(init=threshold)).to(DEVICE)
+    result = fastattn.compare(model, torch.randn(1, 4, 16, device=DEVICE))
+    names = [each.ours.name for each in result.agreements["dropout off"]]
+    assert result.agrees and "models.1.weight gradient" in names
+
+
+def test_the_command_gives_a_language_model_two_passes(kernels, tmp_path, capsys, monkeypatch):
+    """Even on inputs that are large enough for one."""
+    model, inputs = bert()
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr("fastattn.cli.pretrained.make_inputs", lambda *_: inputs)
+    monkeypatch.setattr("fastattn.comparison.judging.ENOUGH", 1)
+    assert main(["compare", "--model", str(tmp_path), "--dtype", "float32"]) == 0
+    assert "each error is taken over 2 passes" in capsys.readouterr().out
+
+
+def test_a_decoder_layers_activation_module_is_the_one_judged(kernels):
+    layer = nn.TransformerDecoderLayer(16, 1, 16, 0.0, nn.PReLU(), batch_first=True).to(DEVICE)
+    x = torch.randn(1, 4, 16, device=DEVICE)
+    result = fastattn.compare(layer, (x, x))
+    names = [each.ours.name for each in result.agreements["dropout off"]]
+    assert result.agrees and "activation.weight gradient" in names
+
+
 # Padding
 
 
@@ -159,6 +223,51 @@ def test_colberts_query_vectors_agree_or_are_named(kernels, last):
     inputs["input_ids"][1, 3:] = torch.tensor([MASK] * 4 + [last])
     result = fastattn.compare(model, kwargs=inputs, train=False, unpad=True)
     assert result.agrees and result.changed_padding == ["output.last_hidden_state"] * (last == PAD)
+
+
+@pytest.mark.parametrize("last", [MASK, PAD])
+def test_a_fault_at_masked_positions_that_are_computed_fails(kernels, last):
+    def spoiled(model, inputs):
+        fault = 0.5 * (type(model) is not transformers.BertModel)
+        return model(**inputs)[0] * (1 + fault * (inputs["input_ids"] == MASK)[..., None])
+
+    model, inputs = bert()
+    inputs["input_ids"][1, 3:] = torch.tensor([MASK] * 4 + [last])
+    assert not fastattn.compare(Around(spoiled, model), (inputs,), train=False, unpad=True).agrees
+
+
+@pytest.mark.parametrize("length", [8, 6])
+@pytest.mark.parametrize("fault", [0.0, 0.5])
+def test_what_one_batch_skips_is_judged_in_another_of_its_shape(kernels, length, fault):
+    def spoiled(model, short, long):
+        wrong = (1 - short["attention_mask"]) * (type(model) is not transformers.BertModel)
+        return model(**short)[0], model(**long)[0] * (1 + fault * wrong[..., None])
+
+    model, short = bert()
+    batches = short, text((8, length))
+    result = fastattn.compare(Around(spoiled, model), batches, train=False, unpad=True)
+    assert result.agrees == (not fault)
+    assert result.changed_padding == ["output[0]", "output[1]"][: 1 + (length < 8)]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_torchs_own_zeros_over_the_padding_agree(kernels):
+    _, inputs = encoder()
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 48, batch_first=True), 1)
+    with torch.no_grad():
+        assert not model.to(DEVICE).eval()(**inputs)[inputs["src_key_padding_mask"]].any()
+    result = fastattn.compare(model, kwargs=inputs, train=False)
+    assert result.agrees and not result.changed_padding
+
+
+@pytest.mark.parametrize("options", [{"unpad": True}, {"token_budget": 7}])
+def test_skipped_positions_are_found_with_the_length_first(kernels, options):
+    layer = nn.TransformerEncoderLayer(16, 1, 16, 0.0)
+    model = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False).to(DEVICE)
+    padding = text((3, 1, 2))["attention_mask"] == 0
+    inputs = {"src": torch.randn(3, 3, 16, device=DEVICE), "src_key_padding_mask": padding}
+    result = fastattn.compare(model, kwargs=inputs, train=False, **options)
+    assert result.agrees and result.changed_padding == ["output"]
 
 
 def test_a_wrong_output_is_not_taken_for_padding_where_no_label_is(kernels):
@@ -184,7 +293,7 @@ PASSING_ON = {
 
 @pytest.mark.filterwarnings("error:The .grad attribute")
 @pytest.mark.parametrize("way", PASSING_ON)
-def test_a_mask_is_found_inside_a_dict(kernels, way):
+def test_skipped_positions_are_found_however_the_model_is_called(kernels, way):
     model, inputs = bert()
     result = fastattn.compare(Around(PASSING_ON[way], model), (inputs, text((2, 5))), unpad=True)
     assert result.agrees and len(result.changed_padding) == 1 + (way == "two batches")
