@@ -50,7 +50,7 @@ def _state_of_hooks() -> Any:
     code = getattr(pack, "__code__", None)
     if code is None or code.co_filename != checkpoint.__file__ or "frame" not in code.co_freevars:
         return None
-    return pack.__closure__[code.co_freevars.index("frame")].cell_contents  # type: ignore[union-attr,index]
+    return pack.__closure__[code.co_freevars.index("frame")].cell_contents  # type: ignore[index]
 
 
 def _checkpoint(frame: FrameType) -> Checkpoint | None:
