@@ -90,7 +90,7 @@ class Comparison:
             return
         yield from self.notes
         yield from _coverage(self.parts, self.handovers)
-        yield from (f"Op by op, with no plan: {reason}" for reason in self.unplanned)
+        yield from (f"No plan: {reason}" for reason in self.unplanned)
         for setting, agreements in self.agreements.items():
             yield f"Error against float64, {setting}:"
             yield _agreement_table(agreements)

@@ -270,6 +270,19 @@ def test_skipped_positions_are_found_with_the_length_first(kernels, options):
     assert result.agrees and result.changed_padding == ["output"]
 
 
+def test_zeros_over_the_padding_of_a_stack_that_cannot_pack_are_named(kernels):
+    model, inputs = encoder()
+    inputs["mask"] = torch.eye(8, dtype=torch.bool, device=DEVICE).roll(1, 1)
+    result = fastattn.compare(model, kwargs=inputs, train=False, unpad=True)
+    assert result.agrees and result.changed_padding == ["output"]
+
+
+def test_skipped_positions_are_found_behind_a_last_norm(kernels):
+    model, inputs = t5()
+    result = fastattn.compare(model, kwargs=inputs, train=False, unpad=True)
+    assert result.agrees and result.changed_padding == ["output.encoder_last_hidden_state"]
+
+
 def test_a_wrong_output_is_not_taken_for_padding_where_no_label_is(kernels):
     def spoiled(model, inputs):
         logits = model(**inputs).logits.clone()
@@ -323,7 +336,7 @@ def test_checkpointing_with_dropout_agrees_and_is_counted_as_it_runs(kernels, re
     with fastattn.explain() as choices:
         fastattn.convert(model).train()(**inputs)[0].sum().backward()
     assert set(result.unplanned) == {choice.reason for choice in choices if choice.op == "plan"}
-    assert ("Op by op" in words(result)) == bool(result.unplanned)
+    assert ("No plan:" in words(result)) == bool(result.unplanned)
 
 
 def test_a_model_of_which_nothing_is_converted_is_told_so_first(tmp_path, capsys):

@@ -89,7 +89,7 @@ def test_compare_in_a_fresh_process(tmp_path):
 def test_the_main_job_is_judged_on_its_planned_kernels(run, kernels):
     with fastattn.explain() as choices:
         status, output = run(*TINY, *MAIN_JOB, "--layers", 3, "--batch", 3, "--max-length", 8)
-    assert status == 0 and "Op by op" not in output, output
+    assert status == 0 and "No plan:" not in output, output
     assert {"copies", "cross_entropy_rows"} <= set(kernels)  # a plan's casts, and the loss
     assert ("unpad", "triton", "the stack runs packed") in choices
     errors = [float(error) for error in re.findall(r"^ output +(\S+)", output, re.MULTILINE)]

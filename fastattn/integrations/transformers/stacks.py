@@ -16,7 +16,7 @@ from fastattn.checks.layers import Masks
 from fastattn.fusion.batch import Batch
 from fastattn.fusion.guards import why_called
 from fastattn.fusion.layer import Described
-from fastattn.fusion.packing import Packing, Padded, between, is_padding
+from fastattn.fusion.packing import Packing, Padded, between, is_padding, watched
 from fastattn.fusion.sharded import is_sharded, original_type
 from fastattn.fusion.weights import attribute
 from fastattn.fusion.wrapped import placement
@@ -115,6 +115,7 @@ def _refilled(result: Any, skipped: Tensor) -> Any:
     """A last norm makes the layers' small fill as large as a real state, so it is written again."""
     normed = result[0]
     filled = torch.where(skipped.to(normed.device)[..., None], layers.fill_like(normed), normed)
+    filled = watched(filled, skipped, batch_first=True)
 
     def replaced(value: Any) -> Any:  # the recorded hidden states end in the same tensor
         if isinstance(value, tuple):

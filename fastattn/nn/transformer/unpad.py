@@ -33,6 +33,7 @@ from fastattn.fusion.packing import (
     keeps_distances,
     keeps_positions,
     unread_masks,
+    watched,
     whole,
     why_unpackable,
 )
@@ -147,7 +148,8 @@ def blanked(stream: Stream, padding: Tensor, layer: nn.Module) -> Stream:
     real = ~is_padding(padding)  # a new tensor: the caller may edit its own before backward
     if real.dim() == 2 and not is_batch_first(layer):
         real = real.t()
-    return Stream(torch.where(real[..., None], total(stream), 0.0))
+    output = torch.where(real[..., None], total(stream), 0.0)
+    return Stream(watched(output, padding, is_batch_first(layer)))
 
 
 def _encoding(
