@@ -14,6 +14,7 @@ import torch
 
 import fastattn
 from fastattn import backend
+from fastattn.backend import fall_back
 from fastattn.cli import agreement, check, compare, main, sentences
 from fastattn.cli.translator import ours_and_stock
 from fastattn.comparison import costs, measuring
@@ -188,7 +189,7 @@ def test_a_step_under_autocast_agrees_and_leaves_its_gradients(backend):
 
 def test_masks_are_revealed_where_pytorch_takes_some_calls(kernels, monkeypatch):
     functional = import_module("fastattn.functional.attention")
-    monkeypatch.setattr(functional, "takes_kernels", lambda *_: False)
+    monkeypatch.setattr(functional, "takes_kernels", lambda op, *_: bool(fall_back(op, "a test")))
     assert not disagreements(*translators(), 0.3)
     assert "layer_norm_backward" in kernels and not any("attention" in k for k in kernels)
 
