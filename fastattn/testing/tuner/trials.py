@@ -1,5 +1,6 @@
 """What runs on the GPU. Each `check` returns why its candidate is refused, or None."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -46,7 +47,7 @@ def case_names(tunable: Tunable, settings: tuning.Settings, device: str) -> list
 
 def check_case(tunable: Tunable, settings: tuning.Settings, device: str, name: str) -> str | None:
     def verdicts() -> Iterator[Verdict]:
-        yield from _cases(tunable, device)[name](device, 0)
+        yield from _cases(tunable, device)[name](device, torch.initial_seed())
 
     with _applied(tunable, settings):
         refusal = _refusal(verdicts())
@@ -89,7 +90,8 @@ def _refusal(verdicts: Iterable[Verdict]) -> str | None:
 
 @contextmanager
 def _applied(tunable: Tunable, settings: tuning.Settings) -> Iterator[None]:
-    torch.manual_seed(0)
+    # Other values for each candidate, or memory that it fails to write could hold right results.
+    torch.manual_seed(zlib.crc32(repr(settings).encode()))
     cudnn = torch.backends.cudnn
     before, cudnn.benchmark = cudnn.benchmark, True  # cuDNN only gets shapes that repeat
     try:
