@@ -59,6 +59,7 @@ class _Block:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.is_compiled = torch.compiler.is_dynamo_compiling()  # so only the compiler knows of it
         self.checkpoints: list[object] = []  # those whose function opened it, and will again
 
 
@@ -116,7 +117,9 @@ def in_private() -> Iterator[list[Choice]]:
 
 
 def current() -> Backend:
-    return _guarded.backend if torch.compiler.is_dynamo_compiling() else _current()
+    if not torch.compiler.is_dynamo_compiling():
+        return _current()
+    return _blocks[-1].backend if _blocks[-1].is_compiled else _guarded.backend
 
 
 def _current() -> Backend:

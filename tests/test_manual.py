@@ -205,6 +205,9 @@ def check_make(target, *settings):
 
 def check_pip(verb, requirement):
     """`make test-installs` does the installing."""
+    if requirement.startswith("triton"):
+        assert verb == "install" and requirement == f"triton>={fastattn.backend.OLDEST_TRITON}"
+        return
     extra = re.fullmatch(r"\.(?:\[(\w+)\])?", requirement)[1]
     assert verb == "install" and (extra is None or f"\n{extra} = [" in read("pyproject.toml"))
 

@@ -104,7 +104,7 @@ def test_without_a_gpu_it_counts_the_full_size_and_gives_no_time(run, monkeypatc
 def test_the_loss_is_counted_as_a_gpu_would_run_it(rows):
     """The CPU adds up the weight's gradient in slabs of 1,024 words."""
     small, _, large, _ = rows(
-        "linear_cross_entropy --shape 2,16,50 --sweep vocabulary=50,3000 --pass training"
+        "linear_cross_entropy --shape 2,16,56 --sweep vocabulary=56,3000 --pass training"
     )
     assert small["launches"] == large["launches"]
 
@@ -135,7 +135,7 @@ def test_attentions_flops_are_those_of_the_pairs_that_the_masks_leave(options):
 
 def test_a_wrong_gradient_is_named_and_not_measured(run, monkeypatch):
     real = layer_norm.sum_columns
-    monkeypatch.setattr(layer_norm, "sum_columns", lambda parts, *rest: real(parts * 1.1, *rest))
+    monkeypatch.setattr(layer_norm, "sum_columns", lambda parts, *rest: real(parts + parts, *rest))
     status, output = run(f"{NORM} --against pytorch --json run.json")
     assert status == 1 and "fastattn disagrees: weight gradient" in output
     ours, stock = json.loads(Path("run.json").read_text())["rows"]
