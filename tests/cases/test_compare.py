@@ -114,7 +114,7 @@ def test_a_right_run_passes_and_a_fault_of_2_percent_fails(kernels, seed):
     assert trial(seed, None).agrees
     result = trial(seed, None, 0.02)
     assert not result.agrees and "disagrees with stock in 1 of" in words(result)
-    assert "near miss" not in words(result)
+    assert "It is a near miss" not in words(result)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.dry, pytest.mark.slow]
 
 
 def unmultiplied(left, right, out=None):
-    return left.new_empty((len(left), right.shape[1]))
+    return left.new_empty((left.shape[0], right.shape[1]))
 
 
 def training_pass(rows, activation, dropout_p, dtype=torch.bfloat16):

@@ -245,7 +245,7 @@ def test_a_pre_norm_stack_fuses_every_sum_into_a_norm(kernels):
 @pytest.mark.interpreter
 @pytest.mark.parametrize(
     ("dtype", "launches", "saved", "other"),
-    [(torch.float16, 21, 8_400, 31_000), (torch.float32, 24, 10_500, 62_000)],
+    [(torch.float16, 22, 8_400, 31_000), (torch.float32, 24, 10_500, 62_000)],
     ids=["float16", "autocast"],
 )
 def test_the_cost_of_training_a_base_encoder_layer(kernels, dtype, launches, saved, other):

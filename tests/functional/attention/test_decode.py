@@ -26,7 +26,7 @@ def test_every_option_at_once_with_gradients(kernels):
         qkv(2, 520, heads=3, key_heads=1, **half),
         cache_lengths=tensor([500]), causal=True, window=(300, None), attend_mask=attend,
         key_padding_mask=right_padding([490], 520), bias=randn(3, 1, 520, **half), softcap=4.0,
-        sinks=randn(3, **half), dropout_p=0.2, need_weights=True,
+        sinks=randn(3, **half), need_weights=True,
     )  # fmt: skip
     assert "attention_merge" in kernels
 

@@ -8,7 +8,7 @@ import torch
 
 import fastattn
 from fastattn.functional.attention import packed_attention
-from fastattn.kernels.attention import grid
+from fastattn.kernels.attention import call, grid
 from fastattn.kernels.common import launching
 from fastattn.plans import plan
 from fastattn.reference.attention import formula_in_range
@@ -121,11 +121,12 @@ def grids():
 @pytest.mark.parametrize("margin", [0, 40])
 def test_programs_that_search_for_their_sequence(kernels, small_tiles, grids, monkeypatch, margin):
     monkeypatch.setattr(grid, "SEARCH_GAIN", 0)
+    monkeypatch.setattr(call, "LONGEST_SENTENCE", 0)
     queries, keys = [0, 33, 16, 0, 1, 47, 0], [5, 64, 31, 0, 70, 1, 0]
     inputs = packed(queries, keys, heads=2, key_heads=1, margin=margin)
     check_packed(inputs, causal=True, dropout_p=0.2)
     by_query, by_key = len(inputs["query"]) // 16 + 7, len(inputs["key"]) // 32 + 7
-    assert grids[-3:] == [2 * by_query, 2 * by_query, by_key]
+    assert grids[-5:] == [2 * by_query, 1, 2 * by_query, by_key, 1]  # each 1 is for the gaps
 
 
 @pytest.mark.parametrize("sequences", [2_560, 40_000])
