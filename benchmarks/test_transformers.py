@@ -26,12 +26,14 @@ GERMAN = (
 BASE = {"layers": 12, "width": 768, "heads": 12}
 MINI = {"layers": 6, "width": 384, "heads": 12}
 TINY = {"width": 32, "heads": 1}
+# Among so few units, one ReLU that rounding puts across zero would decide the accuracy rule.
+SMOOTH = {"feed_forward_proj": "gelu"}
 SOUND = {"num_mel_bins": 80, "max_source_positions": 1500}
 CLASSIFIER = {"family": "bert", "task": "SequenceClassification"}
 MODELS = {
     "bert": CLASSIFIER | size(BASE | {"vocab_size": 30_522}, TINY),
     "minilm": CLASSIFIER | size(MINI | {"vocab_size": 30_522}, TINY | {"heads": 2}),
-    "t5": {"family": "t5"} | size(BASE | {"vocab_size": 32_128}, TINY),
+    "t5": {"family": "t5"} | size(BASE | {"vocab_size": 32_128}, TINY | SMOOTH),
     "vit": {"family": "vit"} | size(BASE | {"image_size": 224, "patch_size": 16}, TINY),
     "whisper": {"family": "whisper"} | size(BASE | {"vocab_size": 51_865} | SOUND, TINY),
 }
