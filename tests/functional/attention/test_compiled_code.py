@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+import triton
 
 import fastattn
 from fastattn.testing import dry_launch
@@ -87,8 +88,11 @@ def test_matmul_loops_do_not_spill_and_can_overlap(arch, dim):
 
 @pytest.mark.portable
 @pytest.mark.parametrize("dropout_p", [0.0, 0.1])
-def test_masks_do_not_serialise_hoppers_matmuls(dropout_p):
+@pytest.mark.parametrize("beside", ["nothing", "causal", "bias"])
+def test_padding_does_not_serialise_hoppers_matmuls(request, beside, dropout_p):
     """If ptxas can't prove that it is safe to run them together, it waits after each one."""
+    if triton.__version__.startswith("3.8.") and (beside, dropout_p) == ("bias", 0.0):
+        request.applymarker(pytest.mark.xfail(reason="dK and dV are serialised", strict=True))
 
     def waits(**masks):
         kernels = dry_launch.compiled(90, step, 512, 64, dropout_p=dropout_p, **masks)
@@ -98,10 +102,8 @@ def test_masks_do_not_serialise_hoppers_matmuls(dropout_p):
         return sum(loop["WARPGROUP"] for loop in loops)
 
     padding = blank(2, 512, dtype=torch.bool, grad=False)
-    most = waits() + 3
-    assert waits(key_padding_mask=padding) <= most
-    assert waits(key_padding_mask=padding, causal=True) <= most
-    assert waits(key_padding_mask=padding, bias=blank(2, 512, 512, grad=False)) <= most
+    others = {"causal": {"causal": True}, "bias": {"bias": blank(2, 512, 512, grad=False)}}
+    assert waits(key_padding_mask=padding, **others.get(beside, {})) <= waits() + 3
 
 
 def test_four_weights_share_a_philox_call():
