@@ -35,7 +35,7 @@ def feed_forward(
         x: (..., width), with any strides.
         w1, b1: (hidden, width), and (hidden,) or None, as `nn.Linear` holds them.
         w2, b2: (out, hidden), and (out,) or None.
-        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        activation: "relu", "gelu", "gelu_tanh", "quick_gelu", "silu" or "relu2" (ReLU squared).
         dropout_p: the share of hidden units to drop. Pass 0 in evaluation.
 
     The tensors share one dtype, or are cast to one by autocast. The result is (..., out).
@@ -103,4 +103,5 @@ def check_linear_maps(x: Tensor, **weights: Tensor) -> None:
 def check_activation(activation: str) -> None:
     if not isinstance(activation, str) or activation not in reference.ACTIVATIONS:
         error = ValueError if isinstance(activation, str) else TypeError
-        raise error(f"activation must be 'relu', 'gelu', 'gelu_tanh' or 'silu', got {activation!r}")
+        names = ", ".join(map(repr, reference.ACTIVATIONS))
+        raise error(f"activation must be one of {names}, got {activation!r}")

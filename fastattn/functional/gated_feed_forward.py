@@ -39,7 +39,7 @@ def gated_feed_forward(
         x: (..., width), with any strides.
         w_gate, w_up: (hidden, width), as `nn.Linear` holds them.
         w_down: (out, hidden).
-        activation: "silu" for SwiGLU, "gelu" or "gelu_tanh" for GEGLU, or "relu" for ReGLU.
+        activation: any of `feed_forward`'s: "silu" makes SwiGLU, and a GELU makes GEGLU.
         dropout_p: the share of hidden units to drop. Pass 0 in evaluation.
 
     The tensors share one dtype, or are cast to one by autocast. The result is (..., out).

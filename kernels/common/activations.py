@@ -12,6 +12,7 @@ NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
 # GELU's tanh form is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3).
 GELU_LINEAR = tl.constexpr(1.5957691216057308)  # sqrt(8 / pi)
 GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+QUICK_GELU_SLOPE = tl.constexpr(1.702)
 
 
 @triton.jit
@@ -40,6 +41,10 @@ def activate(pre: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.te
     if ACTIVATION == "relu":
         value = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
         derivative = tl.where(x <= 0, 0.0, 1.0)
+    elif ACTIVATION == "relu2":
+        positive = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        value = positive * positive
+        derivative = 2 * positive
     else:
         gate, gate_derivative = _gate(pre, ACTIVATION)
         value = x * gate
@@ -51,9 +56,10 @@ def activate(pre: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.te
 def _gate(pre: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A smooth activation is x times a gate from 0 to 1. Returns that gate and its derivative."""
     x = pre.to(tl.float32)
-    if ACTIVATION == "silu":
-        gate = _reciprocal(1 + tl.exp2(x * -LOG2_E), pre.dtype)
-        derivative = gate - gate * gate
+    if ACTIVATION == "silu" or ACTIVATION == "quick_gelu":
+        SLOPE: tl.constexpr = 1.0 if ACTIVATION == "silu" else QUICK_GELU_SLOPE
+        gate = _reciprocal(1 + tl.exp2(x * (-LOG2_E * SLOPE)), pre.dtype)
+        derivative = (gate - gate * gate) * SLOPE
     elif ACTIVATION == "gelu_tanh":
         square = x * x
         exponent = x * (square * (-LOG2_E * GELU_CUBIC) - LOG2_E * GELU_LINEAR)

@@ -240,7 +240,7 @@ def test_repeated_flags_multiply():
         ("attention --plot run.gif", "--plot must end in .png"),
         ("attention --plot run.png --json ./run.png", "name the same file"),
         ("feed_forward --causal", "unrecognized arguments: --causal"),
-        ("feed_forward --activation tanh", "activation must be 'relu'"),
+        ("feed_forward --activation tanh", "activation must be one of 'relu'"),
         ("linear_cross_entropy --pass backward", "invalid choice: 'backward'"),
         ("linear_cross_entropy --shape 4,16,1 --ignore-index 0", "the vocabulary's only word"),
     ],

@@ -358,8 +358,8 @@ def test_compiled(backend, activation):
         ({"b2": torch.ones(40)}, ValueError, "b2 must have shape"),
         ({"b2": torch.ones(16).half()}, TypeError, "b2 is torch.float16 but x is torch.float32"),
         ({"b1": torch.ones(40, device="meta")}, ValueError, "b1 is on meta"),
-        ({"activation": "tanh"}, ValueError, "activation must be 'relu', .*got 'tanh'"),
-        ({"activation": torch.relu}, TypeError, "activation must be 'relu'"),
+        ({"activation": "tanh"}, ValueError, "activation must be one of 'relu', .*got 'tanh'"),
+        ({"activation": torch.relu}, TypeError, "activation must be one of 'relu'"),
         ({"dropout_p": -0.1}, ValueError, "dropout_p must be between 0 and 1"),
     ],
 )

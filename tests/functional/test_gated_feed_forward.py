@@ -216,7 +216,7 @@ def test_a_gated_block_is_fused_unless_it_has_a_bias(kernels, bias, autocast):
         ({"w_up": torch.ones(47, 32)}, ValueError, r"w_up must have shape w_gate.shape = \(48, 32"),
         ({"w_down": torch.ones(16, 41)}, ValueError, r"w_down must have shape .* = \(16, 48\)"),
         ({"w_down": torch.ones(16, 48).half()}, TypeError, "w_down is torch.float16 but x is"),
-        ({"activation": "swiglu"}, ValueError, "activation must be 'relu', .*got 'swiglu'"),
+        ({"activation": "swiglu"}, ValueError, "activation must be one of 'relu', .*got 'swiglu'"),
     ],
 )
 def test_bad_input(backend, wrong, error, message):

@@ -168,7 +168,7 @@ def _feed_forward(target: Gpu) -> Iterator[Tunable]:
 
     half = target, torch.bfloat16
     smooth, relu = (feed_forward.choose_tiles(*half, relu, small=False) for relu in (False, True))
-    yield matmul("feed_forward smooth", smooth, "gelu", "gelu|gelu_tanh|silu")
+    yield matmul("feed_forward smooth", smooth, "gelu", r"(?!relu )\w+")
     yield matmul("feed_forward relu", relu, "relu", "relu")
     gated = gated_feed_forward.choose_tiles(*half, small=False)
     yield matmul("gated_feed_forward", gated, "silu", r"\w+")
