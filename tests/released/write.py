@@ -34,6 +34,11 @@ def converted():
     return fastattn.convert(nn.Transformer(**LAYER, **DEPTH), unpad=True)
 
 
+def budgeted():
+    model = nn.Transformer(**LAYER, **DEPTH, activation="gelu", norm_first=True)
+    return fastattn.convert(model, token_budget=8)
+
+
 def parametrized():
     module = nn.MultiheadAttention(WIDTH, 2, batch_first=True)
     return fastattn.convert(parametrizations.weight_norm(module, "in_proj_weight"))
@@ -144,6 +149,22 @@ def functions(weights, source, target, padding):
     ]  # fmt: skip
 
 
+def later_functions(weights, source, target, padding):
+    """Likewise for the operators that 0.2.0 added."""
+    vector, matrix, _ = weights
+    query, key, value = target[:, None], source[:, None], source[:, None] * vector
+    options = {"label_smoothing": 0.1, "ignore_index": 1, "z_loss": 0.2}
+    class_weight, labels = vector.detach().exp(), torch.where(padding, 1, 3)
+    return [
+        *fastattn.attention(query, key, value, key_padding_mask=padding, scale=0.4, need_lse=True),
+        *fastattn.add_rms_norm(source, source.flip(1), vector, eps=0.1, return_sum=True),
+        fastattn.gated_feed_forward(target, matrix, matrix.T, matrix.flip(0), activation="gelu"),
+        fastattn.linear_cross_entropy(
+            source, matrix, labels, vector, class_weight=class_weight, **options
+        ),
+    ]
+
+
 def weights():
     return nn.ParameterList(torch.randn(shape) / 2 for shape in (WIDTH, (WIDTH, WIDTH), 1))
 
@@ -151,6 +172,7 @@ def weights():
 # By name, how to make an object and how to use it.
 SUBJECTS = {
     "converted": (converted, translate),
+    "budgeted": (budgeted, translate),
     "parametrized": (parametrized, attend),
     "encoder": (encoder, encode),
     "luong": (luong, align),
@@ -168,7 +190,14 @@ PROGRAMS = {
     "encoder": (encoder, encode),
     "luong": (luong, align),
     "functions": (weights, functions),
+    "later_functions": (weights, later_functions),
 }
+FOLDERS = ["seq2seq_transformer", "seq2seq_luong"]
+SINCE = {"budgeted": "0.2.0", "later_functions": "0.2.0"}  # 0.1.0 has all the others
+
+
+def held(release, names):
+    return [name for name in names if SINCE.get(name, "0.1.0") <= release]
 
 
 def results(use, thing, inputs):
@@ -221,16 +250,21 @@ def main(folder):
     strict_interpreter.install()
     torch.manual_seed(0)
     folder.mkdir()
+    release = fastattn.__version__
     inputs, expected, states = make_inputs(5), {}, {}
-    for name, (make, use) in SUBJECTS.items():
+    for name in held(release, SUBJECTS):
+        make, use = SUBJECTS[name]
         thing = perturbed(make())
         results(use, thing, inputs)  # so that whatever a call leaves behind is saved too
         if name in PICKLES:
             torch.save(thing, folder / f"{name}.pt")
         if name in STATE_DICTS:
             states[name] = thing.state_dict()
+        if name in FOLDERS and hasattr(thing, "save_pretrained"):
+            thing.save_pretrained(folder / name)
         expected[name] = results(use, thing, inputs)
-    for name, (make, use) in PROGRAMS.items():
+    for name in held(release, PROGRAMS):
+        make, use = PROGRAMS[name]
         program = export(perturbed(make()), use)
         torch.export.save(program, file := io.BytesIO())
         (folder / f"{name}.pt2.gz").write_bytes(gzip.compress(file.getvalue(), mtime=0))
