@@ -10,14 +10,14 @@ import fastattn
 PACKAGE = Path(fastattn.__file__).parent
 # A part may import those before it.
 ORDER = (
-    "checkpoints backend casting reference plans tuning checks kernels ops functional fusion nn "
+    "checkpoints backend casting reference plans tuning checks kernels ops functional blocks nn "
     "models integrations conversion plot testing comparison cli"
 ).split()
 KEPT_APART = {
     "reference": {"backend", "casting"},
     "kernels": {"backend", "casting", "reference", "checks"},
     "ops": {"reference", "checks"},
-    **{part: {"kernels", "ops"} for part in ("fusion", "nn", "models", "integrations")},
+    **{part: {"kernels", "ops"} for part in ("blocks", "nn", "models", "integrations")},
 }
 # The backend asks for the toolchain, and the others for the version.
 ALLOWED = {"backend": {"kernels"}, "tuning": {""}, "testing": {""}, "cli": {""}}

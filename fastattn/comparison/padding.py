@@ -11,7 +11,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from fastattn.fusion.packing import watching_skips
+from fastattn.blocks.packing import watching_skips
 
 
 @contextmanager

@@ -10,9 +10,9 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from fastattn.blocks.masks import is_causal_mask
+from fastattn.blocks.packing import is_padding
 from fastattn.comparison.call import tensors_in
-from fastattn.fusion.masks import is_causal_mask
-from fastattn.fusion.packing import is_padding
 
 IGNORED_LABEL = -100
 # The arguments of torch's modules that take an attention mask, and the hints that go with them.

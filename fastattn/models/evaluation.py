@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fastattn.fusion.guards import is_plain
+from fastattn.blocks.guards import is_plain
 from fastattn.models.kept import KeepsGraph
 
 Module = TypeVar("Module", bound=nn.Module)

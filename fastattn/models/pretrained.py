@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.backend import is_dtensor
-from fastattn.fusion.sharded import original_type
+from fastattn.blocks.sharded import original_type
 from fastattn.models.config import Seq2SeqConfig
 from fastattn.models.folder import CONFIG, WEIGHTS, read, write
 

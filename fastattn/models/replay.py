@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fastattn.backend import note
-from fastattn.fusion.guards import is_plain
+from fastattn.blocks.guards import is_plain
 from fastattn.models.capture import capture
 
 logger = logging.getLogger("fastattn")

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.backend import is_dtensor
+from fastattn.blocks.sharded import is_sharded
 from fastattn.casting import without_autocast
 from fastattn.checks.models import check_config
 from fastattn.checks.sizes import check_fits, check_matrices
 from fastattn.checks.values import require
-from fastattn.fusion.sharded import is_sharded
 from fastattn.models.config import Seq2SeqRNNConfig
 from fastattn.models.search import Decoding, parent_rows
 from fastattn.models.seq2seq import Seq2Seq

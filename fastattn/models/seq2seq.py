@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import note
+from fastattn.blocks.packing import HostLengths, Packing, check_lengths, pack, unpack
+from fastattn.blocks.sharded import check_not_split, is_sharded, while_gathered, whole_copy
 from fastattn.checks.arguments import check_choice, check_flag, check_number, check_probability
 from fastattn.checks.layers import check_positive
 from fastattn.checks.models import check_tokens, check_vocabulary, non_finite_logits
 from fastattn.checks.sizes import MOST_TOKENS, check_fits, check_matrices
 from fastattn.checks.values import require
 from fastattn.functional.cross_entropy import linear_cross_entropy
-from fastattn.fusion.packing import HostLengths, Packing, check_lengths, pack, unpack
-from fastattn.fusion.sharded import check_not_split, is_sharded, while_gathered, whole_copy
 from fastattn.models import replay
 from fastattn.models.config import Seq2SeqConfig
 from fastattn.models.evaluation import evaluating

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import note
+from fastattn.blocks.packing import HostLengths, Packing, Padded
 from fastattn.casting import autocast
 from fastattn.checks.models import check_config
-from fastattn.fusion.packing import HostLengths, Packing, Padded
 from fastattn.models.config import Seq2SeqTransformerConfig
 from fastattn.models.search import Decoding, parent_rows
 from fastattn.models.seq2seq import Seq2Seq

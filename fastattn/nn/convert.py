@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fastattn.fusion.guards import inherits
-from fastattn.fusion.layer import drop_description
-from fastattn.fusion.sharded import is_sharded, original_type
-from fastattn.fusion.wrapped import change_class, runs_forward_of
+from fastattn.blocks.guards import inherits
+from fastattn.blocks.layer import drop_description
+from fastattn.blocks.sharded import is_sharded, original_type
+from fastattn.blocks.wrapped import change_class, runs_forward_of
 from fastattn.nn import coverage
 from fastattn.nn.transformer.model import DROP_INS, Transformer
 from fastattn.nn.transformer.stacks import TransformerDecoder, TransformerEncoder

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fastattn.fusion.block import Opaque
-from fastattn.fusion.wrapped import runs_forward_of
+from fastattn.blocks.block import Opaque
+from fastattn.blocks.wrapped import runs_forward_of
 from fastattn.nn.transformer import layers
 from fastattn.nn.transformer.model import DROP_INS
 from fastattn.nn.transformer.stacks import TransformerDecoder, TransformerEncoder

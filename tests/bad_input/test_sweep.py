@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import fastattn
-from fastattn.fusion.layer import MEMO
+from fastattn.blocks.layer import MEMO
 from fastattn.testing.launches import recorded_launches
 from tests.bad_input.calls import CALLS
 from tests.bad_input.spoilers import spoiled

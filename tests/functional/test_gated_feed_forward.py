@@ -8,11 +8,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastattn
 from fastattn import gated_feed_forward
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.block import Block, FeedForward, Linear, Norm, Sublayer
+from fastattn.blocks.layer import described, run_layer
+from fastattn.blocks.stream import Stream, total
 from fastattn.functional.gated_feed_forward import seeded_gated_feed_forward
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Block, FeedForward, Linear, Norm, Sublayer
-from fastattn.fusion.layer import described, run_layer
-from fastattn.fusion.stream import Stream, total
 from fastattn.kernels.common import matmul
 from fastattn.kernels.common.device import Gpu
 from fastattn.reference.feed_forward import ACTIVATIONS

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastattn
-from fastattn.fusion.packing import between, find_packing, pack, unpack, whole
+from fastattn.blocks.packing import between, find_packing, pack, unpack, whole
 from fastattn.reference import packed_attention
 from fastattn.testing import count_work
 from tests.helpers import DEVICE, randn

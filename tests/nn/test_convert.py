@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import fastattn
-from fastattn.fusion.layer import MEMO
+from fastattn.blocks.layer import MEMO
 from fastattn.nn.transformer.model import DROP_INS
 from tests.helpers import DEVICE, randn
 from tests.nn.helpers import (

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastattn
-from fastattn.fusion import attention as sublayer
+from fastattn.blocks import attention as sublayer
 from fastattn.testing import count_work
 from tests.helpers import DEVICE, DTYPES, randn
 from tests.nn.helpers import (

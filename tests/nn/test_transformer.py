@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastattn
-from fastattn.fusion import attention as sublayer
+from fastattn.blocks import attention as sublayer
 from fastattn.nn.transformer.model import DROP_INS
 from fastattn.testing import count_work
 from tests.helpers import DEVICE, keywords_of_calls, randn

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastattn.blocks.batch import Batch
 from fastattn.checks.layers import Masks
 from fastattn.checks.values import host_values
-from fastattn.fusion.batch import Batch
 
 LOWEST = torch.finfo(torch.bfloat16).min  # float32 holds it too
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn.fusion.attention import project, split_heads
-from fastattn.fusion.block import Attention, Weights
-from fastattn.fusion.weights import attribute
+from fastattn.blocks.attention import project, split_heads
+from fastattn.blocks.block import Attention, Weights
+from fastattn.blocks.weights import attribute
 from fastattn.integrations.transformers.classes import Arguments, cache_of
 from fastattn.integrations.transformers.interface import attention_forward
 

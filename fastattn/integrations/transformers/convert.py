@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from fastattn.fusion.layer import drop_description
-from fastattn.fusion.sharded import is_sharded, original_type
-from fastattn.fusion.wrapped import change_class, runs_forward_of
+from fastattn.blocks.layer import drop_description
+from fastattn.blocks.sharded import is_sharded, original_type
+from fastattn.blocks.wrapped import change_class, runs_forward_of
 from fastattn.integrations.transformers import heads, layers, stacks
 from fastattn.integrations.transformers.classes import Converted, Options, is_converted, subclass
 from fastattn.integrations.transformers.families import SCORE_PADDING, Head, Layer, Stack, row_of

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fastattn.fusion.block import Block, Opaque, Sublayer
+from fastattn.blocks.block import Block, Opaque, Sublayer
 from fastattn.integrations.transformers.reader import Reader
 
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.backend import note
+from fastattn.blocks.guards import why_called
+from fastattn.blocks.packing import pack
+from fastattn.blocks.weights import attribute
+from fastattn.blocks.wrapped import placement, runs_forward_of
 from fastattn.functional.cross_entropy import linear_cross_entropy
-from fastattn.fusion.guards import why_called
-from fastattn.fusion.packing import pack
-from fastattn.fusion.weights import attribute
-from fastattn.fusion.wrapped import placement, runs_forward_of
 from fastattn.integrations.transformers.classes import Arguments, Converted, cache_of, call_stock
 from fastattn.integrations.transformers.families import Head
 from fastattn.integrations.transformers.reader import why_unlike

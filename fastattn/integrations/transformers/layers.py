@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from fastattn.backend import note
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.block import Block, Linear, Opaque
+from fastattn.blocks.layer import Described, described, drop_description, run_layer
+from fastattn.blocks.packing import Packing, pack, unpack
+from fastattn.blocks.stream import Stream, total
+from fastattn.blocks.weights import attribute
 from fastattn.checks.layers import Masks
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Block, Linear, Opaque
-from fastattn.fusion.layer import Described, described, drop_description, run_layer
-from fastattn.fusion.packing import Packing, pack, unpack
-from fastattn.fusion.stream import Stream, total
-from fastattn.fusion.weights import attribute
 from fastattn.integrations.transformers.blind import averages, averaging, with_position_bias
 from fastattn.integrations.transformers.cache import LayerCache, position_bias, why_unusable
 from fastattn.integrations.transformers.classes import Arguments, cache_of, call_stock

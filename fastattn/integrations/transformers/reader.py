@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Attention, FeedForward, Linear, Norm, Opaque
-from fastattn.fusion.guards import why_called
-from fastattn.fusion.parts import describe_dropout, describe_norm
-from fastattn.fusion.sharded import is_sharded
-from fastattn.fusion.weights import attribute
-from fastattn.fusion.wrapped import placement
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.block import Attention, FeedForward, Linear, Norm, Opaque
+from fastattn.blocks.guards import why_called
+from fastattn.blocks.parts import describe_dropout, describe_norm
+from fastattn.blocks.sharded import is_sharded
+from fastattn.blocks.weights import attribute
+from fastattn.blocks.wrapped import placement
 
 ACTIVATIONS = {
     "torch.nn.modules.activation.ReLU": "relu",

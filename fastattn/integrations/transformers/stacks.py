@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from fastattn.backend import note, reaches_kernels
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.guards import why_called
+from fastattn.blocks.layer import Described
+from fastattn.blocks.packing import Packing, Padded, between, is_padding, watched
+from fastattn.blocks.sharded import is_sharded, original_type
+from fastattn.blocks.weights import attribute
+from fastattn.blocks.wrapped import placement
 from fastattn.checks.layers import Masks
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.guards import why_called
-from fastattn.fusion.layer import Described
-from fastattn.fusion.packing import Packing, Padded, between, is_padding, watched
-from fastattn.fusion.sharded import is_sharded, original_type
-from fastattn.fusion.weights import attribute
-from fastattn.fusion.wrapped import placement
 from fastattn.integrations.transformers import layers
 from fastattn.integrations.transformers.blind import averages, averaging
 from fastattn.integrations.transformers.classes import (

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn.blocks.batch import Sequences
+from fastattn.blocks.packing import Packing, Padded, between, find_packing, keeps_distances, whole
 from fastattn.checks.values import require
-from fastattn.fusion.batch import Sequences
-from fastattn.fusion.packing import Packing, Padded, between, find_packing, keeps_distances, whole
 from fastattn.integrations.transformers.blind import blind_rows
 
 COUNTED = "a label other than -100 lies on a position that the decoder's mask calls padding"

@@ -6,6 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastattn.blocks.attention import projections, split_heads
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.block import Attention, Weights
+from fastattn.blocks.guards import why_called
+from fastattn.blocks.layer import run_layer
+from fastattn.blocks.stream import Stream
 from fastattn.casting import cast_dtype
 from fastattn.checks.arguments import check_flag, check_is_tensor
 from fastattn.checks.layers import (
@@ -17,12 +23,6 @@ from fastattn.checks.layers import (
     check_shapes,
 )
 from fastattn.functional.attention import stacked_attention
-from fastattn.fusion.attention import projections, split_heads
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Attention, Weights
-from fastattn.fusion.guards import why_called
-from fastattn.fusion.layer import run_layer
-from fastattn.fusion.stream import Stream
 from fastattn.nn.decoding.cache import KeyValueCache, beams_as_queries, beams_as_rows
 from fastattn.nn.transformer.describe import attention_module
 from fastattn.nn.transformer.layers import DECODER_LAYERS, describe

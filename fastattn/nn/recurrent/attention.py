@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
+from fastattn.blocks.guards import is_plain
 from fastattn.casting import autocast
 from fastattn.checks.arguments import (
     check_choice,
@@ -19,7 +20,6 @@ from fastattn.checks.values import require
 from fastattn.functional.additive_attention import check_padding
 from fastattn.functional.local_attention import check_half_window, check_step
 from fastattn.functional.recurrent_attention import Windows, recurrent_attention
-from fastattn.fusion.guards import is_plain
 from fastattn.nn.recurrent.memory import AttentionMemory, for_many_steps
 from fastattn.nn.tracing import traced_forward
 

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.block import Attention, Block, FeedForward, Linear, Opaque, Sublayer
+from fastattn.blocks.guards import inherits, is_plain, why_called
+from fastattn.blocks.masks import as_floats, spelled_out
+from fastattn.blocks.parts import describe_dropout, describe_norm, dropout_rate
+from fastattn.blocks.sharded import check_not_split, is_sharded
+from fastattn.blocks.wrapped import only_moves_to, placement, runs_forward_of
 from fastattn.checks.layers import Masks, check_loaded
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Attention, Block, FeedForward, Linear, Opaque, Sublayer
-from fastattn.fusion.guards import inherits, is_plain, why_called
-from fastattn.fusion.masks import as_floats, spelled_out
-from fastattn.fusion.parts import describe_dropout, describe_norm, dropout_rate
-from fastattn.fusion.sharded import check_not_split, is_sharded
-from fastattn.fusion.wrapped import only_moves_to, placement, runs_forward_of
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 

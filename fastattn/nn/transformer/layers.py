@@ -7,6 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastattn.blocks import native
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.block import Attention, Block, Norm
+from fastattn.blocks.layer import Described, described, run_layer
+from fastattn.blocks.masks import unread_dropped, with_hint
+from fastattn.blocks.sharded import is_sharded, original_type
+from fastattn.blocks.stream import Stream, total
 from fastattn.checks.arguments import check_is_tensor
 from fastattn.checks.attention import check_window
 from fastattn.checks.layers import (
@@ -20,13 +27,6 @@ from fastattn.checks.layers import (
     check_shapes,
 )
 from fastattn.checks.sizes import check_matrices
-from fastattn.fusion import native
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Attention, Block, Norm
-from fastattn.fusion.layer import Described, described, run_layer
-from fastattn.fusion.masks import unread_dropped, with_hint
-from fastattn.fusion.sharded import is_sharded, original_type
-from fastattn.fusion.stream import Stream, total
 from fastattn.nn.tracing import traced_forward
 from fastattn.nn.transformer.describe import attention_module, describe_layer
 from fastattn.nn.transformer.fast_path import layer_applies

@@ -7,13 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.checks.arguments import check_is_tensor
-from fastattn.checks.layers import SOURCE, as_bool, check_same_batch, check_sequences
-from fastattn.checks.sizes import check_depth, check_matrices
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.guards import is_plain
-from fastattn.fusion.masks import dense_masks, hinted_masks, why_unreadable, with_hint
-from fastattn.fusion.packing import (
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.guards import is_plain
+from fastattn.blocks.masks import dense_masks, hinted_masks, why_unreadable, with_hint
+from fastattn.blocks.packing import (
     SEEN_BY_DECODER,
     Lengths,
     Packing,
@@ -21,7 +18,10 @@ from fastattn.fusion.packing import (
     find_packing,
     unread_masks,
 )
-from fastattn.fusion.wrapped import runs_forward_of
+from fastattn.blocks.wrapped import runs_forward_of
+from fastattn.checks.arguments import check_is_tensor
+from fastattn.checks.layers import SOURCE, as_bool, check_same_batch, check_sequences
+from fastattn.checks.sizes import check_depth, check_matrices
 from fastattn.nn.tracing import traced_forward
 from fastattn.nn.transformer.layers import (
     DECODER_LAYERS,

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastattn.blocks.attention import attend
+from fastattn.blocks.block import Weights, with_rates
+from fastattn.blocks.layer import described, subject
+from fastattn.blocks.masks import unread_dropped, with_hint
+from fastattn.blocks.weights import check_weights
 from fastattn.checks.attention import check_window
 from fastattn.checks.layers import MULTIHEAD, Masks, as_bool, check_input, check_shapes
 from fastattn.checks.sizes import check_matrices
-from fastattn.fusion.attention import attend
-from fastattn.fusion.block import Weights, with_rates
-from fastattn.fusion.layer import described, subject
-from fastattn.fusion.masks import unread_dropped, with_hint
-from fastattn.fusion.weights import check_weights
 from fastattn.nn.transformer.describe import describe_attention
 from fastattn.nn.transformer.fast_path import attention_applies
 from fastattn.nn.transformer.nested import nest_like, unnest, unnest_keys

@@ -10,18 +10,18 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.block import Norm, weight_names
+from fastattn.blocks.guards import inherits, is_plain
+from fastattn.blocks.masks import as_floats, is_causal_mask, length, spelled_out, with_hint
+from fastattn.blocks.packing import Lengths, Packing, check_lengths, pack, unpack
+from fastattn.blocks.parts import describe_norm
+from fastattn.blocks.stream import Stream, normalize, total
+from fastattn.blocks.weights import check_weights, fetch
+from fastattn.blocks.wrapped import runs_forward_of
 from fastattn.checks.arguments import check_is_tensor
 from fastattn.checks.layers import SOURCE_OF_STACK, Masks, as_bool
 from fastattn.checks.sizes import check_depth, check_fits
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Norm, weight_names
-from fastattn.fusion.guards import inherits, is_plain
-from fastattn.fusion.masks import as_floats, is_causal_mask, length, spelled_out, with_hint
-from fastattn.fusion.packing import Lengths, Packing, check_lengths, pack, unpack
-from fastattn.fusion.parts import describe_norm
-from fastattn.fusion.stream import Stream, normalize, total
-from fastattn.fusion.weights import check_weights, fetch
-from fastattn.fusion.wrapped import runs_forward_of
 from fastattn.nn.tracing import traced_forward
 from fastattn.nn.transformer.describe import is_batch_first
 from fastattn.nn.transformer.layers import (

@@ -8,13 +8,11 @@ from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
 from fastattn.backend import note, reaches_kernels
-from fastattn.checks.layers import SOURCE_OF_STACK, Masks
-from fastattn.checks.values import require
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Block
-from fastattn.fusion.guards import is_only_sharded, why_called
-from fastattn.fusion.layer import Described
-from fastattn.fusion.masks import (
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.block import Block
+from fastattn.blocks.guards import is_only_sharded, why_called
+from fastattn.blocks.layer import Described
+from fastattn.blocks.masks import (
     additive,
     dense_masks,
     differs_from_causal,
@@ -22,7 +20,7 @@ from fastattn.fusion.masks import (
     hinted_masks,
     why_unreadable,
 )
-from fastattn.fusion.packing import (
+from fastattn.blocks.packing import (
     Lengths,
     Packing,
     Padded,
@@ -37,7 +35,9 @@ from fastattn.fusion.packing import (
     whole,
     why_unpackable,
 )
-from fastattn.fusion.stream import Stream, total
+from fastattn.blocks.stream import Stream, total
+from fastattn.checks.layers import SOURCE_OF_STACK, Masks
+from fastattn.checks.values import require
 from fastattn.nn.transformer.describe import is_batch_first
 from fastattn.nn.transformer.layers import (
     DECODER_LAYERS,

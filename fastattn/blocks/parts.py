@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastattn.fusion.block import Norm, Opaque
-from fastattn.fusion.guards import is_plain, why_called
-from fastattn.fusion.sharded import check_not_split, is_sharded
-from fastattn.fusion.weights import attribute
-from fastattn.fusion.wrapped import placement
+from fastattn.blocks.block import Norm, Opaque
+from fastattn.blocks.guards import is_plain, why_called
+from fastattn.blocks.sharded import check_not_split, is_sharded
+from fastattn.blocks.weights import attribute
+from fastattn.blocks.wrapped import placement
 
 
 def describe_norm(owner: nn.Module, name: str, ungathered: bool = False) -> Norm | Opaque:

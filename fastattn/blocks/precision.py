@@ -3,11 +3,11 @@
 The residual stream and the norms' parameters keep their dtypes, as in stock.
 """
 
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.block import Block, Weights, weight_names
+from fastattn.blocks.stacking import Stack
+from fastattn.blocks.stream import Stream
 from fastattn.casting import autocast
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Block, Weights, weight_names
-from fastattn.fusion.stacking import Stack
-from fastattn.fusion.stream import Stream
 
 
 def cast_ahead(block: Block, weights: Weights, batch: Batch) -> tuple[Weights, Batch]:

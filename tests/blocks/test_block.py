@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastattn
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.block import Attention, Block, FeedForward, Linear, Norm, Sublayer
+from fastattn.blocks.layer import described, run_layer
+from fastattn.blocks.stream import Stream, total
 from fastattn.checks.layers import Masks
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import Attention, Block, FeedForward, Linear, Norm, Sublayer
-from fastattn.fusion.layer import described, run_layer
-from fastattn.fusion.stream import Stream, total
 from fastattn.testing.accuracy import assert_accurate
 from tests.helpers import DEVICE, randn
 from tests.nn.helpers import WIDTH, build

@@ -6,12 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import fall_back, reaches_kernels
-from fastattn.functional.feed_forward import seeded_feed_forward
-from fastattn.functional.gated_feed_forward import seeded_gated_feed_forward
-from fastattn.functional.seeds import dropout_seeds
-from fastattn.fusion.attention import attention_sublayer, linear
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import (
+from fastattn.blocks.attention import attention_sublayer, linear
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.block import (
     Attention,
     Block,
     FeedForward,
@@ -20,7 +17,10 @@ from fastattn.fusion.block import (
     Weights,
     opaque_parts,
 )
-from fastattn.fusion.stream import Stream, call, fuses, normalize, total
+from fastattn.blocks.stream import Stream, call, fuses, normalize, total
+from fastattn.functional.feed_forward import seeded_feed_forward
+from fastattn.functional.gated_feed_forward import seeded_gated_feed_forward
+from fastattn.functional.seeds import dropout_seeds
 from fastattn.reference.feed_forward import ACTIVATIONS
 
 

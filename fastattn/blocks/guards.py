@@ -19,8 +19,8 @@ from torch.nn.modules import module as registry
 from torch.utils.module_tracker import ModuleTracker
 
 from fastattn.backend import is_dtensor
-from fastattn.fusion.sharded import is_sharded, original_type, other_hooks
-from fastattn.fusion.wrapped import only_moves_to
+from fastattn.blocks.sharded import is_sharded, original_type, other_hooks
+from fastattn.blocks.wrapped import only_moves_to
 
 # `functional_call` puts bare tensors in the parameters' place, and tracing puts its own.
 _ORDINARY = (nn.Parameter, type(None), Tensor, FakeTensor, FunctionalTensor)

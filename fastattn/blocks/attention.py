@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import check_local, reaches_kernels
+from fastattn.blocks import native
+from fastattn.blocks.batch import Batch, Sequences
+from fastattn.blocks.block import Attention, Linear, Opaque, Weights
+from fastattn.blocks.stream import call
 from fastattn.checks.layers import Masks
 from fastattn.functional.attention import packed_attention, stacked_attention
-from fastattn.fusion import native
-from fastattn.fusion.batch import Batch, Sequences
-from fastattn.fusion.block import Attention, Linear, Opaque, Weights
-from fastattn.fusion.stream import call
 from fastattn.reference.layer_norm import autocast_widens
 
 

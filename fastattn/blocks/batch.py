@@ -4,8 +4,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from fastattn.blocks.block import Attention, Weights
 from fastattn.checks.layers import Masks
-from fastattn.fusion.block import Attention, Weights
 
 
 class Sequences(NamedTuple):

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn.blocks.block import Attention, Block, Linear, Weights
 from fastattn.casting import autocast, cast_dtype
-from fastattn.fusion.block import Attention, Block, Linear, Weights
 from fastattn.plans.tensors import TracedTensor
 from fastattn.plans.trace import wants_gradient
 

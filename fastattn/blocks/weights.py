@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastattn.backend import check_local
+from fastattn.blocks.block import Weights
+from fastattn.blocks.sharded import check_not_split
 from fastattn.checks.layers import not_loaded
-from fastattn.fusion.block import Weights
-from fastattn.fusion.sharded import check_not_split
 
 
 def fetch(module: nn.Module, names: Sequence[str]) -> Weights:

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import note, reaches_kernels, takes_kernels
+from fastattn.blocks.block import Norm, Opaque, Weights
 from fastattn.functional.layer_norm import seeded_add_layer_norm, seeded_add_rms_norm
-from fastattn.fusion.block import Norm, Opaque, Weights
 
 
 class Stream(NamedTuple):

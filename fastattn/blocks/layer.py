@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from fastattn.backend import reaches_kernels
-from fastattn.fusion.batch import Batch
-from fastattn.fusion.block import (
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.block import (
     Attention,
     Block,
     Opaque,
@@ -20,12 +20,12 @@ from fastattn.fusion.block import (
     weight_names,
     with_rates,
 )
-from fastattn.fusion.guards import ReplicaSnapshot, Snapshot
-from fastattn.fusion.precision import cast_ahead, with_rounded_copy
-from fastattn.fusion.runner import run_block
-from fastattn.fusion.stacking import stack_projections
-from fastattn.fusion.stream import Stream
-from fastattn.fusion.weights import check_weights, fetch, homes
+from fastattn.blocks.guards import ReplicaSnapshot, Snapshot
+from fastattn.blocks.precision import cast_ahead, with_rounded_copy
+from fastattn.blocks.runner import run_block
+from fastattn.blocks.stacking import stack_projections
+from fastattn.blocks.stream import Stream
+from fastattn.blocks.weights import check_weights, fetch, homes
 from fastattn.plans.inputs import Fixed
 from fastattn.plans.plan import note_op_by_op, planned
 from fastattn.plans.tensors import TracedTensor

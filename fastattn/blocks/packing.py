@@ -16,12 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastattn.backend import active_transform, note
+from fastattn.blocks.batch import Sequences
+from fastattn.blocks.masks import differs_from_causal, why_unreadable
 from fastattn.checks.arguments import FLOATS, check_shape
 from fastattn.checks.attention import check_count
 from fastattn.checks.layers import check_positive
 from fastattn.checks.values import require
-from fastattn.fusion.batch import Sequences
-from fastattn.fusion.masks import differs_from_causal, why_unreadable
 from fastattn.reference.tracing import is_static
 
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
 from fastattn.backend import active_transform, reaches_kernels, takes_kernels
+from fastattn.blocks.block import Attention, Block, FeedForward, Norm, Weights, weight_names
+from fastattn.blocks.masks import causal_mask
 from fastattn.checks.layers import Masks
-from fastattn.fusion.block import Attention, Block, FeedForward, Norm, Weights, weight_names
-from fastattn.fusion.masks import causal_mask
 
 # These operators store the scores. Under a mask, torch's tiled attention overtakes them here.
 LONGEST_MASKED = 128
