@@ -3,22 +3,22 @@
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from fastattn import checkpoints
+from fastattn import checkpoints, internals
+from fastattn.internals import constant_for_dynamo
 
 Backend = Literal["auto", "triton", "reference"]
-Function = TypeVar("Function", bound=Callable)
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 OLDEST_TRITON = "3.6"
@@ -218,7 +218,7 @@ def note(op: str, backend: str, reason: str) -> None:
 
 def _is_autograds_thread() -> bool:
     """It runs a backward pass, and Python didn't start it."""
-    return torch._C._current_graph_task_id() != -1 and isinstance(
+    return internals.graph_task_id() != -1 and isinstance(
         threading.current_thread(), threading._DummyThread
     )
 
@@ -237,15 +237,9 @@ def _why_not(backend: Backend, tensor: Tensor) -> str | None:
     return None
 
 
-def constant_for_dynamo(function: Function) -> Function:
-    """What `torch.compiler.assume_constant_result` does, without importing the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
 @constant_for_dynamo  # or it puts the first question in its graph, and answers the last with False
 def _transform() -> str | None:
-    if torch._C._are_functorch_transforms_active():
+    if internals.has_functorch_transform():
         return "torch.func"
     traces = torch.jit.is_tracing()
     if not (traces or torch.compiler.is_exporting()):

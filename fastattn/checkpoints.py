@@ -9,9 +9,10 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import _C
 from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
+
+from fastattn import internals
 
 _FUNCTIONS = frozenset(("forward", "backward", "checkpoint", "unpack_hook"))
 
@@ -24,9 +25,9 @@ class Checkpoint(NamedTuple):
 def may_be_running() -> bool:
     """It is quick. A reentrant checkpoint is an autograd function, in which forward mode is off."""
     return bool(
-        _C._autograd._top_saved_tensors_default_hooks(False)
-        or _C._current_graph_task_id() != -1
-        or not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        internals.saved_tensors_hooks(False)
+        or internals.graph_task_id() != -1
+        or not (internals.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
     )
 
 
@@ -46,7 +47,7 @@ def running() -> list[Checkpoint]:
 
 
 def _state_of_hooks() -> Any:
-    pack, _ = _C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
+    pack, _ = internals.saved_tensors_hooks(False) or (None, None)
     code = getattr(pack, "__code__", None)
     if code is None or code.co_filename != checkpoint.__file__ or "frame" not in code.co_freevars:
         return None

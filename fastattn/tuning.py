@@ -28,7 +28,8 @@ from typing import Any
 import torch
 
 import fastattn
-from fastattn.backend import constant_for_dynamo, logger, note
+from fastattn.backend import logger, note
+from fastattn.internals import constant_for_dynamo
 from fastattn.plans.plan import forget
 
 FORMAT = 1

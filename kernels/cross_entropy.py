@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastattn import internals
 from fastattn.kernels.common.activations import LOG2_E, shifted_exp
 from fastattn.kernels.common.device import cdiv, launch, next_power_of_2
 from fastattn.kernels.common.matmul import linear_into
@@ -131,7 +132,7 @@ def _multiply(result: Tensor, left: Tensor, right: Tensor) -> None:
 @one_step
 def _assert_in_range(in_range: Tensor, vocabulary: int, ignore_index: int) -> None:
     message = f"each target must be from 0 to {vocabulary - 1}, or ignore_index ({ignore_index})"
-    torch._assert_async(in_range, message)
+    internals.assert_async(in_range, message)
 
 
 @one_step

@@ -10,8 +10,8 @@ import fastattn
 PACKAGE = Path(fastattn.__file__).parent
 # A part may import those before it.
 ORDER = (
-    "checkpoints backend casting reference plans tuning checks kernels ops functional blocks nn "
-    "models integrations conversion plot testing comparison cli"
+    "internals checkpoints backend casting reference plans tuning checks kernels ops functional "
+    "blocks nn models integrations conversion plot testing comparison cli"
 ).split()
 KEPT_APART = {
     "reference": {"backend", "casting"},

@@ -13,26 +13,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.nn.modules import module as registry
 from torch.utils.module_tracker import ModuleTracker
 
 from fastattn.backend import is_dtensor
 from fastattn.blocks.sharded import is_sharded, original_type, other_hooks
 from fastattn.blocks.wrapped import only_moves_to
+from fastattn.internals import GLOBAL_HOOKS, FakeTensor, FunctionalTensor
 
 # `functional_call` puts bare tensors in the parameters' place, and tracing puts its own.
 _ORDINARY = (nn.Parameter, type(None), Tensor, FakeTensor, FunctionalTensor)
 _SIMPLE = (type(None), bool, int, float, str)
 _PARAMETERS = itemgetter("_parameters")
 _REPLICAS_OWN = "_modules", "_parameters", "_buffers", "_former_parameters"
-_GLOBAL_HOOKS = [
-    registry._global_forward_hooks,
-    registry._global_forward_pre_hooks,
-    registry._global_backward_hooks,
-    registry._global_backward_pre_hooks,
-]
 
 
 def why_called(
@@ -83,12 +75,7 @@ def _why_intercepted(module: nn.Module, on: torch.device | None = None) -> str |
     """By anything but forward hooks of its own."""
     if module._backward_hooks or module._backward_pre_hooks:
         return "it has a backward hook"
-    for hooks in (
-        registry._global_forward_hooks,
-        registry._global_forward_pre_hooks,
-        registry._global_backward_hooks,
-        registry._global_backward_pre_hooks,
-    ):
+    for hooks in GLOBAL_HOOKS:
         if hooks and not all(map(_only_watches, hooks.values())):
             return "a global hook is registered"
     if "forward" in module.__dict__ and not only_moves_to(module, on):
@@ -127,7 +114,7 @@ class Snapshot:
         for state, parameters in zip(self._states, self._parameters, strict=True):
             state["_parameters"] = parameters  # which then equals itself at a glance
         self._states[0] |= {name: _AnyOf(kind) for name, kind in beside.items()}
-        self._global_hooks = [self._comparable(hooks, depth=1) for hooks in _GLOBAL_HOOKS]
+        self._global_hooks = [self._comparable(hooks, depth=1) for hooks in GLOBAL_HOOKS]
 
     def holds(self, layer: nn.Module) -> bool:
         modules = layer, *self._children
@@ -141,7 +128,7 @@ class Snapshot:
                 and all(map(is_, self._parameters, map(_PARAMETERS, states)))
                 and self._states == states
                 and self._weights == self._names_and_classes()
-                and self._global_hooks == _GLOBAL_HOOKS
+                and self._global_hooks == GLOBAL_HOOKS
             )
         except Exception:  # a number has become an array, or the like, which has its own `==`
             return False
@@ -183,7 +170,7 @@ class ReplicaSnapshot(Snapshot):
         self._empty = []
         self._methods = dict(vars(type(layer)))
         self._states = [self._comparable(state, depth=2) for state in _shared_states(layer)]
-        self._global_hooks = [self._comparable(hooks, depth=1) for hooks in _GLOBAL_HOOKS]
+        self._global_hooks = [self._comparable(hooks, depth=1) for hooks in GLOBAL_HOOKS]
 
     def holds(self, layer: nn.Module) -> bool:
         try:
@@ -191,7 +178,7 @@ class ReplicaSnapshot(Snapshot):
                 not any(self._empty)
                 and vars(type(layer)) == self._methods
                 and self._states == _shared_states(layer)
-                and self._global_hooks == _GLOBAL_HOOKS
+                and self._global_hooks == GLOBAL_HOOKS
             )
         except (RuntimeError, ValueError):  # a number has become a tensor or an array
             return False

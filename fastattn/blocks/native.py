@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
+from fastattn import internals
 from fastattn.backend import active_transform, reaches_kernels, takes_kernels
 from fastattn.blocks.block import Attention, Block, FeedForward, Norm, Weights, weight_names
 from fastattn.blocks.masks import causal_mask
@@ -30,7 +31,7 @@ def applies(x: Tensor) -> bool:
         and not torch.compiler.is_compiling()
         and not reaches_kernels(x)
         and active_transform() is None
-        and not torch._C._len_torch_dispatch_stack()  # a FLOP counter has no formula for these
+        and not internals.dispatch_mode_count()  # a FLOP counter has no formula for these
         and type(x) is Tensor
         and not has_torch_function((x,))
         and x.dim() == 3
@@ -49,7 +50,7 @@ def self_attention(
         return None
     takes_kernels("MultiheadAttention", x)  # tells explain(), or raises if kernels were demanded
     call: tuple = (x, x, x, *arguments, mask[0], need_weights, average_weights, mask[1])
-    return torch._native_multi_head_attention(*call)
+    return internals.native_multi_head_attention(*call)
 
 
 def encoder_layers(
@@ -68,12 +69,12 @@ def encoder_layers(
     mask: Mask | None
     if may_nest and (real := _real_tokens(masks)) is not None:
         shape, mask = x.shape, (None, None)
-        x = torch._nested_tensor_from_mask(x, real, mask_check=False)
+        x = internals.nested_from_mask(x, real, mask_check=False)
     elif (mask := _merged(masks, x, heads)) is None:
         return None
     takes_kernels("TransformerEncoderLayer", x)  # as above
     for arguments in calls:
-        x = torch._transformer_encoder_layer_fwd(x, *arguments + mask)
+        x = internals.native_encoder_layer(x, *arguments + mask)
     return x if shape is None else x.to_padded_tensor(0.0, shape)
 
 

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn import internals
 from fastattn.backend import active_transform, note
 from fastattn.blocks.batch import Sequences
 from fastattn.blocks.masks import differs_from_causal, why_unreadable
@@ -281,7 +282,7 @@ def unpack(packed: Tensor, packing: Packing, fill: Tensor | None = None) -> Tens
         filled = filled.contiguous()
     padded = filled.index_copy(0, packing.rows, packed)
     leading = (batch, length) if packing.batch_first else (length, batch)
-    padded = torch.ops.aten._unsafe_view(padded, leading + shape[1:])  # safe: nobody else holds it
+    padded = internals.unsafe_view(padded, leading + shape[1:])  # safe: nobody else holds it
     return padded if packing.mask is None else watched(padded, packing.mask, packing.batch_first)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastattn import internals
 from fastattn.backend import OpByOp, active_transform
 from fastattn.plans.tensors import TracedTensor
 
@@ -21,7 +22,7 @@ def host_values(tensor: Tensor) -> np.ndarray | None:
         type(tensor) is not Tensor
         or tensor.is_meta
         or active_transform()
-        or torch._C._len_torch_dispatch_stack()
+        or internals.dispatch_mode_count()
         or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     ):
         return None
@@ -35,7 +36,7 @@ def require(holds: Tensor, message: str) -> None:
             return  # a trace has no place for an assertion
         holds = torch.func.debug_unwrap(holds)  # all of vmap's batch: it can't map an assertion
     if (values := host_values(holds)) is None:
-        torch._assert_async(holds.all() if holds.dim() else holds, message)
+        internals.assert_async(holds.all() if holds.dim() else holds, message)
     elif not values.all():
         raise ValueError(message)
 

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastattn import internals
 from fastattn.comparison.call import Call
+from fastattn.internals import TorchDispatchMode
 from fastattn.testing import count_work, timing
 from fastattn.testing.launches import recorded_launches
 from fastattn.testing.strict_interpreter import skipping
@@ -30,7 +31,7 @@ def step(model: nn.Module, call: Call) -> Callable[[], None]:
         if not incoming:
             roots = {name: t for name, t in done.outputs.items() if t.requires_grad}
             losses = {name: t for name, t in roots.items() if t.dim() == 0}
-            with torch.utils._python_dispatch._disable_current_modes():
+            with internals.without_dispatch_modes():
                 incoming.update({n: torch.ones_like(t) for n, t in (losses or roots).items()})
         done.gradients(incoming)
 

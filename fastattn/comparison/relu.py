@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from fastattn.internals import TorchDispatchMode
 
 RELUS = torch.ops.aten.relu.default, torch.ops.aten.relu_.default
 ROWS_AT_ONCE = 2048

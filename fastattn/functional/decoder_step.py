@@ -13,11 +13,11 @@ from fastattn import backend
 from fastattn.checks.attention import kernel_limit
 from fastattn.functional.local_attention import check_half_window
 from fastattn.functional.recurrent_attention import Attended, Windows
+from fastattn.internals import reinterpret
 from fastattn.ops.decoder_step import Launches, Operands, decoder_step
 from fastattn.ops.registration import snapshot
 from fastattn.ops.slots import Slots
 from fastattn.plans.binding import may_bind, settings
-from fastattn.plans.memory import reinterpret
 
 MOST_ROUTES = 4  # a first query often has another layout, and layers may share a source
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from fastattn import tuning
-from fastattn.backend import constant_for_dynamo
+from fastattn import internals, tuning
+from fastattn.internals import constant_for_dynamo
 from fastattn.plans.tensors import TracedTensor
 from fastattn.plans.trace import assumed, wants_gradient
 from fastattn.reference.tracing import is_static, surely
@@ -90,7 +90,7 @@ def _shapes_repeat(query: Tensor, key: Tensor) -> bool:
     """
     if torch.compiler.is_compiling():
         return is_static(*query.shape, *key.shape)
-    return assumed(torch._C._get_cudnn_benchmark)
+    return assumed(internals.cudnn_benchmark)
 
 
 def pytorchs_backend(
@@ -102,9 +102,8 @@ def pytorchs_backend(
         like = query.device, query.dtype, wants_gradient(query, key, value)
         return assumed(_backend_for, *like, query.shape, key.shape, causal, dropout_p > 0)
     if not torch.compiler.is_compiling():
-        return SDPBackend(
-            torch._fused_sdp_choice(query, key, value, None, dropout_p, causal, enable_gqa=grouped)
-        )
+        call = query, key, value, None, dropout_p, causal
+        return SDPBackend(internals.fused_sdp_choice(*call, enable_gqa=grouped))
     # Only FlashAttention takes grouped heads on every GPU, and only within these bounds.
     square = surely(query.shape[2] == key.shape[2])
     if not _fused_backends_are_on() or (

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastattn import internals
 from fastattn.backend import reaches_kernels, takes_kernels
 from fastattn.casting import autocast
 from fastattn.checks import attention as checks
 from fastattn.checks.arguments import FLOATS, check_flag, check_same_float_dtype, check_tensors
 from fastattn.functional.attention import packed_attention, stacked_attention
+from fastattn.internals import is_exporting, torch_attention
 from fastattn.plans.plan import planned
 from fastattn.plans.tensors import TracedTensor
-from fastattn.reference.attention import torch_attention
-from fastattn.reference.tracing import is_exporting, surely
+from fastattn.reference.tracing import surely
 
 
 def scaled_dot_product_attention(
@@ -172,11 +173,12 @@ def _jagged_attention(
         q, k, v, query.offsets(), key.offsets(), _longest(query), _longest(key), causal=is_causal,
         diagonal=0, scale=scale, dropout_p=dropout_p,
     )  # fmt: skip
+    shortest, longest = internals.cached_seqlens(query)
     nested = torch.nested.nested_tensor_from_jagged(
         output.squeeze(1) if headless else output,
         query.offsets(),
-        min_seqlen=query._maybe_min_seqlen,
-        max_seqlen=query._maybe_max_seqlen,
+        min_seqlen=shortest,
+        max_seqlen=longest,
     )
     return nested if headless else nested.transpose(1, 2)
 
@@ -185,13 +187,13 @@ def _is_packed(tensor: Any) -> bool:
     return (
         tensor.layout == torch.jagged
         and tensor.dim() in (3, 4)
-        and tensor._ragged_idx == tensor.dim() - 2
+        and internals.ragged_axis(tensor) == tensor.dim() - 2
         and tensor.lengths() is None
     )
 
 
 def _longest(jagged: Any) -> int:
     """A bound on the lengths. Unless one is cached, the kernels' avoids reading the offsets."""
-    if jagged._maybe_max_seqlen is None and reaches_kernels(jagged):
+    if internals.cached_seqlens(jagged)[1] is None and reaches_kernels(jagged):
         return jagged.values().shape[-2]
-    return jagged._get_max_seqlen()  # the reference pads to it
+    return internals.max_seqlen(jagged)  # the reference pads to it

@@ -8,6 +8,8 @@ from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 
+from fastattn import internals
+
 # From 2.13, each capture has its own generator state, separate from the one that other code uses.
 CAPTURE_LOCKS_GENERATOR = torch.__version__ < "2.13"  # compared as versions
 
@@ -33,8 +35,7 @@ def _end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
     except RuntimeError:
         # An allocator that still waits for the capture's end would never free its cache again.
         with suppress(RuntimeError):  # some versions of torch have told it already
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-            torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+            internals.release_capture_pool(pool)
         raise
 
 

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from fastattn import backend
+from fastattn import backend, internals
 from fastattn.casting import autocast_dtype
 from fastattn.models.search import Search
 from fastattn.nn.decoding.cache import KeyValueCache
@@ -105,7 +105,7 @@ def _settings(source: Tensor) -> tuple:
     cuda, cudnn, precision = (
         torch.backends.cuda,
         torch.backends.cudnn,
-        torch._C._get_fp32_precision_getter,
+        internals.fp32_precision,
     )
     return (
         backend.current(),

@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from fastattn import internals
+
 _wrappers: WeakSet[Any] = WeakSet()
 
 
@@ -31,8 +33,8 @@ def check_not_bypassing_ddp(model: nn.Module) -> None:
     """Raise if this call's gradients would stay on one rank, though DDP wraps `model`."""
     if torch.compiler.is_compiling() or not (_wrappers and torch.is_grad_enabled()):
         return
-    recomputing = torch._C._current_graph_task_id() != -1  # for activation checkpointing
-    if recomputing or DistributedDataParallel._active_ddp_module is not None:
+    recomputing = internals.graph_task_id() != -1  # for activation checkpointing
+    if recomputing or internals.is_inside_ddp():
         return
     if _expects_to_sync(model):
         gc.collect()  # a wrapper that was dropped may live on in a cycle
@@ -48,7 +50,7 @@ def check_not_bypassing_ddp(model: nn.Module) -> None:
 def _expects_to_sync(model: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in model.parameters()) and any(
         getattr(wrapper, "require_backward_grad_sync", False)
-        and not wrapper._use_python_reducer  # which hooks the parameters, and so sees every call
+        and not internals.uses_python_reducer(wrapper)  # it hooks the weights, and sees every call
         and model in wrapper.modules()
         for wrapper in _wrappers
     )

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
+from fastattn import internals
 from fastattn.backend import OpByOp, reaches_kernels
 from fastattn.casting import autocast, cast_dtype, without_autocast
 from fastattn.ops.local_attention import forward_flops, span_of
@@ -91,7 +91,7 @@ class _Step(torch.autograd.Function):
         lacking = incoming[0] is None, incoming[-1] is None
         if lacking == (True, True):
             return (None,) * len(ctx.needs_input_grad)
-        binds = not (is_compiling() or torch.is_grad_enabled() or _len_torch_dispatch_stack())
+        binds = not (is_compiling() or torch.is_grad_enabled() or internals.dispatch_mode_count())
         if binds and (binding := launches.backward.get(lacking)) is not None:
             tensors = incoming[lacking[0] : len(incoming) - lacking[1]] + saved
             if binding.fits(tensors):
@@ -102,7 +102,7 @@ class _Step(torch.autograd.Function):
 # It takes the `Launches`, the operands that aren't None, a slot, and the step's own among them.
 # `Function.apply` first looks through the arguments for those of `torch.func`, which has no plans.
 decoder_step = super(torch.autograd.Function, _Step).apply
-_Step._backward_cls.apply = _Step.backward  # with no search for `vjp`
+internals.node_class(_Step).apply = _Step.backward  # with no search for `vjp`
 
 
 def _for_the_node(results: tuple, operands: Sequence) -> tuple:

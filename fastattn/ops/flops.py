@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from fastattn import internals
 
 _formulas: dict[Any, Callable[..., int]] = {}
 
@@ -23,8 +23,6 @@ def publish() -> None:
     if (module := sys.modules.get("torch.utils.flop_counter")) is None:
         return
     # A counter copies the registry as it is made, so one that is running needs them too.
-    modes = _get_current_dispatch_mode_stack()
-    running = [mode.counter for mode in modes if isinstance(mode, module._FlopCounterMode)]
-    for owner in (module, *running):
+    for owner in (module, *internals.running_flop_counters()):
         for operator, formula in _formulas.items():
             owner.flop_registry.setdefault(operator, formula)

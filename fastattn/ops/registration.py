@@ -7,9 +7,9 @@ from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
+from fastattn import internals
 from fastattn.ops import flops
 from fastattn.plans.plan import Final, Plan
 from fastattn.plans.shortcuts import Shortcuts
@@ -65,7 +65,7 @@ def register(
     forward, backward = (Plan(each, differentiable=False) for each in (forward, backward))
     forward_op = _define(name, schemas[0], forward, forward_fake, forward_flops)
     backward_op = _define(f"{name}_backward", schemas[1], backward, backward_fake, backward_flops)
-    differentiable_inputs = len(backward_op._schema.returns)
+    differentiable_inputs = len(internals.schema_of(backward_op).returns)
     tensor_places = [i for i, hint in enumerate(saved_hints) if hint in (Tensor, Tensor | None)]
 
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
@@ -134,7 +134,7 @@ def register(
             return forward_op(*inputs)
         if this_thread.trace is not None:
             return traced(this_thread.trace, *inputs)
-        if forward_ad._current_level >= 0:
+        if internals.has_dual_level():
             _refuse_tangents(name, inputs)
         if _needs_dispatcher(inputs):
             return forward_op(*inputs)
@@ -194,11 +194,12 @@ Shortcuts.fill = _fill_deferred
 def _needs_dispatcher(arguments: tuple) -> bool:
     """A dispatch mode has to see the operator: of a kernel it would see only the empty buffers.
     The dispatcher also writes out a tensor that is only flagged as negated, or as all zeros."""
-    if torch._C._len_torch_dispatch_stack():
+    if internals.dispatch_mode_count():
         flops.publish()
         return True
     return not _UNWRAPPED.issuperset(map(type, arguments)) or any(
-        isinstance(each, Tensor) and (each.is_neg() or each._is_zerotensor()) for each in arguments
+        isinstance(each, Tensor) and (each.is_neg() or internals.is_zero_tensor(each))
+        for each in arguments
     )
 
 
@@ -214,7 +215,7 @@ def _refuse_batches(name: str, gradients: tuple) -> None:
     """The forward pass ran outside `vmap`, so it couldn't know to take the reference."""
     for gradient in gradients:
         if gradient is not None and (
-            is_batchedtensor(gradient) or is_legacy_batchedtensor(gradient)
+            internals.is_batched(gradient) or internals.is_legacy_batched(gradient)
         ):
             raise NotImplementedError(
                 f"fastattn's {name} kernels have no batched backward: use torch.func.jacrev, or "

@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastattn.internals import reinterpret
 from fastattn.ops.local_attention import span_of
 from fastattn.ops.registration import MaybeTensor, _needs_dispatcher, register_launcher
-from fastattn.plans.memory import reinterpret
 from fastattn.plans.plan import Final, Plan
 
 NAME = "recurrent attention"  # for error messages

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from fastattn import internals
 from fastattn.ops.attention import unstack
 from fastattn.plans.sizes import value_of
 from fastattn.plans.tensors import TracedTensor
 from fastattn.plans.trace import wants_gradient
 
-aten = torch.ops.aten
 MASK_ALIGNMENT = 16  # of the rows that the memory-efficient kernel reads
 
 
@@ -100,20 +100,20 @@ def _forward(
     backend, causal, scale, dropout_p = options
     mask = None if padding is None else _additive(padding, q)
     if q.is_cpu:
-        output, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
+        output, lse = internals.cpu_attention(
             q, k, v, dropout_p, causal, attn_mask=mask, scale=scale
         )
         seed = offset = lse
     elif backend == SDPBackend.FLASH_ATTENTION:
-        output, lse, *_, seed, offset, _ = torch._scaled_dot_product_flash_attention(
+        output, lse, *_, seed, offset, _ = internals.flash_attention(
             q, k, v, dropout_p, causal, scale=scale
         )
     elif backend == SDPBackend.CUDNN_ATTENTION:
-        output, lse, *_, seed, offset, _ = torch._scaled_dot_product_cudnn_attention(
+        output, lse, *_, seed, offset, _ = internals.cudnn_attention(
             q, k, v, mask, for_backward, dropout_p, causal, scale=scale
         )
     else:
-        output, lse, seed, offset = torch._scaled_dot_product_efficient_attention(
+        output, lse, seed, offset = internals.efficient_attention(
             q, k, v, mask, for_backward, dropout_p, causal, scale=scale
         )
     return output, *(lse if each is None else each for each in (lse, seed, offset, mask))
@@ -125,19 +125,19 @@ def _backward(
     (backend, causal, scale, dropout_p), (output, lse, seed, offset, _) = options, kept
     mask, lengths = kept.mask if is_padded else None, (None, None, q.shape[2], k.shape[2])
     if q.is_cpu:
-        return aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+        return internals.cpu_attention_backward(
             grad, q, k, v, output, lse, dropout_p, causal, attn_mask=mask, scale=scale
         )
     if backend == SDPBackend.FLASH_ATTENTION:
-        return aten._scaled_dot_product_flash_attention_backward.default(
+        return internals.flash_attention_backward(
             grad, q, k, v, output, lse, *lengths, dropout_p, causal, seed, offset, scale=scale
         )
     if backend == SDPBackend.CUDNN_ATTENTION:
-        return aten._scaled_dot_product_cudnn_attention_backward.default(
+        return internals.cudnn_attention_backward(
             grad, q, k, v, output, lse, seed, offset, mask, *lengths, dropout_p, causal, scale=scale
         )
     needs = [True, True, True, False]
-    return aten._scaled_dot_product_efficient_attention_backward.default(
+    return internals.efficient_attention_backward(
         grad, q, k, v, mask, output, lse, seed, offset, dropout_p, needs, causal, scale=scale
     )[:3]
 

@@ -7,7 +7,7 @@ symbolic, so one trace serves every shape that takes the same decisions.
 
     sizes     symbolic integers, whose comparisons leave guards
     floats    symbolic floats, such as dropout rates
-    memory    allocations and views that skip the dispatcher
+    memory    allocations that skip the dispatcher
     operators the few torch functions that a trace follows
     tensors   the stand-ins, with the part of torch's API that launchers use
     trace     the steps of one trace, and the writer of their source

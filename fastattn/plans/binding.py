@@ -9,11 +9,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import _C, Tensor
-from torch._C._dynamo.guards import TensorGuards
-from torch.autograd import forward_ad
+from torch import Tensor
 
-from fastattn import backend
+from fastattn import backend, internals
+from fastattn.internals import TensorGuards
 from fastattn.plans.plan import Plan, _may_replay, _settings
 
 
@@ -61,10 +60,10 @@ def settings(device_type: str) -> tuple:
     return (
         backend.current(),
         torch.is_grad_enabled(),
-        _C._len_torch_dispatch_stack(),
-        _C._autograd._top_saved_tensors_default_hooks(False),
-        _C._is_torch_function_mode_enabled(),
-        forward_ad._current_level,
-        _C._is_any_autocast_enabled() and torch.get_autocast_dtype(device_type),
-        device_type == "cuda" and _C._cuda_getDevice(),
+        internals.dispatch_mode_count(),
+        internals.saved_tensors_hooks(False),
+        internals.has_function_mode(),
+        internals.has_dual_level(),
+        internals.is_any_autocast_enabled() and torch.get_autocast_dtype(device_type),
+        device_type == "cuda" and internals.cuda_device(),
     )

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 from torch.nn import Parameter
 
+from fastattn import internals
+from fastattn.internals import TensorGuards
 from fastattn.plans import layouts
 from fastattn.plans.floats import Float
 from fastattn.plans.tensors import Storage, TracedTensor
@@ -54,7 +55,7 @@ def _has_memory(tensor: Tensor) -> bool:
     return (
         tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_neg())
-        and torch._C._has_storage(tensor)
+        and internals.has_storage(tensor)
         and tensor.data_ptr() != 0
         and tensor.numel() > 0
     )

@@ -1,19 +1,17 @@
-"""Allocations and views that skip the dispatcher, by the functions that Inductor's code calls."""
+"""Allocations that skip the dispatcher, by the functions that Inductor's code calls."""
 
 from typing import Any
 
 import torch
 
-guards: Any = torch._C._dynamo.guards
-reinterpret = guards._reinterpret_tensor  # (tensor, shape, strides, further offset)
-_ALLOCATORS = {"cpu": guards._empty_strided_cpu, "cuda": guards._empty_strided_cuda}
+from fastattn import internals
 
 
 def must_dispatch() -> bool:
     """A dispatch mode has to see each allocation, and deterministic mode fills them."""
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._get_deterministic_algorithms()
+    return bool(internals.dispatch_mode_count()) or internals.is_deterministic()
 
 
 def allocator(device: torch.device) -> Any:
     """A function of (shape, strides, dtype). It allocates on the current device of that type."""
-    return None if must_dispatch() else _ALLOCATORS.get(device.type)
+    return None if must_dispatch() else internals.EMPTY_STRIDED.get(device.type)

@@ -8,11 +8,9 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import torch
-from torch import _C, Tensor
-from torch.autograd import forward_ad
-from torch.utils._device import DeviceContext
+from torch import Tensor
 
-from fastattn import backend
+from fastattn import backend, internals
 from fastattn.plans import memory, operators  # noqa: F401  (operators teaches the traced tensors)
 from fastattn.plans.inputs import Inputs, Private, device_of
 from fastattn.plans.shortcuts import Shortcuts
@@ -123,8 +121,8 @@ class Plan(Generic[Arguments, Result]):
         trace = Trace(device, Shortcuts())
         records = self.differentiable and torch.is_grad_enabled()
         inputs = Inputs(trace, arguments, records)
-        if _C._is_any_autocast_enabled():
-            trace.contexts[_C._DisableAutocast,] = None  # the trace has made the casts
+        if internals.is_any_autocast_enabled():
+            trace.contexts[internals.DisableAutocast,] = None  # the trace has made the casts
         try:
             with tracing(trace), backend.in_private() as choices, torch.set_grad_enabled(records):
                 result = self.function(*inputs.arguments[0], **inputs.arguments[1])
@@ -314,11 +312,11 @@ def counting() -> Iterator[None]:
 
 
 def _settings(differentiable: bool) -> tuple:
-    autocast = _C._is_any_autocast_enabled() and [
+    autocast = internals.is_any_autocast_enabled() and [
         (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
         for kind in ("cuda", "cpu")
     ]
-    precision = _C._get_fp32_precision_getter("cuda", "matmul")
+    precision = internals.fp32_precision("cuda", "matmul")
     chosen = differentiable and backend.current()  # a launcher runs once the backend is chosen
     return chosen, torch.is_grad_enabled(), autocast, precision, memory.must_dispatch()
 
@@ -345,20 +343,20 @@ def _why_no_program(arguments: tuple) -> str | None:
 
 
 def _has_function_mode() -> bool:
-    return _C._is_torch_function_mode_enabled() and not all(
-        type(mode) is DeviceContext for mode in torch.overrides._get_current_function_mode_stack()
+    return internals.has_function_mode() and not all(
+        type(mode) is internals.DeviceContext for mode in internals.function_modes()
     )
 
 
 def _watcher() -> str | None:
     """The tool that has to see each operator. Checkpointing is one, by its saved-tensor hooks:
     it wants the same tensors saved twice, whichever tools are active the second time."""
-    if _C._len_torch_dispatch_stack():
+    if internals.dispatch_mode_count():
         return None if _counters else "a dispatch mode is active"
-    if _C._autograd._top_saved_tensors_default_hooks(False):
+    if internals.saved_tensors_hooks(False):
         return None if _counters else "saved-tensor hooks are active, as under checkpointing"
-    if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if internals.has_functorch_transform() or internals.has_dual_level():
         return "torch.func or forward-mode autograd is active"
-    if _C._is_tracing():
+    if internals.is_jit_tracing():
         return "torch.jit.trace is active"
     return "anomaly detection is on" if torch.is_anomaly_enabled() else None

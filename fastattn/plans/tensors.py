@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from fastattn.plans import layouts, memory
+from fastattn.internals import reinterpret
+from fastattn.plans import layouts
 from fastattn.plans.layouts import Sizes
 from fastattn.plans.sizes import value_of
 from fastattn.plans.trace import Trace, Untraceable, Writer, wants_gradient
@@ -117,7 +118,7 @@ class TracedTensor:
             return name
         shape, strides, offset = map(writer.value, (self.shape, self.strides, self.offset))
         if self.trace.allocator and not tracked:
-            return f"{writer.constant(memory.reinterpret)}({name}, {shape}, {strides}, {offset})"
+            return f"{writer.constant(reinterpret)}({name}, {shape}, {strides}, {offset})"
         return f"{name}.as_strided({shape}, {strides}, {name}.storage_offset() + {offset})"
 
     def address(self, writer: Writer) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from fastattn import internals
 from fastattn.plans import memory
 from fastattn.plans.sizes import Facts, Size, value_of
 from fastattn.plans.trees import mapped
@@ -40,7 +41,7 @@ class Trace:
         self.contexts: dict[tuple, None] = {}  # (manager, *arguments), open around all the steps
         self.tensors = 0
         self.allocator = memory.allocator(device)
-        if device.type == "cuda" and self.assume(torch._C._cuda_getDevice) != device.index:
+        if device.type == "cuda" and self.assume(internals.cuda_device) != device.index:
             self.contexts[torch.cuda.device, device] = None
 
     def new_name(self) -> str:

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn import internals
+from fastattn.internals import torch_attention
 from fastattn.reference.tracing import depends_on_data, exports_onnx, has_values, is_static, surely
 
 Window = tuple[int | None, int | None]
 
-# Not `F.scaled_dot_product_attention`, which a program may have replaced with ours.
-torch_attention = torch._C._nn.scaled_dot_product_attention
 GUARDS_ON_MASKS = torch.__version__ < "2.13"  # it asks whether a mask's batch is 1
 
 
@@ -263,7 +263,7 @@ def _may_swallow_a_row(
     terms = [term for term in (padding, bias) if term is not None and term.is_floating_point()]
     if mask is None or not terms or not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
-    if torch._C._are_functorch_transforms_active():
+    if internals.has_functorch_transform():
         return True  # which also hide whether a tensor wants a gradient
     wanted = any(tensor.requires_grad for tensor in (query, key, value, *terms))
     if not (wanted and mask.is_cpu and has_values(mask)):

@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn import internals
+from fastattn.internals import is_exporting
 from fastattn.reference import cross_entropy as whole
 from fastattn.reference.chunks import spans
-from fastattn.reference.tracing import has_values, is_exporting, is_transformed, surely
+from fastattn.reference.tracing import has_values, is_transformed, surely
 
 CHUNK_LOGITS = 2**21
 WHOLE_LOGITS = 2**23  # up to here one chunk is the fastest, and further if backward would recompute
@@ -184,7 +186,7 @@ def _filled(buffer: Tensor, start: int, end: int, rows: Tensor) -> Tensor:
 
     A list of each chunk's rows would fragment the CPU's heap, up to the size of all the logits.
     """
-    if not has_values(buffer) or torch._C._len_torch_dispatch_stack():
+    if not has_values(buffer) or internals.dispatch_mode_count():
         return buffer.slice_scatter(rows, 0, start, end)
     buffer[start:end] = rows
     return buffer

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fastattn.reference.tracing import is_exporting, is_static, is_transformed
+from fastattn.internals import is_exporting
+from fastattn.reference.tracing import is_static, is_transformed
 
 COMPILED_CHUNKS = 8  # a compiler unrolls the loop, so their number is small and fixed
 

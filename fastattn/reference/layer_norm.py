@@ -4,13 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn import internals
 from fastattn.reference.tracing import exports_onnx
 
 # Autocast runs torch's RMSNorm in float32 on these. In torch 2.11 it does so nowhere.
 _RMS_AUTOCAST_DEVICES = tuple(
     device.lower()
     for device in ("CPU", "CUDA", "XPU", "MPS")
-    if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", f"Autocast{device}")
+    if internals.has_kernel("aten::rms_norm", f"Autocast{device}")
 )
 
 

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastattn import internals
+from fastattn.internals import is_exporting
+
 
 def surely(condition: Any) -> bool:
     """A condition on sizes, for a shortcut. It is False where the shortcut can't be guarded.
@@ -38,30 +41,23 @@ def depends_on_data(size: Any) -> bool:
     return not (guard_or_false(size == 1) or guard_or_false(size != 1))
 
 
-def is_exporting() -> bool:
-    return torch.compiler._is_exporting_flag  # in 2.11, `is_exporting()` is True when compiling too
-
-
 def exports_onnx() -> bool:
     return (torch.jit.is_tracing() or is_exporting()) and torch.onnx.is_in_onnx_export()
 
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode autograd runs the call."""
-    return torch._C._are_functorch_transforms_active() or (
-        torch.autograd.forward_ad._current_level >= 0
-    )
+    return internals.has_functorch_transform() or internals.has_dual_level()
 
 
 def has_values(tensor: Tensor) -> bool:
     """Whether the tensor holds values, and no program is being recorded that would keep them."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    modes = torch._C._TorchDispatchModeKey
     return not (
         type(tensor) not in (Tensor, torch.nn.Parameter)
         or tensor.is_meta
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_dispatch_mode(modes.PROXY)
-        or torch._C._get_dispatch_mode(modes.FAKE)
+        or internals.has_functorch_transform()
+        or internals.dispatch_mode(internals.PROXY_MODE)
+        or internals.dispatch_mode(internals.FAKE_MODE)
     )

@@ -21,9 +21,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from fastattn import internals
+from fastattn.internals import TorchDispatchMode, pytree, storage_id
 from fastattn.plans.plan import counting
 from fastattn.testing import strict_interpreter
 
@@ -38,8 +38,8 @@ HOST_SYNCS = (
     "repeat_interleave",
 )
 DRAWS_A_MASK = ("empty_like", "bernoulli_", "div_")  # in the CPU's dropout
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+COMPOSITE = internals.DispatchKey.CompositeImplicitAutograd
+CPU_KERNEL = internals.DispatchKeySet(internals.DispatchKey.CPU)
 
 
 @dataclass
@@ -68,17 +68,15 @@ class _Operators(TorchDispatchMode):
         if op.namespace not in ("aten", "prim"):  # a custom operator: count what it does inside
             with self:
                 return op.redispatch(CPU_KERNEL, *args, **kwargs)
-        if op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
-            op.name(), COMPOSITE
-        ):
+        if op.namespace == "aten" and internals.has_kernel(op.name(), COMPOSITE):
             with self:  # inside a custom operator, `linear` and `reshape` arrive whole
-                return op._op_dk(COMPOSITE, *args, **kwargs)
+                return internals.call_kernel(op, COMPOSITE, *args, **kwargs)
         if op is torch.ops.aten.addmm.dtype_out and kwargs["out"].is_meta:
             result = kwargs["out"]  # torch 2.11 has no meta kernel for it
         else:
             result = op(*args, **kwargs)
         inputs, outputs = (
-            [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+            [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
             for tree in ((args, kwargs), result)
         )
         self._track_allocations(inputs, outputs)
@@ -104,11 +102,11 @@ class _Operators(TorchDispatchMode):
         return result
 
     def stored_bytes(self, tensor: torch.Tensor) -> int:
-        is_mask = _address(tensor) in self.masks
+        is_mask = storage_id(tensor) in self.masks
         return tensor.numel() if is_mask else tensor.untyped_storage().nbytes()
 
     def _moved_bytes(self, tensor: torch.Tensor) -> int:
-        return tensor.numel() * (1 if _address(tensor) in self.masks else tensor.element_size())
+        return tensor.numel() * (1 if storage_id(tensor) in self.masks else tensor.element_size())
 
     def _as_on_gpu(self, name: str, inputs: list[torch.Tensor]) -> str | None:
         """A GPU's dropout is one launch, which keeps a bool mask. The CPU draws a float mask, and
@@ -116,17 +114,18 @@ class _Operators(TorchDispatchMode):
         if self.latest == DRAWS_A_MASK and not (drawn := inputs[0]).is_cuda:
             self.cost.launches -= Counter(["bernoulli_"])
             self.cost.other_bytes -= 2 * self._moved_bytes(drawn)
-            self.masks[mask := _address(drawn)], self.live[mask] = "native_dropout", drawn.numel()
+            mask = storage_id(drawn)
+            self.masks[mask], self.live[mask] = "native_dropout", drawn.numel()
             weakref.finalize(drawn.untyped_storage(), self.masks.pop, mask, None)
             return None
-        if name in ("mul", "mul_") and (mask := _address(inputs[-1])) in self.masks:
+        if name in ("mul", "mul_") and (mask := storage_id(inputs[-1])) in self.masks:
             name, self.masks[mask] = self.masks[mask], "native_dropout_backward"
         return name
 
     def _track_allocations(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-        old = set(map(_address, inputs))
+        old = set(map(storage_id, inputs))
         for tensor in outputs:
-            if (address := _address(tensor)) not in old and address not in self.live:
+            if (address := storage_id(tensor)) not in old and address not in self.live:
                 self.live[address] = self.stored_bytes(tensor)
                 weakref.finalize(tensor.untyped_storage(), self.live.pop, address, None)
         self.cost.peak_bytes = max(self.cost.peak_bytes, sum(self.live.values()))
@@ -141,18 +140,13 @@ def _operands(name: str, args: tuple) -> Iterator[Any]:
             yield each
 
 
-def _address(tensor: torch.Tensor) -> int:
-    """Of the storage itself, since data on the meta device has none."""
-    return tensor.untyped_storage()._cdata
-
-
 @contextmanager
 def count() -> Iterator[Cost]:
     """`observe`, and the host syncs of `Tensor.tolist`, which on the CPU calls no operator."""
 
     def noted_tolist(tensor: torch.Tensor) -> Any:
         cost.host_reads += 1
-        return torch._C.TensorBase.tolist(tensor)
+        return internals.tolist(tensor)
 
     with observe() as cost, mock.patch.object(torch.Tensor, "tolist", noted_tolist):
         yield cost
@@ -168,10 +162,10 @@ def observe(planned: bool = True) -> Iterator[Cost]:
     operators = _Operators(cost)
 
     def note_saved(tensor: torch.Tensor) -> torch.Tensor:
-        owner = tensor if tensor._base is None else tensor._base
-        is_recomputed = torch._C._current_graph_task_id() != -1  # by a checkpoint, in backward
+        owner = internals.view_base(tensor)
+        is_recomputed = internals.graph_task_id() != -1  # by a checkpoint, in backward
         if not (is_recomputed or isinstance(owner, torch.nn.Parameter)):
-            saved[_address(tensor)] = operators.stored_bytes(tensor)
+            saved[storage_id(tensor)] = operators.stored_bytes(tensor)
         return tensor.detach()
 
     strict_interpreter.work.clear()

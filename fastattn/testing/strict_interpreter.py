@@ -35,8 +35,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from fastattn import internals
 from fastattn.testing.interpreter_overheads import shorten_overheads
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
@@ -202,7 +202,7 @@ def _patch_checks(interpreter: Any, tl: Any) -> None:
         if _is_skipping.get():
             return
         # A dispatch mode would take the interpreter's own copies for the program's.
-        with _disable_current_modes(), np.errstate(all="ignore"):
+        with internals.without_dispatch_modes(), np.errstate(all="ignore"):
             launch = _Launch(self.fn.__name__, [*args, *kwargs.values()])
             run(self, *args, **kwargs)
         launch.check_races()

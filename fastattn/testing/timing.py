@@ -8,6 +8,8 @@ from itertools import pairwise
 
 import torch
 
+from fastattn import internals
+
 WARM_UP = 3
 ROUNDS = 10, 200  # the fewest and the most
 FLUSH_BYTES = 256 * 2**20  # more than any GPU's L2 cache
@@ -78,7 +80,7 @@ def _gpu_times(step: Callable[[], object], rounds: int, head_start: float) -> li
     samples = []
     for _ in range(rounds):
         # The GPU idles until the host has queued the step, or the events would time Python.
-        torch.cuda._sleep(int((head_start + 1e-4) * CYCLES_A_SECOND))
+        internals.cuda_sleep(int((head_start + 1e-4) * CYCLES_A_SECOND))
         flush.zero_()
         start.record()
         step()

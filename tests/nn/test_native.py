@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fastattn
+from fastattn import internals
 from tests.helpers import DEVICE, randn
 from tests.nn.helpers import WIDTH, assert_infers, causal_mask, floats, padding, slow_path, twins
 
@@ -16,7 +17,7 @@ pytestmark = [
 
 
 def spy_on(operator):
-    return mock.patch.object(torch, operator, wraps=getattr(torch, operator))
+    return mock.patch.object(internals, operator, wraps=getattr(internals, operator))
 
 
 def evaluating(kind, **options):
@@ -39,14 +40,14 @@ def evaluating(kind, **options):
 def test_a_layer_is_native_under_masks_that_only_mask_and_leave_a_key(masks, native):
     spelled_out = {"src_mask": causal_mask(4)} if "is_causal" in masks else {}
     inputs = {"src": randn(2, 4, WIDTH), **masks}
-    with spy_on("_transformer_encoder_layer_fwd") as operator:
+    with spy_on("native_encoder_layer") as operator:
         assert_infers(*evaluating("TransformerEncoderLayer"), inputs, spelled_out)
     assert operator.called == native
 
 
 def test_self_attention_is_native():
     x = randn(2, 4, WIDTH)
-    with spy_on("_native_multi_head_attention") as operator:
+    with spy_on("native_multi_head_attention") as operator:
         assert_infers(*evaluating("MultiheadAttention"), {"query": x, "key": x, "value": x})
     assert operator.called
 
@@ -80,7 +81,7 @@ def test_an_encoder_computes_every_position_under_other_masks(masks):
 def test_a_nested_input_stays_nested():
     ours, stock = evaluating("TransformerEncoder")
     x = torch.nested.nested_tensor([randn(n, WIDTH, grad=False) for n in (3, 1)])
-    with torch.no_grad(), spy_on("_transformer_encoder_layer_fwd") as operator:
+    with torch.no_grad(), spy_on("native_encoder_layer") as operator:
         output = ours(x)
         assert operator.call_count == 2
         torch.testing.assert_close(output.unbind(), stock(x).unbind())
@@ -88,7 +89,7 @@ def test_a_nested_input_stays_nested():
 
 def test_torchs_switch_gradients_and_the_kernels_each_turn_it_off():
     ours, x = next(evaluating("TransformerEncoder", layers=1)), randn(1, 4, WIDTH, grad=False)
-    with spy_on("_transformer_encoder_layer_fwd") as operator:
+    with spy_on("native_encoder_layer") as operator:
         with torch.no_grad(), slow_path():
             ours(x)
         with torch.no_grad(), fastattn.use_backend("triton"), fastattn.explain() as log:

@@ -105,7 +105,7 @@ def test_a_parameter_that_is_left_on_meta_is_named(backend, kind, options):
 @torch.no_grad()
 def test_the_cpus_fast_path_reads_no_parameter_on_meta(name, monkeypatch):
     model = build(fastattn.nn, "TransformerEncoderLayer", device="cpu").eval()
-    monkeypatch.delattr(torch, "_transformer_encoder_layer_fwd")
+    monkeypatch.delattr(fastattn.internals, "native_encoder_layer")
     with pytest.raises(ValueError, match=f"^{name} of a TransformerEncoderLayer is on meta"):
         with_one_on_meta(model, name)(torch.randn(1, 3, model.linear1.in_features))
 

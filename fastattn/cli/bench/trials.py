@@ -7,12 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_map_only
 
 from fastattn.backend import Backend, Choice, explain, use_backend
 from fastattn.cli.bench.flags import DTYPES, Point, spelled
 from fastattn.cli.terminal import UsageError, working
+from fastattn.internals import FakeTensorMode, pytree
 from fastattn.testing import timing
 from fastattn.testing.accuracy import Verdict
 from fastattn.testing.bench import figures
@@ -52,7 +51,7 @@ class Trials:
         try:
             problem = self._problem(point, "meta")
             with use_backend("triton"), FakeTensorMode() as mode:
-                fakes = tree_map_only(torch.Tensor, mode.from_tensor, problem.inputs)
+                fakes = pytree.tree_map_only(torch.Tensor, mode.from_tensor, problem.inputs)
                 self._forward(OURS, replace(problem, inputs=fakes))()
         except (ValueError, TypeError) as error:
             raise UsageError(f"{error} (at {spelled(point.sizes)})") from None

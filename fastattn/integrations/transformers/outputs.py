@@ -10,8 +10,9 @@ from collections import OrderedDict
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from torch.utils import _pytree as pytree
 from transformers.modeling_outputs import MaskedLMOutput, Seq2SeqLMOutput
+
+from fastattn.internals import deregister_pytree_node, pytree
 
 LOGITS = {"logits": "fused_loss=True makes none in training. Convert the model without it"}
 CACHE = dict.fromkeys(
@@ -51,7 +52,7 @@ def _without_gaps_in_pytrees(kind: Any) -> Any:
         return list(zip(map(pytree.MappingKey, names), values, strict=True)), names
 
     kind(loss=None)  # transformers has registered a class by its first instance
-    pytree._deregister_pytree_node(kind)
+    deregister_pytree_node(kind)
     pytree.register_pytree_node(
         kind,
         flatten,

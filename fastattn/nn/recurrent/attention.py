@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
+from fastattn import internals
 from fastattn.blocks.guards import is_plain
 from fastattn.casting import autocast
 from fastattn.checks.arguments import (
@@ -92,7 +93,7 @@ class _DecoderAttention(nn.Module):
                     f"values must have shape (batch = {keys.shape[0]}, source = {keys.shape[1]}, "
                     f"value dim), got {tuple(values.shape)}"
                 )
-        if torch._C._is_any_autocast_enabled():
+        if internals.is_any_autocast_enabled():
             keys, values = autocast(keys), autocast(values)
         check_same_float_dtype(keys=keys, values=values)
 
@@ -342,7 +343,7 @@ def _cleared(source: Tensor, padding: Tensor | None) -> Tensor:
 
 def _fusable_weight(projection: nn.Module) -> Tensor | None:
     """None if the projection has to be called. Autocast then casts its weight only once."""
-    if torch._C._is_any_autocast_enabled() or not is_plain(projection, nn.Linear):
+    if internals.is_any_autocast_enabled() or not is_plain(projection, nn.Linear):
         return None
     parameters = projection._parameters
     return parameters.get("weight") if parameters.get("bias", True) is None else None

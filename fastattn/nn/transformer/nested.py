@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from fastattn import internals
 from fastattn.checks.layers import Masks
 from fastattn.nn.transformer.describe import is_batch_first
 
@@ -21,7 +22,7 @@ def unnest(name: str, sequences: Tensor, module: nn.Module) -> tuple[Tensor, Ten
         sequences = sequences.contiguous()
         lengths = sequences.offsets().diff()  # type: ignore[attr-defined]
     else:
-        lengths = sequences._nested_tensor_size()[:, 0].to(sequences.device, non_blocking=True)
+        lengths = internals.nested_sizes(sequences)[:, 0].to(sequences.device, non_blocking=True)
     if sequences.numel() == 0:  # which torch won't pad
         padded = sequences.values().view(sequences.size(0), 0, sequences.size(-1))
     else:
@@ -54,7 +55,7 @@ def nest_like(padded: Tensor, like: Tensor) -> Tensor:
     if like.layout != torch.jagged:
         if padded.numel() == 0:  # or the backward pass would have to pad
             return torch.nested.as_nested_tensor(list(padded))
-        return torch._nested_from_padded(padded.contiguous(), like._nested_tensor_size())
+        return internals.nested_from_padded(padded.contiguous(), internals.nested_sizes(like))
     like = like.contiguous()
     offsets = like.offsets()  # type: ignore[attr-defined]
     tokens = torch.arange(like.values().shape[0], device=offsets.device)

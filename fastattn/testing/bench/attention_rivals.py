@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fastattn import internals
 from fastattn.reference.attention import Window, additive_mask
 from fastattn.testing.bench.contenders import Contender, compiled, installed, refuse
 
@@ -215,7 +216,7 @@ def jagged(
     """`scaled_dot_product_attention` on nested tensors."""
     refuse(**others, key_heads=query.shape[1] != key.shape[1])
     if query.is_meta:  # where nothing can nest, so count the kernel that a GPU would end in
-        return lambda: torch.ops.aten._efficient_attention_forward(
+        return lambda: internals.efficient_varlen_attention(
             query[None], key[None], value[None], None, offsets, offsets, longest, longest,
             dropout_p, int(causal), query.requires_grad,
         )[0].squeeze(0)  # fmt: skip

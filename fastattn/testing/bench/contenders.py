@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastattn import internals
+
 OURS, KERNELS, STOCK = "fastattn", "kernels", "pytorch"
 COMPILED, FLEX, CHUNKED_LOSS = "compiled", "flex", "chunked-loss"
 
@@ -88,8 +90,6 @@ def make_step(
     forward: Callable[[], Any], leaves: dict[str, Tensor], backward_only: bool = False
 ) -> tuple[Callable[[], Results], Results]:
     """A function that runs `forward` and takes the leaves' gradients, and its first results."""
-    import torch._functorch.config
-
     tensors, names = list(leaves.values()), [f"{name} gradient" for name in leaves]
     incoming: list[Tensor] = []
 
@@ -105,7 +105,7 @@ def make_step(
         return results
 
     # A compiled backward pass that runs again can't overwrite what forward saved.
-    with torch._functorch.config.patch(donated_buffer=not backward_only):
+    with internals.donated_buffers(not backward_only):
         kept = forward() if backward_only else None
         return step, step()
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fastattn import internals
 from fastattn.testing import count_work
 from fastattn.testing.bench.contenders import Unavailable
 from fastattn.testing.launches import observed_launches
@@ -59,14 +60,14 @@ def _fused_attention(
     """The memory-efficient kernel takes every dtype and mask, and the flash one grouped heads."""
     if (group := query.shape[1] // key.shape[1]) > 1:
         if attn_mask is None and value.shape == key.shape:
-            flash = torch.ops.aten._scaled_dot_product_flash_attention
+            flash = internals.flash_attention
             return flash(query, key, value, dropout_p, is_causal)[0]
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     if attn_mask is not None:
         if attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, query.new_empty(()), -torch.inf)
         attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
-    return torch.ops.aten._scaled_dot_product_efficient_attention(
+    return internals.efficient_attention(
         query, key, value, attn_mask, query.requires_grad, dropout_p, is_causal
     )[0]
 
