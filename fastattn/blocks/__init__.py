@@ -10,6 +10,7 @@ runner     a block op by op
 stacking   one matmul for Q, K and V that are separate modules
 precision  the casts of autocast, as a plan makes them
 stream     the residual stream and its norms
+linear     a matmul by a whole, packed or transposed weight
 attention  the attention sublayer
 native     torch's own inference operators, for the CPU
 packing    a padded batch's real tokens

@@ -1,20 +1,27 @@
-"""The attention sublayer: a matmul for each distinct input, one kernel, and views between them."""
+"""The attention sublayer: a matmul for each distinct input, one kernel, and views between them.
+
+Until the kernel, Q, K and V travel as `Stacks`: [QKV], [Q, KV] or [Q, K, V]. Those that one matmul
+made stay together on a leading axis, so that backward writes their gradients into one buffer.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.backend import check_local, reaches_kernels
+from fastattn.backend import check_local, fall_back, reaches_kernels
 from fastattn.blocks import native
-from fastattn.blocks.batch import Batch, Sequences
-from fastattn.blocks.block import Attention, Linear, Opaque, Weights
-from fastattn.blocks.stream import call
+from fastattn.blocks.batch import Batch, Sequences, Tables
+from fastattn.blocks.block import Attention, Norm, Weights
+from fastattn.blocks.linear import narrowed, project, project_each
+from fastattn.blocks.stream import Stream, fuses, normalize
 from fastattn.checks.layers import Masks
 from fastattn.functional.attention import packed_attention, stacked_attention
+from fastattn.ops.attention import unstack
 from fastattn.reference.layer_norm import autocast_widens
+
+Stacks = list[Tensor]
 
 
 def attention_sublayer(
@@ -22,30 +29,31 @@ def attention_sublayer(
     seed: Tensor | None,
 ) -> Tensor:  # fmt: skip
     if batch.cache is not None:
-        heads = batch.cache.attend(attention, weights, x)
-        return _project_heads(attention, weights, layer, heads, x.shape)
-    memory: Any
-    memory, masks = (batch.memory, batch.cross) if attention.cross else (x, batch.own)
-    bias = batch.bias if attention.position_bias else None
+        heads = batch.cache.attend(attention, weights, layer, x, batch)
+        return _project_out(attention, weights, layer, heads, x.shape)
+    memory: Any = batch.memory if attention.cross else x
+    masks, bias = (batch.cross, batch.cross_bias) if attention.cross else (batch.own, batch.bias)
+    inputs = x, memory, memory
     if isinstance(masks, Sequences):
-        return _attend_packed(attention, weights, layer, x, memory, masks, bias, seed)
+        return _attend_packed(attention, weights, layer, inputs, masks, bias, batch.rotary, seed)
     assert masks is not None
-    inputs, is_fixed = (x, memory, memory), batch.is_fixed and not attention.cross
     return attend(
-        attention, weights, layer, inputs, masks, bias=bias, seed=seed, is_fixed=is_fixed
-    )[0]
+        attention, weights, layer, inputs, masks, bias=bias, rotary=batch.rotary, seed=seed,
+        is_fixed=batch.is_fixed and not attention.cross,
+    )[0]  # fmt: skip
 
 
 def attend(
     attention: Attention,
     weights: Weights,
-    owner: nn.Module | None,
+    layer: nn.Module | None,
     inputs: tuple[Tensor, Tensor, Tensor],
     masks: Masks,
     need_weights: bool = False,
     average_weights: bool = False,
     *,
     bias: Tensor | None = None,
+    rotary: Tables | None = None,
     seed: Tensor | None = None,
     is_fixed: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
@@ -58,21 +66,21 @@ def attend(
         if done is not None:
             return done
     extra = attention.extra_keys
-    queries, keys, values = _project(attention, weights, owner, inputs, split_heads, not extra)
+    stacks = _stacks(attention, weights, layer, inputs, rotary, split_heads)
     dense, padding = None if masks.causal else masks.dense, masks.padding
     batched = query.dim() == 3
     if padding is not None and not batched:
         padding = padding[None]
     if dense is not None and dense.dim() == 3:
-        dense = dense.unflatten(0, (queries.shape[-4], attention.heads))
-    if extra and keys is not None:
+        dense = dense.unflatten(0, (stacks[0].shape[-4], attention.heads))
+    if extra:
         # Torch appends these keys. In front they lie below every query's diagonal, so that
         # causality still needs no mask.
-        keys, values = _with_extra_keys(attention, weights, keys, values)
+        stacks = _with_extra_keys(attention, weights, stacks)
         dense, padding = (_behind_zeros(mask, extra) for mask in (dense, padding))
-    if need_weights and not reaches_kernels(queries):
+    if need_weights and not reaches_kernels(stacks[0]):
         # The formula's matmuls would copy the heads anyway, and the keys in the slow direction.
-        queries, keys = queries.contiguous(), None if keys is None else keys.contiguous()
+        stacks[:2] = [each.contiguous() for each in stacks[:2]]
     attend_mask = None
     if dense is not None and dense.dtype == torch.bool:
         attend_mask = ~dense
@@ -80,9 +88,7 @@ def attend(
         bias = dense if bias is None else bias + dense
 
     result = stacked_attention(
-        queries,
-        keys,
-        values,
+        *_as_arguments(stacks),
         causal=masks.causal,
         window=attention.window,
         diagonal=extra,
@@ -91,6 +97,7 @@ def attend(
         bias=bias,
         scale=attention.scale,
         dropout_p=attention.dropout_p,
+        softcap=attention.softcap,
         need_weights=need_weights,
         average_weights=need_weights and average_weights,
         is_fixed=is_fixed,
@@ -104,103 +111,140 @@ def attend(
             sizes, last = (extra, shares.shape[-1] - extra), shares.dim() - 1
             shares = torch.cat(shares.split_with_sizes(sizes, last)[::-1], last)
         shares = shares if batched else shares.squeeze(0)
-    return _project_heads(attention, weights, owner, heads, query.shape), shares
+    return _project_out(attention, weights, layer, heads, query.shape), shares
 
 
 def _attend_packed(
-    attention: Attention, weights: Weights, owner: nn.Module | None, x: Tensor, memory: Tensor,
-    sequences: Sequences, bias: Tensor | None, seed: Tensor | None,
+    attention: Attention, weights: Weights, layer: nn.Module | None,
+    inputs: tuple[Tensor, Tensor, Tensor], sequences: Sequences, bias: Tensor | None,
+    rotary: Tables | None, seed: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """The output for (tokens, width) inputs, of an attention that adds no keys of its own."""
-    inputs = x, memory, memory
-    q, k, v = _project(attention, weights, owner, inputs, _split_packed, stack_query=True)
+    stacks = _stacks(attention, weights, layer, inputs, rotary, _split_packed)
     if bias is not None and bias.dim() == 2:
         bias = bias.expand(1, attention.heads, *bias.shape)
+    q, k, v = _as_arguments(stacks)
     heads = packed_attention(
-        q, k, v, *sequences[:4], causal=sequences.causal, window=attention.window, diagonal=0,
-        bias=bias, scale=attention.scale, dropout_p=attention.dropout_p, has_gaps=False, seed=seed,
+        q, k, v, *sequences[:4], causal=sequences.causal, window=attention.window,
+        diagonal=0, bias=bias, scale=attention.scale, dropout_p=attention.dropout_p,
+        softcap=attention.softcap, has_gaps=False, seed=seed,
     )  # fmt: skip
-    return project(attention.out, weights, owner, heads.flatten(1))
+    return project(attention.out, weights, layer, heads.flatten(1))
 
 
-def _project_heads(
-    attention: Attention, weights: Weights, owner: nn.Module | None, heads: Tensor, shape: tuple
+def project_heads(
+    attention: Attention, weights: Weights, layer: nn.Module | None, x: Tensor,
+    memory: Tensor | None, rotary: Tables | None,
+) -> tuple[Tensor, Any, Any]:  # fmt: skip
+    """For a cache: Q, K and V as (batch, heads, length, dim), after their norms and rotation.
+
+    A cross-attention without a `memory` gives Q and two Nones, and needs only Q's projection.
+    """
+    if attention.cross and memory is None:
+        part = narrowed(attention.projections[0], 0, attention.widths[0])
+        query = _normed(attention.query_norm, weights, project(part, weights, layer, x))
+        return _rotated(attention, split_heads(attention, query), rotary), None, None
+    source: Any = memory if attention.cross else x
+    stacks = _stacks(attention, weights, layer, (x, source, source), rotary, split_heads)
+    return unstack(*_as_arguments(stacks))
+
+
+def _as_arguments(stacks: Stacks) -> tuple[Tensor, Any, Any]:
+    """The query, key and value of an attention operator, in whose schema the rest are None."""
+    key, value, *_ = *stacks[1:], None, None
+    return stacks[0], key, value
+
+
+def _project_out(
+    attention: Attention, weights: Weights, layer: nn.Module | None, heads: Tensor, shape: tuple
 ) -> Tensor:
     """The output for a query of this `shape`, from (batch, heads, length, dim)."""
     heads = heads.transpose(1, 2) if attention.batch_first else heads.permute(2, 0, 1, 3)
     joined = heads.reshape(*shape[:-1], attention.heads * attention.head_dim)
-    return project(attention.out, weights, owner, joined)
+    return project(attention.out, weights, layer, joined)
 
 
-def project(part: Linear | Opaque, weights: Weights, owner: nn.Module | None, x: Tensor) -> Tensor:
-    return linear(part, weights, x) if isinstance(part, Linear) else call(part, owner, x)
-
-
-def linear(part: Linear, weights: Weights, x: Tensor) -> Tensor:
-    weight: Any = weights[part.weight]
-    return F.linear(x, weight, weights[part.bias])
-
-
-def projections(attention: Attention, weights: Weights, *groups: int) -> list[tuple[Any, Any]]:
-    """The weight and the bias of each group of Q, K and V. (1, 2) is Q, then K stacked on V."""
-    sizes = [count * attention.heads * attention.head_dim for count in groups]
-
-    def split(names: tuple[str, ...]) -> Any:
-        first = weights[names[0]]
-        if len(names) == len(groups):
-            return [weights[name] for name in names]
-        return [None] * len(groups) if first is None else first.split_with_sizes(sizes)
-
-    return list(zip(split(attention.weights), split(attention.biases), strict=True))
-
-
-def _project(
+def _stacks(
     attention: Attention,
     weights: Weights,
-    owner: nn.Module | None,
+    layer: nn.Module | None,
     inputs: tuple[Tensor, Tensor, Tensor],
+    rotary: Tables | None,
     split: Callable[..., Tensor],
-    stack_query: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The inputs of `stacked_attention`, from one matmul for each distinct input."""
+) -> Stacks:
+    """From one matmul for each distinct input, where the projections are packed."""
     query, key, value = inputs
     check_local("key", key)
-    if attention.projections:
-        queries, keys, values = (
-            split(attention, project(part, weights, owner, x))
-            for part, x in zip(attention.projections, inputs, strict=True)
-        )
-        return queries, keys, values
-    if len(attention.weights) < 3 and key is value:
-        if query is key and stack_query and len(attention.weights) == 1:
-            (of_all,) = projections(attention, weights, 3)
-            return split(attention, F.linear(query, *of_all), 3), None, None
-        of_query, of_both = projections(attention, weights, 1, 2)
-        queries = split(attention, F.linear(query, *of_query))
-        return queries, split(attention, F.linear(key, *of_both), 2), None
-    parts = zip(inputs, projections(attention, weights, 1, 1, 1), strict=True)
-    queries, keys, values = (split(attention, F.linear(x, *part)) for x, part in parts)
-    return queries, keys, values
+    parts, widths = list(attention.projections), attention.widths
+    distinct = 3 if key is not value else 2 if query is not key or attention.extra_keys else 1
+    for index in range(len(parts) - 1, distinct - 1):
+        width, packed = widths[index], parts.pop()
+        parts += narrowed(packed, 0, width), narrowed(packed, width, sum(widths[index:]))
+    projected = project_each(parts, weights, layer, inputs)
+
+    if attention.rotary or attention.query_norm or attention.key_norm:
+        q, k, v = _apart(projected, widths, 3)
+        q, k = _normed(attention.query_norm, weights, q), _normed(attention.key_norm, weights, k)
+        q, k = (_rotated(attention, split(attention, each), rotary) for each in (q, k))
+        return [q, k, split(attention, v)]
+    if widths[0] != widths[1]:  # a stack has one number of heads
+        projected = _apart(projected, widths, 2)
+    *single, last = projected
+    return [*(split(attention, each) for each in single), split(attention, last, 3 - len(single))]
 
 
-def split_heads(attention: Attention, projected: Tensor, stacked: int = 0) -> Tensor:
-    """A view as (batch, heads, length, dim), behind an axis of `stacked` if that isn't 0."""
-    batch_first = attention.batch_first
+def _apart(projected: list[Tensor], widths: tuple[int, ...], count: int) -> list[Tensor]:
+    """The same columns in at least `count` views."""
+    *single, last = projected
+    if len(projected) >= count:
+        return projected
+    sizes = *widths[len(single) : count - 1], sum(widths[count - 1 :])
+    return [*single, *last.split_with_sizes(sizes, last.dim() - 1)]
+
+
+def _normed(norm: Norm | None, weights: Weights, x: Tensor) -> Tensor:
+    """Of a projection, which is as wide as one or many of the norm."""
+    if norm is None:
+        return x
+    normed = normalize(norm, weights, None, Stream(x.unflatten(-1, (-1, norm.width))))
+    return normed.flatten(-2).to(x.dtype)
+
+
+def _rotated(attention: Attention, heads: Tensor, tables: Tables | None) -> Tensor:
+    if attention.rotary is None:
+        return heads
+    if tables is None:
+        raise ValueError("an attention with rotary positions needs their tables in its Batch")
+    if fuses("apply_rotary", heads):
+        fall_back("apply_rotary", "a block's rotation has no kernel")
+    cos, sin = (table[:, None] for table in tables)
+    x, rest = heads.split_with_sizes((cos.shape[-1], heads.shape[-1] - cos.shape[-1]), -1)
+    if attention.rotary.interleaved:
+        turned = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    else:
+        first, second = x.chunk(2, -1)
+        turned = torch.cat((-second, first), -1)
+    return torch.cat(((x * cos + turned * sin).to(heads.dtype), rest), -1)
+
+
+def split_heads(attention: Attention, projected: Tensor, stacked: int = 1) -> Tensor:
+    """A view as (batch, heads, length, dim), behind an axis of `stacked` if that isn't 1."""
+    batch_first, dim = attention.batch_first, attention.head_dim
     if projected.dim() == 2:
         projected = projected.unsqueeze(0 if batch_first else 1)
-    outer, inner, _ = projected.shape
-    if stacked:
-        split = projected.view(outer, inner, stacked, attention.heads, attention.head_dim)
+    outer, inner, width = projected.shape
+    if stacked > 1:
+        split = projected.view(outer, inner, stacked, width // (stacked * dim), dim)
         return split.permute(2, 0, 3, 1, 4) if batch_first else split.permute(2, 1, 3, 0, 4)
-    split = projected.view(outer, inner, attention.heads, attention.head_dim)
+    split = projected.view(outer, inner, width // dim, dim)
     return split.transpose(1, 2) if batch_first else split.permute(1, 2, 0, 3)
 
 
-def _split_packed(attention: Attention, projected: Tensor, stacked: int = 0) -> Tensor:
+def _split_packed(attention: Attention, projected: Tensor, stacked: int = 1) -> Tensor:
     """A view as (tokens, heads, dim), likewise."""
-    if stacked:
-        return projected.unflatten(1, (stacked, attention.heads, -1)).transpose(0, 1)
-    return projected.unflatten(1, (attention.heads, -1))
+    if stacked > 1:
+        return projected.unflatten(1, (stacked, -1, attention.head_dim)).transpose(0, 1)
+    return projected.unflatten(1, (-1, attention.head_dim))
 
 
 def _behind_zeros(mask: Tensor | None, count: int) -> Tensor | None:
@@ -210,11 +254,10 @@ def _behind_zeros(mask: Tensor | None, count: int) -> Tensor | None:
     )
 
 
-def _with_extra_keys(
-    attention: Attention, weights: Weights, keys: Tensor, values: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
+def _with_extra_keys(attention: Attention, weights: Weights, stacks: Stacks) -> Stacks:
     """Put the learned key and then the zero key, with their values, in front of the others."""
-    shape = (2, 1, attention.heads, 1, attention.head_dim)
+    queries, keys, *values = stacks
+    shape = (2, 1, keys.shape[-3], 1, attention.head_dim)
     extras = []
     if attention.learned_key:
         learned: Any = [weights[name] for name in attention.learned_key]
@@ -225,6 +268,6 @@ def _with_extra_keys(
     def behind(fronts: list[Tensor], rest: Tensor) -> Tensor:
         return torch.cat([*(front.expand(*rest.shape[:-2], 1, -1) for front in fronts), rest], -2)
 
-    if values is None:
-        return behind(extras, keys), None
-    return behind([pair[0] for pair in extras], keys), behind([pair[1] for pair in extras], values)
+    if not values:
+        return [queries, behind(extras, keys)]
+    return [queries, *(behind([pair[i] for pair in extras], stacks[1 + i]) for i in (0, 1))]

@@ -2,10 +2,13 @@
 
 from typing import NamedTuple, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastattn.blocks.block import Attention, Weights
 from fastattn.checks.layers import Masks
+
+# Cos and sin, in float32 or the stream's dtype: (batch or 1, length, width), or (tokens, width).
+Tables = tuple[Tensor, Tensor]
 
 
 class Sequences(NamedTuple):
@@ -21,7 +24,10 @@ class Sequences(NamedTuple):
 class Cache(Protocol):
     """One layer's keys and values from earlier calls."""
 
-    def attend(self, attention: Attention, weights: Weights, x: Tensor) -> Tensor:
+    def attend(
+        self, attention: Attention, weights: Weights, layer: nn.Module | None, x: Tensor,
+        batch: "Batch",
+    ) -> Tensor:  # fmt: skip
         """The (batch, heads, length, dim) result for the new tokens."""
 
 
@@ -32,3 +38,5 @@ class Batch(NamedTuple):
     bias: Tensor | None = None  # a position bias, which broadcasts to self-attention's scores
     cache: Cache | None = None
     is_fixed: bool = False  # whether the model takes only this length, as one of images does
+    cross_bias: Tensor | None = None  # likewise to cross-attention's
+    rotary: Tables | None = None

@@ -23,19 +23,33 @@ class Opaque(NamedTuple):
 
 class Linear(NamedTuple):
     weight: str
-    bias: str
+    bias: str | None = None
+    # The start and stop among the outputs of a packed weight and bias. Either is taken whole if it
+    # has just so many.
+    rows: tuple[int, int] | None = None
+    transposed: bool = False  # whether the weight is (in, out)
 
 
 class Norm(NamedTuple):
-    weight: str
-    bias: str | None  # None makes it an RMSNorm
+    weight: str | None
+    bias: str | None
     width: int
     eps: Any  # a float, or in an RMSNorm None for the dtype's
+    centered: bool = True  # False is an RMSNorm
+    offset: float = 0.0  # added to the weight, in at least float32
+
+
+class Rotary(NamedTuple):
+    """`x * cos + turned(x) * sin`, on as much of each head as `Batch.rotary` is wide.
+
+    `turned` gives (-second half, first half), or if `interleaved`, (-x1, x0, -x3, x2, ...).
+    """
+
+    interleaved: bool = False
 
 
 class Attention(NamedTuple):
-    weights: tuple[str, ...]  # of Q, K and V: one stacked matrix, Q's and the others', or three
-    biases: tuple[str, ...]  # likewise
+    projections: tuple[Linear | Opaque, ...]  # packed as (QKV,) or (Q, KV), or else (Q, K, V)
     out: Linear | Opaque
     heads: int
     head_dim: int
@@ -44,34 +58,49 @@ class Attention(NamedTuple):
     cross: bool = False  # whether the keys and values come from the memory
     scale: float | None = None
     window: Window | None = None
-    position_bias: bool = False  # whether `Batch.bias` is added to the scores
     learned_key: tuple[str, ...] = ()  # one more key, and its value
     zero_key: bool = False
-    # Where Q, K and V are modules of their own, these stand in for `weights` and `biases`.
-    projections: tuple[Linear | Opaque, ...] = ()
+    key_heads: int | None = None  # if groups of query heads share them
+    rotary: Rotary | None = None
+    query_norm: Norm | None = None  # before the rotation: over each head, or over them all
+    key_norm: Norm | None = None
+    softcap: float | None = None
 
     @property
     def extra_keys(self) -> int:
         return bool(self.learned_key) + self.zero_key
 
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of Q, K and V."""
+        of_keys = (self.key_heads or self.heads) * self.head_dim
+        return self.heads * self.head_dim, of_keys, of_keys
+
 
 class FeedForward(NamedTuple):
     """`down(dropout(activation(up(x))))`, or with a gate `activation(gate(x)) * up(x)` inside."""
 
-    up: Linear
-    down: Linear
-    activation: str
-    dropout_p: float = 0.0
-    gate: Linear | None = None
+    up: Linear | Opaque
+    down: Linear | Opaque
+    activation: str | Opaque
+    dropout_p: float | Opaque = 0.0
+    gate: Linear | Opaque | None = None
 
 
 class Sublayer(NamedTuple):
-    """`norm(x + dropout(body(x)))`, or with `norm_first`, `x + dropout(body(norm(x)))`."""
+    """`norm(x + branch(x))`, or with `norm_first`, `x + branch(norm(x))`.
 
-    norm: Norm | Opaque
+    `branch(x)` is `drop_path(scale * layer_scale * dropout(branch_norm(body(x))))`.
+    """
+
+    norm: Norm | Opaque | None
     body: Attention | FeedForward | Opaque
     dropout: float | Opaque = 0.0
     norm_first: bool = False
+    branch_norm: Norm | Opaque | None = None
+    scale: float = 1.0
+    layer_scale: str | None = None  # a (width,) weight
+    drop_path: float = 0.0  # stochastic depth: the share of sequences that skip the branch
 
 
 class Block(NamedTuple):
@@ -81,76 +110,83 @@ class Block(NamedTuple):
     def attentions(self) -> list[Attention]:
         return [each.body for each in self.sublayers if isinstance(each.body, Attention)]
 
+    @property
+    def drops(self) -> bool:
+        """Whether a fused part has dropout or stochastic depth."""
+        return any(rate for each in self.sublayers for rate in _rates(each))
+
     def named(self, name: str) -> "Block":
         """With the layer's own name in front of each opaque module's."""
 
         def renamed(part: Any) -> Any:
             if isinstance(part, Opaque):
                 return part._replace(module=f"{name}.{part.module}")
-            if isinstance(part, Attention):
-                projections = tuple(map(renamed, part.projections))
-                return part._replace(out=renamed(part.out), projections=projections)
-            return part
+            if type(part) is tuple:
+                return tuple(map(renamed, part))
+            return type(part)(*map(renamed, part)) if isinstance(part, _COMPOUNDS) else part
 
-        return Block(tuple(Sublayer(*map(renamed, each)) for each in self.sublayers))
+        return renamed(self)
 
-    @property
-    def drops(self) -> bool:
-        """Whether a fused part has dropout."""
-        return any(
-            (not isinstance(each.dropout, Opaque) and each.dropout)
-            or (not isinstance(each.body, Opaque) and each.body.dropout_p)
-            for each in self.sublayers
-        )
+
+_COMPOUNDS = Block, Sublayer, Attention, FeedForward
+
+
+def parts_of(part: Any) -> list[Any]:
+    """A block or one of its parts, and then all the parts inside it, in the order of the fields."""
+    found = [part]
+    if type(part) is tuple or isinstance(part, _COMPOUNDS):
+        for field in part:
+            if isinstance(field, tuple):
+                found += parts_of(field)
+    return found
+
+
+def opaque_parts(part: object) -> list[Opaque]:
+    return [each for each in parts_of(part) if isinstance(each, Opaque)]
+
+
+def weight_names(part: object) -> list[str]:
+    """Each name comes once."""
+    names: list[str | None] = []
+    for each in parts_of(part):
+        if isinstance(each, (Linear, Norm)):
+            names += each.weight, each.bias
+        elif isinstance(each, Attention):
+            names += each.learned_key
+        elif isinstance(each, Sublayer):
+            names.append(each.layer_scale)
+    return [name for name in dict.fromkeys(names) if name is not None]
 
 
 def rates_of(part: Any) -> tuple[float, ...]:
-    """The dropout rates of a block or an attention that has no opaque part."""
+    """An attention's dropout rate, or each sublayer's `body.dropout_p`, `dropout` and `drop_path`.
+
+    An opaque part's is 0.
+    """
     if isinstance(part, Attention):
         rates = [part.dropout_p]
     else:
-        rates = [rate for each in part.sublayers for rate in (each.body.dropout_p, each.dropout)]
+        rates = [rate for each in part.sublayers for rate in _rates(each)]
     # A plan takes no NumPy number. What is no number at all gets its error from the operation.
     return tuple(float(rate) if isinstance(rate, np.floating) else rate for rate in rates)
 
 
 def with_rates(part: Any, rates: Iterable[Any]) -> Any:
-    """The same part with other `rates_of`."""
+    """The same part with other `rates_of`. An opaque part stays as it is."""
     rest = iter(rates)
     if isinstance(part, Attention):
         return part._replace(dropout_p=next(rest))
-    return Block(
-        tuple(
-            each._replace(body=each.body._replace(dropout_p=next(rest)), dropout=next(rest))
-            for each in part.sublayers
-        )
-    )
+    sublayers = []
+    for each in part.sublayers:
+        body, (inner, dropout, drop_path) = each.body, (next(rest), next(rest), next(rest))
+        if not isinstance(body, Opaque) and not isinstance(body.dropout_p, Opaque):
+            body = body._replace(dropout_p=inner)
+        dropout = each.dropout if isinstance(each.dropout, Opaque) else dropout
+        sublayers.append(each._replace(body=body, dropout=dropout, drop_path=drop_path))
+    return Block(tuple(sublayers))
 
 
-def opaque_parts(part: object) -> list[Opaque]:
-    """Of a block, or of any of its parts."""
-    if isinstance(part, Block):
-        return [
-            found
-            for sublayer in part.sublayers
-            for each in sublayer
-            for found in opaque_parts(each)
-        ]
-    if isinstance(part, Attention):
-        return [each for each in (*part.projections, part.out) if isinstance(each, Opaque)]
-    return [part] if isinstance(part, Opaque) else []
-
-
-def weight_names(part: object) -> list[str]:
-    """Of a block, or of any of its parts."""
-    if isinstance(part, Block):
-        parts = [each for sublayer in part.sublayers for each in (sublayer.norm, sublayer.body)]
-        return [name for each in parts for name in weight_names(each)]
-    if isinstance(part, Attention):
-        of_modules = [name for each in (*part.projections, part.out) for name in weight_names(each)]
-        return [*part.weights, *part.biases, *part.learned_key, *of_modules]
-    if isinstance(part, FeedForward):
-        return [*weight_names(part.up), *weight_names(part.down), *weight_names(part.gate)]
-    if isinstance(part, (Linear, Norm)):
-        return [part.weight] if part.bias is None else [part.weight, part.bias]
-    return []
+def _rates(sublayer: Sublayer) -> list[float]:
+    body = sublayer.body
+    rates = body if isinstance(body, Opaque) else body.dropout_p, sublayer.dropout
+    return [*(0.0 if isinstance(rate, Opaque) else rate for rate in rates), sublayer.drop_path]

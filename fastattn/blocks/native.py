@@ -13,7 +13,16 @@ from torch.overrides import has_torch_function
 
 from fastattn import internals
 from fastattn.backend import active_transform, reaches_kernels, takes_kernels
-from fastattn.blocks.block import Attention, Block, FeedForward, Norm, Weights, weight_names
+from fastattn.blocks.block import (
+    Attention,
+    Block,
+    FeedForward,
+    Linear,
+    Norm,
+    Opaque,
+    Sublayer,
+    Weights,
+)
 from fastattn.blocks.masks import causal_mask
 from fastattn.checks.layers import Masks
 
@@ -79,43 +88,46 @@ def encoder_layers(
 
 
 def _attention_arguments(attention: Attention, weights: Weights) -> tuple | None:
-    if (
-        not attention.batch_first
-        or attention.heads % 2
-        or attention.extra_keys
-        or attention.window is not None
-        or attention.scale is not None
-        or attention.dropout_p
-    ):
+    projections, out, heads, head_dim = attention[:4]
+    if heads % 2 or len(projections) != 1:
         return None
-    tensors = _constants(weights, attention)
-    sizes = attention.heads * attention.head_dim, attention.heads
-    return (*sizes, *tensors) if len(tensors) == 4 and len(attention.weights) == 1 else None
+    if attention != Attention(projections, out, heads, head_dim, cross=attention.cross):
+        return None  # it has an option that these operators lack
+    tensors = _constants(weights, *projections, out)
+    return (heads * head_dim, heads, *tensors) if tensors else None
 
 
 def _layer_arguments(block: Block, weights: Weights) -> tuple | None:
-    (norm1, attention, dropout1, norm_first), (norm2, feed_forward, dropout2, _) = block.sublayers
+    first, second = block.sublayers
+    (norm1, attention), (norm2, feed_forward), norm_first = first[:2], second[:2], first.norm_first
     if not (
-        isinstance(attention, Attention)
+        first == Sublayer(norm1, attention, norm_first=norm_first)
+        and second == Sublayer(norm2, feed_forward, norm_first=norm_first)
+        and isinstance(attention, Attention)
         and isinstance(feed_forward, FeedForward)
+        and feed_forward[2:] in (("relu", 0.0, None), ("gelu", 0.0, None))
         and isinstance(norm1, Norm)
         and isinstance(norm2, Norm)
-        and norm1.eps == norm2.eps
-        and feed_forward.activation in ("relu", "gelu")
-        and feed_forward.dropout_p == dropout1 == dropout2 == 0
+        and norm1 == Norm(*norm1[:4])
+        and norm2 == Norm(*norm2[:3], norm1.eps)
     ):
         return None
-    first = _attention_arguments(attention, weights)
-    tensors = _constants(weights, norm1, norm2, feed_forward)
-    if first is None or len(tensors) != 8 or feed_forward.gate is not None:
+    of_attention = _attention_arguments(attention, weights)
+    tensors = _constants(weights, norm1, norm2, feed_forward.up, feed_forward.down)
+    if of_attention is None or not tensors:
         return None
-    return (*first, feed_forward.activation == "gelu", norm_first, norm1.eps, *tensors)
+    return (*of_attention, feed_forward.activation == "gelu", norm_first, norm1.eps, *tensors)
 
 
-def _constants(weights: Weights, *parts: object) -> list:
-    """The parts' weights, if all are parameters on the CPU that want no gradient, else nothing."""
-    tensors = [weights[name] for part in parts for name in weight_names(part)]
-    records = torch.is_grad_enabled()
+def _constants(weights: Weights, *parts: Linear | Norm | Opaque) -> list:
+    """Each part's weight and bias, if all are whole parameters on the CPU that want no gradient."""
+    tensors, records = [], torch.is_grad_enabled()
+    for part in parts:
+        if isinstance(part, Opaque) or (
+            isinstance(part, Linear) and (part.rows or part.transposed)
+        ):
+            return []
+        tensors += [None if name is None else weights[name] for name in part[:2]]
     for tensor in tensors:  # these operators would read garbage from meta
         if (
             type(tensor) is not nn.Parameter

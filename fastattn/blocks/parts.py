@@ -19,15 +19,18 @@ def describe_norm(owner: nn.Module, name: str, ungathered: bool = False) -> Norm
         reason = "it normalises over several axes"
     if reason is not None:
         return Opaque("add_layer_norm", name, reason, partial(_call_norm, name))
-    bias = f"{name}.bias" if isinstance(norm, nn.LayerNorm) else None
-    return Norm(f"{name}.weight", bias, norm.normalized_shape[0], norm.eps)
+    centered = isinstance(norm, nn.LayerNorm)
+    bias = f"{name}.bias" if centered else None
+    return Norm(f"{name}.weight", bias, norm.normalized_shape[0], norm.eps, centered)
 
 
 def describe_dropout(owner: nn.Module, name: str) -> float | Opaque:
     dropout = attribute(owner, name)
     if (rate := dropout_rate(dropout)) is not None:
         return rate
-    return Opaque("dropout", name, why_called(dropout, nn.Dropout) or "", partial(_call, name))
+    return Opaque(
+        "dropout", name, why_called(dropout, nn.Dropout) or "", partial(call_module, name)
+    )
 
 
 def dropout_rate(dropout: Any) -> float | None:
@@ -37,7 +40,7 @@ def dropout_rate(dropout: Any) -> float | None:
     return 0.0 if is_plain(dropout, nn.Identity) else None
 
 
-def _call(name: str, owner: nn.Module, x: Tensor) -> Tensor:
+def call_module(name: str, owner: nn.Module, x: Tensor) -> Tensor:
     return attribute(owner, name)(x)
 
 

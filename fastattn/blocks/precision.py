@@ -4,7 +4,7 @@ The residual stream and the norms' parameters keep their dtypes, as in stock.
 """
 
 from fastattn.blocks.batch import Batch
-from fastattn.blocks.block import Block, Weights, weight_names
+from fastattn.blocks.block import Block, Linear, Weights, parts_of, weight_names
 from fastattn.blocks.stacking import Stack
 from fastattn.blocks.stream import Stream
 from fastattn.casting import autocast
@@ -12,7 +12,8 @@ from fastattn.casting import autocast
 
 def cast_ahead(block: Block, weights: Weights, batch: Batch) -> tuple[Weights, Batch]:
     """All that the block's matmuls will take, as they will take it."""
-    names = [name for sublayer in block.sublayers for name in weight_names(sublayer.body)]
+    linears = tuple(part for part in parts_of(block) if isinstance(part, Linear))
+    names = weight_names(linears) + [name for each in block.attentions for name in each.learned_key]
     casts = {
         name: autocast(weights[name]) for name in names if not isinstance(weights[name], Stack)
     }

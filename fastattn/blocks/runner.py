@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import fall_back, reaches_kernels
-from fastattn.blocks.attention import attention_sublayer, linear
-from fastattn.blocks.batch import Batch
+from fastattn.blocks.attention import attention_sublayer
+from fastattn.blocks.batch import Batch, Sequences
 from fastattn.blocks.block import (
     Attention,
     Block,
@@ -17,6 +18,7 @@ from fastattn.blocks.block import (
     Weights,
     opaque_parts,
 )
+from fastattn.blocks.linear import operands, project
 from fastattn.blocks.stream import Stream, call, fuses, normalize, total
 from fastattn.functional.feed_forward import seeded_feed_forward
 from fastattn.functional.gated_feed_forward import seeded_gated_feed_forward
@@ -30,52 +32,93 @@ def run_block(
     """`layer` is for the opaque parts. A sublayer has one seed for its body and one for its sum."""
     count = 2 * len(block.sublayers)
     seeds: Any = (None,) * count  # an operation that gets None draws for itself
-    if block.drops and reaches_kernels(stream.residual):
+    if reaches_kernels(stream.residual) and block.drops:
         seeds = dropout_seeds(count, stream.residual)
     for index, sublayer in enumerate(block.sublayers):
-        if sublayer.norm_first:
+        if sublayer.norm is not None and sublayer.norm_first:
             normed, x = normalize(sublayer.norm, weights, layer, stream, return_sum=True)
         else:
             normed = x = total(stream)
             if stream.rounded is not None and not opaque_parts(sublayer.body):
                 normed = stream.rounded
-        branch = _body(sublayer, weights, layer, normed, batch, seeds[2 * index])
-        if isinstance(sublayer.dropout, Opaque):
-            stream = Stream(x, call(sublayer.dropout, layer, branch))
-        else:
-            stream = Stream(x, branch, sublayer.dropout, seeds[2 * index + 1])
-        if not sublayer.norm_first:
+        branch = _body(sublayer.body, weights, layer, normed, batch, seeds[2 * index])
+        if sublayer.branch_norm is not None:
+            branch = normalize(sublayer.branch_norm, weights, layer, Stream(branch))
+        dropout = sublayer.dropout
+        if isinstance(dropout, Opaque):
+            branch, dropout = call(dropout, layer, branch), 0.0
+        if sublayer.scale != 1 or sublayer.layer_scale is not None or sublayer.drop_path:
+            branch = _scaled(block, sublayer, weights, branch, batch)
+        stream = Stream(x, branch, dropout, seeds[2 * index + 1])
+        if sublayer.norm is not None and not sublayer.norm_first:
             stream = Stream(normalize(sublayer.norm, weights, layer, stream))
     return stream
 
 
+def _scaled(
+    block: Block, sublayer: Sublayer, weights: Weights, branch: Tensor, batch: Batch
+) -> Tensor:
+    if reaches_kernels(branch):
+        fall_back("add_layer_norm", "its kernels take no scale on the branch")
+    if sublayer.scale != 1:
+        branch = branch * sublayer.scale
+    if sublayer.layer_scale is not None:
+        branch = branch * weights[sublayer.layer_scale]  # type: ignore[operator]
+    if not sublayer.drop_path:
+        return branch
+    if isinstance(batch.own, Sequences):
+        ends = batch.own.query_offsets[1:]
+        tokens = torch.arange(branch.shape[0], dtype=ends.dtype, device=ends.device)
+        kept = F.dropout(branch.new_ones(ends.shape[0], 1), sublayer.drop_path)
+        return branch * kept[torch.bucketize(tokens, ends, right=True)]
+    shape = [1] * branch.dim()
+    if branch.dim() == 3:
+        axis = 0 if all(attention.batch_first for attention in block.attentions) else 1
+        shape[axis] = branch.shape[axis]
+    return branch * F.dropout(branch.new_ones(shape), sublayer.drop_path)
+
+
 def _body(
-    sublayer: Sublayer, weights: Weights, layer: nn.Module | None, x: Tensor, batch: Batch,
-    seed: Tensor | None,
+    body: Attention | FeedForward | Opaque, weights: Weights, layer: nn.Module | None, x: Tensor,
+    batch: Batch, seed: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    body = sublayer.body
     if isinstance(body, Attention):
         return attention_sublayer(body, weights, layer, x, batch, seed)
-    if isinstance(body, FeedForward):
-        return _feed_forward(body, weights, x, seed)
-    return call(body, layer, x, batch)
+    if isinstance(body, Opaque):
+        return call(body, layer, x, batch)
+    if Opaque not in map(type, body) and (done := _fused(body, weights, x, seed)) is not None:
+        return done
+    return _part_by_part(body, weights, layer, x)
 
 
-def _feed_forward(part: FeedForward, weights: Weights, x: Tensor, seed: Tensor | None) -> Tensor:
-    tensors: Any = [weights[name] for name in (*(part.gate or ()), *part.up, *part.down)]
+def _fused(part: Any, weights: Weights, x: Tensor, seed: Tensor | None) -> Tensor | None:
+    if not fuses("feed_forward" if part.gate is None else "gated_feed_forward", x):
+        return None
+    up, down = operands(part.up, weights), operands(part.down, weights)
     options = part.activation, part.dropout_p, seed
-    if part.gate is None and fuses("feed_forward", x):
-        w1, b1, w2, b2 = tensors
-        return seeded_feed_forward(x, w1, b1, w2, b2, *options)
-    if part.gate is not None and fuses("gated_feed_forward", x):
-        linears = part.gate, part.up, part.down
-        if not (biases := [each.bias for each in linears if weights[each.bias] is not None]):
-            w_gate, w_up, w_down = tensors[::2]
-            return seeded_gated_feed_forward(x, w_gate, w_up, w_down, *options)
-        fall_back("gated_feed_forward", f"its kernels take no bias: {biases[0]} is one")
-    hidden = ACTIVATIONS[part.activation](linear(part.gate or part.up, weights, x))
-    if part.gate is not None:
-        hidden = hidden * linear(part.up, weights, x)
-    return linear(
-        part.down, weights, F.dropout(hidden, part.dropout_p) if part.dropout_p else hidden
-    )
+    if part.gate is None:
+        return seeded_feed_forward(x, up[0], up[1], down[0], down[1], *options)
+    gate = operands(part.gate, weights)
+    pairs = zip((part.gate, part.up, part.down), (gate, up, down), strict=True)
+    if not (biases := [each.bias for each, (_, bias) in pairs if bias is not None]):
+        return seeded_gated_feed_forward(x, gate[0], up[0], down[0], *options)
+    fall_back("gated_feed_forward", f"its kernels take no bias: {biases[0]} is one")
+    return None
+
+
+def _part_by_part(
+    part: FeedForward, weights: Weights, layer: nn.Module | None, x: Tensor
+) -> Tensor:
+    up, down, activation, dropout, gate = part
+    hidden = project(up if gate is None else gate, weights, layer, x)
+    if isinstance(activation, Opaque):
+        hidden = call(activation, layer, hidden)
+    else:
+        hidden = ACTIVATIONS[activation](hidden)
+    if gate is not None:
+        hidden = hidden * project(up, weights, layer, x)
+    if isinstance(dropout, Opaque):
+        hidden = call(dropout, layer, hidden)
+    elif dropout:
+        hidden = F.dropout(hidden, dropout)
+    return project(down, weights, layer, hidden)

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastattn.blocks.block import Attention, Block, Linear, Weights
+from fastattn.blocks.block import Attention, Block, Linear, Opaque, Weights
+from fastattn.blocks.linear import joined, operands
 from fastattn.casting import autocast, cast_dtype
 from fastattn.plans.tensors import TracedTensor
 from fastattn.plans.trace import wants_gradient
@@ -19,29 +20,17 @@ from fastattn.plans.trace import wants_gradient
 
 def stack_projections(block: Block, weights: Weights) -> tuple[Block, Weights]:
     """The same layer, with one weight and one bias for all that an attention makes of an input."""
-    if not any(attention.projections for attention in block.attentions):
-        return block, weights
     weights, sublayers = dict(weights), []
     for sublayer in block.sublayers:
-        body: Any = sublayer.body
-        parts: Any = body.projections if isinstance(body, Attention) else ()
-        if parts and all(isinstance(part, Linear) for part in parts) and _pays(parts, weights):
-            if body.cross:
-                stacks = [parts[0], _stacked(parts[1:], weights)]
-            else:
-                stacks = [_stacked(parts, weights)]
-            body = body._replace(
-                weights=tuple(stack.weight for stack in stacks),
-                biases=tuple(stack.bias for stack in stacks),
-                projections=(),
-            )
-        sublayers.append(sublayer._replace(body=body))
+        body = sublayer.body
+        if isinstance(body, Attention):
+            parts, first = body.projections, int(body.cross or body.extra_keys > 0)
+            if len(parts) > first + 1 and (stack := _stacked(parts[first:], weights)):
+                sublayer = sublayer._replace(
+                    body=body._replace(projections=(*parts[:first], stack))
+                )
+        sublayers.append(sublayer)
     return Block(tuple(sublayers)), weights
-
-
-def _pays(parts: tuple[Linear, ...], weights: Weights) -> bool:
-    """A compiler chooses what backward keeps, and would keep the stack."""
-    return not (torch.compiler.is_compiling() and _is_extra(weights[parts[0].weight]))
 
 
 def _is_extra(weight: Any) -> bool:
@@ -49,21 +38,26 @@ def _is_extra(weight: Any) -> bool:
     return torch.is_grad_enabled() and cast_dtype(weight) in (None, weight.dtype)
 
 
-def _stacked(parts: tuple[Linear, ...], weights: Weights) -> Linear:
-    """The stack goes into `weights`, in place of the first of its parts."""
-    first = parts[0]
-    matrices: Any = [weights[part.weight] for part in parts]
-    biases = [weights[part.bias] for part in parts]
+def _stacked(parts: tuple[Any, ...], weights: Weights) -> Linear | None:
+    """One part for all. A new weight goes into `weights`."""
+    if any(isinstance(part, Opaque) or part.rows or part.transposed for part in parts):
+        return joined(parts)
+    matrices, biases = zip(*(operands(part, weights) for part in parts), strict=True)
     stack: Any
     if not _is_extra(matrices[0]):
         stack = torch.cat(matrices)
+    elif torch.compiler.is_compiling():  # it chooses what backward keeps, and would keep the stack
+        return None
     else:
         stack = (_TracedStack if isinstance(matrices[0], TracedTensor) else Stack)(matrices)
-    weights[first.weight] = stack
-    if given := [bias for bias in biases if bias is not None]:
-        filled = [given[0].new_zeros(given[0].shape) if bias is None else bias for bias in biases]
-        weights[first.bias] = torch.cat(filled)
-    return first
+    name = "+".join(part.weight for part in parts)
+    weights[name] = stack
+    if not (given := [bias for bias in biases if bias is not None]):
+        return Linear(name)
+    pairs = zip(matrices, biases, strict=True)
+    filled = [given[0].new_zeros(m.shape[:1]) if bias is None else bias for m, bias in pairs]
+    weights[f"{name} bias"] = torch.cat(filled)
+    return Linear(name, f"{name} bias")
 
 
 class Stack:

@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.backend import note, reaches_kernels, takes_kernels
+from fastattn.backend import fall_back, note, reaches_kernels, takes_kernels
 from fastattn.blocks.block import Norm, Opaque, Weights
 from fastattn.functional.layer_norm import seeded_add_layer_norm, seeded_add_rms_norm
 
@@ -35,22 +36,38 @@ def normalize(
 ) -> Any:  # fmt: skip
     """`norm(total(stream))`. With `return_sum` also the total, which flows past a pre-norm."""
     residual, branch, dropout_p, seed = stream[:4]
-    if isinstance(norm, Norm):
-        x, skip = (residual, None) if branch is None else (branch, residual)
-        weight, options = weights[norm.weight], (dropout_p, return_sum, seed)
-        if norm.bias is None and fuses("add_rms_norm", residual):
-            return seeded_add_rms_norm(x, skip, weight, norm.eps, *options)
-        if norm.bias is not None and fuses("add_layer_norm", residual):
-            return seeded_add_layer_norm(x, skip, weight, weights[norm.bias], norm.eps, *options)
-    summed = total(stream)
     if isinstance(norm, Opaque):
+        summed = total(stream)
         normed = call(norm, layer, summed)
-    elif norm.bias is None:
-        normed = F.rms_norm(summed, (norm.width,), weights[norm.weight], norm.eps)
+        return (normed, summed) if return_sum else normed
+    weight, bias = (None if name is None else weights[name] for name in norm[:2])
+    op = "add_layer_norm" if norm.centered else "add_rms_norm"
+    is_plain = not norm.offset and (norm.centered or bias is None)
+    if fuses(op, residual):
+        x, skip = (residual, None) if branch is None else (branch, residual)
+        options = norm.eps, dropout_p, return_sum, seed
+        if not is_plain:
+            fall_back(op, "its kernels take neither an offset nor an RMSNorm's bias")
+        elif norm.centered:
+            return seeded_add_layer_norm(x, skip, weight, bias, *options)
+        else:
+            return seeded_add_rms_norm(x, skip, weight, *options)
+    summed = total(stream)
+    if not is_plain:
+        normed = _in_float32(norm, summed, weight, bias)
+    elif norm.centered:
+        normed = F.layer_norm(summed, (norm.width,), weight, bias, norm.eps)
     else:
-        affine = weights[norm.weight], weights[norm.bias]
-        normed = F.layer_norm(summed, (norm.width,), *affine, norm.eps)
+        normed = F.rms_norm(summed, (norm.width,), weight, norm.eps)
     return (normed, summed) if return_sum else normed
+
+
+def _in_float32(norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    normed = (F.layer_norm if norm.centered else F.rms_norm)(wide, (norm.width,), eps=norm.eps)
+    if weight is not None:
+        normed = normed * (norm.offset + weight.to(wide.dtype))
+    return (normed if bias is None else normed + bias).to(x.dtype)
 
 
 def fuses(op: str, x: Tensor) -> bool:

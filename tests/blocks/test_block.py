@@ -39,9 +39,9 @@ class Gated(nn.Module):
 
 def describe(layer):
     out, up, down, gate = (Linear(f"{n}.weight", f"{n}.bias") for n in "out up down gate".split())
-    weights, biases = (tuple(f"{n}.{kind}" for n in "qkv") for kind in ("weight", "bias"))
-    attention = Attention(weights, biases, out, 3, 8, scale=1.0, position_bias=True)
-    first, second = (Norm(f"{name}.weight", None, WIDTH, 1e-6) for name in ("norm1", "norm2"))
+    projections = tuple(Linear(f"{n}.weight", f"{n}.bias") for n in "qkv")
+    attention = Attention(projections, out, 3, 8, scale=1.0)
+    first, second = (Norm(f"{n}.weight", None, WIDTH, 1e-6, False) for n in ("norm1", "norm2"))
     feed_forward = FeedForward(up, down, "silu", gate=gate)
     return Block((Sublayer(first, attention, 0.0, True), Sublayer(second, feed_forward, 0.0, True)))
 

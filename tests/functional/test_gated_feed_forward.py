@@ -180,7 +180,8 @@ class GatedLayer(torch.nn.Module):
 
     def describe(self):
         up, down, gate = (Linear(f"{n}.weight", f"{n}.bias") for n in ("up", "down", "gate"))
-        body, norm = FeedForward(up, down, "silu", gate=gate), Norm("norm.weight", None, 16, 1e-6)
+        body = FeedForward(up, down, "silu", gate=gate)
+        norm = Norm("norm.weight", None, 16, 1e-6, centered=False)
         return Block((Sublayer(norm, body, norm_first=True),))
 
     def forward(self, x, fused):

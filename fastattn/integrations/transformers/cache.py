@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn.blocks.attention import project, split_heads
+from fastattn.blocks.attention import project_heads
+from fastattn.blocks.batch import Batch
 from fastattn.blocks.block import Attention, Weights
 from fastattn.blocks.weights import attribute
 from fastattn.integrations.transformers.classes import Arguments, cache_of
@@ -15,36 +16,32 @@ from fastattn.integrations.transformers.interface import attention_forward
 class LayerCache:
     """A `Batch.cache` for one call of one layer, under the masks that transformers made for it."""
 
-    def __init__(self, layer: Any, arguments: Arguments, bias: Tensor | None) -> None:
-        self._layer, self._arguments, self._bias = layer, arguments, bias
+    def __init__(self, arguments: Arguments, bias: Tensor | None) -> None:
+        self._arguments, self._bias = arguments, bias
 
-    def attend(self, attention: Attention, weights: Weights, x: Tensor) -> Tensor:
-        layer, arguments, cache = self._layer, self._arguments, cache_of(self._arguments)
+    def attend(
+        self, attention: Attention, weights: Weights, layer: Any, x: Tensor, batch: Batch
+    ) -> Tensor:
+        arguments, cache = self._arguments, cache_of(self._arguments)
         row, cross = layer._fastattn_row, attention.cross
         module = attribute(layer, row.cross_attention if cross else row.attention)
         index = module.layer_idx
-
-        def heads(part: int, source: Tensor) -> Tensor:
-            projected = project(attention.projections[part], weights, layer, source)
-            return split_heads(attention, projected)
-
-        queries = heads(0, x)
+        is_kept = cross and cache.is_updated.get(index)
+        memory = None if is_kept else arguments.get("encoder_hidden_states")
+        queries, *new = project_heads(attention, weights, layer, x, memory, batch.rotary)
         if not cross:
-            own = getattr(cache, "self_attention_cache", cache)
-            keys, values = own.update(heads(1, x), heads(2, x), index)
-        elif cache.is_updated.get(index):
+            keys, values = getattr(cache, "self_attention_cache", cache).update(*new, index)
+        elif is_kept:
             kept = cache.cross_attention_cache.layers[index]
             keys, values = kept.keys, kept.values
         else:
-            memory = arguments["encoder_hidden_states"]
-            new = heads(1, memory), heads(2, memory)
             keys, values = cache.cross_attention_cache.update(*new, index)
             cache.is_updated[index] = True
         output, _ = attention_forward(
             module, queries, keys, values,
             arguments.get("encoder_attention_mask" if cross else "attention_mask"),
             attention.dropout_p, attention.scale, output_attentions=False,
-            position_bias=self._bias if attention.position_bias else None, averages=row.is_t5,
+            position_bias=None if cross else self._bias, averages=row.is_t5,
         )  # fmt: skip
         return output.transpose(1, 2)
 

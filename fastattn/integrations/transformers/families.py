@@ -115,9 +115,8 @@ def t5(read: Reader) -> Block:
         if module.has_relative_attention_bias and not cross:
             read.get(f"{path}.relative_attention_bias")
         attention = read.attention(
-            path, "q k v", f"{path}.o", module.key_value_proj_dim, module.dropout, cross=cross,
-            position_bias=not cross,
-        )  # fmt: skip
+            path, "q k v", f"{path}.o", module.key_value_proj_dim, module.dropout, cross=cross
+        )
         return closed(outer, attention)
 
     def closed(path: str, body: Any) -> Sublayer:

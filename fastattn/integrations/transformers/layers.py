@@ -194,7 +194,7 @@ def _alone(layer: Any, arguments: Arguments) -> Any:
 
     bias = _bias(layer, arguments, x.shape[1]) if layer._fastattn_row.is_t5 else None
     if cache is not None:
-        batch = Batch(Masks(None, None, False), cache=LayerCache(layer, arguments, bias))
+        batch = Batch(Masks(None, None, False), cache=LayerCache(arguments, bias))
     else:
         assert own is not None and cross is not None
         if averages(layer, attention.config):

@@ -108,7 +108,7 @@ class Reader:
         norm = self.get(path)
         if reason := why_unlike(norm, self._home, f"{self._prefix}LayerNorm", self._on):
             return self._opaque("add_rms_norm", path, reason)
-        return Norm(f"{path}.weight", None, norm.weight.shape[0], norm.variance_epsilon)
+        return Norm(f"{path}.weight", None, norm.weight.shape[0], norm.variance_epsilon, False)
 
     def dropout(self, path: str) -> float | Opaque:
         self.get(path)
@@ -123,7 +123,7 @@ class Reader:
         if (width := _width([self.get(each) for each in paths])) is None or width % head_dim:
             raise Mismatch(path, "its projections don't have one width of whole heads")
         return Attention(
-            (), (), self.linear(out), width // head_dim, head_dim, projections=projections,
+            projections, self.linear(out), width // head_dim, head_dim,
             dropout_p=dropout_p if module.training else 0.0, scale=module.scaling, **options,
         )  # fmt: skip
 

@@ -277,7 +277,7 @@ def _choose(
     rules = Rules(
         options.token_budget,
         averages(attribute(stack, stack._fastattn_row.layers)[0], stack.config),
-        has_bias=found[0].part.attentions[0].position_bias,
+        has_bias=attribute(stack, stack._fastattn_row.layers)[0]._fastattn_row.is_t5,
         is_memory=options.is_memory,
     )
     own = (of_decoder if causal else of_encoder)(positions, rules)

@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.blocks.attention import projections, split_heads
+from fastattn.blocks.attention import project_heads, split_heads
 from fastattn.blocks.batch import Batch
 from fastattn.blocks.block import Attention, Weights
 from fastattn.blocks.guards import why_called
 from fastattn.blocks.layer import run_layer
+from fastattn.blocks.linear import narrowed, project
 from fastattn.blocks.stream import Stream
 from fastattn.casting import cast_dtype
 from fastattn.checks.arguments import check_flag, check_is_tensor
@@ -140,14 +140,15 @@ class _Step:
         self.decoder, self.index, self.need_weights = decoder, index, need_weights
         self.alignment: Tensor | None = None
 
-    def attend(self, attention: Attention, weights: Weights, x: Tensor) -> Tensor:
+    def attend(
+        self, attention: Attention, weights: Weights, layer: nn.Module | None, x: Tensor,
+        batch: Batch,
+    ) -> Tensor:  # fmt: skip
         cache = self.decoder.cache
+        query, key, value = project_heads(attention, weights, layer, x, None, None)
         if not attention.cross:
-            (of_all,) = projections(attention, weights, 3)
-            query, key, value = split_heads(attention, F.linear(x, *of_all), 3)
             behind, _ = attention.window or (None, None)
             return cache.attend(self.index, query, key, value, window=behind)
-        query = split_heads(attention, F.linear(x, *projections(attention, weights, 1, 2)[0]))
         heads = stacked_attention(
             beams_as_queries(query, cache.batch), self.decoder._memories[self.index], None,
             key_padding_mask=self.decoder._padding, need_weights=self.need_weights,
@@ -174,7 +175,7 @@ def why_uncacheable(decoder: Any) -> str | None:
         for attention in attentions:
             if attention_module(layer, attention.cross).training:
                 return "it is in training mode, so call eval() first"
-            if len(attention.weights) != 1 or attention.extra_keys:
+            if len(attention.projections) != 1 or attention.extra_keys:
                 return f"layer {index} has kdim, vdim, add_bias_kv or add_zero_attn"
     return None
 
@@ -182,5 +183,6 @@ def why_uncacheable(decoder: Any) -> str | None:
 def _keys_and_values(layer: nn.Module, memory: Tensor) -> Tensor:
     found = describe(layer)
     attention = found.part.attentions[1]
-    _, of_both = projections(attention, found.weights(layer), 1, 2)
-    return split_heads(attention, F.linear(memory, *of_both), 2)
+    width = attention.widths[0]
+    of_both = narrowed(attention.projections[0], width, 3 * width)
+    return split_heads(attention, project(of_both, found.weights(layer), layer, memory), 2)

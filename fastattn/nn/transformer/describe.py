@@ -11,7 +11,7 @@ from fastattn.blocks.batch import Batch
 from fastattn.blocks.block import Attention, Block, FeedForward, Linear, Opaque, Sublayer
 from fastattn.blocks.guards import inherits, is_plain, why_called
 from fastattn.blocks.masks import as_floats, spelled_out
-from fastattn.blocks.parts import describe_dropout, describe_norm, dropout_rate
+from fastattn.blocks.parts import call_module, describe_dropout, describe_norm, dropout_rate
 from fastattn.blocks.sharded import check_not_split, is_sharded
 from fastattn.blocks.wrapped import only_moves_to, placement, runs_forward_of
 from fastattn.checks.layers import Masks, check_loaded
@@ -43,12 +43,16 @@ def describe_layer(layer: Any, ours: type, ungathered: bool = False) -> Block:
 
 def describe_attention(module: Any, prefix: str = "", cross: bool = False) -> Attention:
     """`prefix` leads from the weights' owner to `module`."""
-    weights = ["q_proj_weight", "k_proj_weight", "v_proj_weight"]
-    weights = ["in_proj_weight"] if module._qkv_same_embed_dim else weights
+    bias, width = f"{prefix}in_proj_bias", int(module.embed_dim)
+    projections: tuple[Linear, ...] = (Linear(f"{prefix}in_proj_weight", bias),)
+    if not module._qkv_same_embed_dim:
+        projections = tuple(
+            Linear(f"{prefix}{name}_proj_weight", bias, (index * width, (index + 1) * width))
+            for index, name in enumerate("qkv")
+        )
     window = getattr(module, "window", None)
     return Attention(
-        weights=tuple(prefix + name for name in weights),
-        biases=(f"{prefix}in_proj_bias",),
+        projections=projections,
         out=_out_projection(module, prefix),
         heads=int(module.num_heads),
         head_dim=int(module.head_dim),
@@ -56,7 +60,6 @@ def describe_attention(module: Any, prefix: str = "", cross: bool = False) -> At
         dropout_p=module.dropout if module.training else 0.0,
         cross=cross,
         window=tuple(window) if isinstance(window, list) else window,
-        position_bias=not cross,
         learned_key=() if module.bias_k is None else (f"{prefix}bias_k", f"{prefix}bias_v"),
         zero_key=bool(module.add_zero_attn),
     )
@@ -101,20 +104,26 @@ def _project(prefix: str, owner: nn.Module, heads: Tensor) -> Tensor:
     return F.linear(heads, out_proj.weight, out_proj.bias)
 
 
-def _feed_forward(layer: Any, ungathered: bool) -> FeedForward | Opaque:
-    activation, rate = _activation_name(layer.activation), dropout_rate(layer.dropout)
-    on = placement(layer)
-    for name, reason in (
-        ("linear1", why_called(layer.linear1, nn.Linear, ungathered=ungathered, on=on)),
-        ("activation", None if activation else "the kernels have only plain ReLU, GELU and SiLU"),
-        ("dropout", why_called(layer.dropout, nn.Dropout, nn.Identity)),
-        ("linear2", why_called(layer.linear2, nn.Linear, ungathered=ungathered, on=on)),
-    ):
-        if reason is not None:
-            return Opaque("feed_forward", name, reason, _call_feed_forward)
-    assert activation is not None and rate is not None
-    up, down = (Linear(f"{name}.weight", f"{name}.bias") for name in ("linear1", "linear2"))
-    return FeedForward(up, down, activation, rate)
+def _feed_forward(layer: Any, ungathered: bool) -> FeedForward:
+    def opaque(name: str, reason: str | None) -> Opaque:
+        return Opaque("feed_forward", name, reason or "", partial(call_module, name))
+
+    def linear(name: str) -> Linear | Opaque:
+        module, on = getattr(layer, name), placement(layer)
+        if reason := why_called(module, nn.Linear, ungathered=ungathered, on=on):
+            return opaque(name, reason)
+        return Linear(f"{name}.weight", f"{name}.bias")
+
+    activation = _activation_name(layer.activation)
+    rate = dropout_rate(layer.dropout)
+    return FeedForward(
+        linear("linear1"),
+        linear("linear2"),
+        activation or opaque("activation", "the kernels have only plain ReLU, GELU and SiLU"),
+        opaque("dropout", why_called(layer.dropout, nn.Dropout, nn.Identity))
+        if rate is None
+        else rate,
+    )
 
 
 def _activation_name(activation: Any) -> str | None:
@@ -133,10 +142,6 @@ def _activation_name(activation: Any) -> str | None:
 
 
 # The parts that have to be called get what torch's own layers would give them.
-
-
-def _call_feed_forward(layer: Any, x: Tensor, batch: Batch) -> Tensor:
-    return layer.linear2(layer.dropout(layer.activation(layer.linear1(x))))
 
 
 def _call_attention(cross: bool, takes_hints: bool, layer: Any, x: Tensor, batch: Batch) -> Tensor:

@@ -193,7 +193,7 @@ def own_masks(
 
 def entering(layer: nn.Module, block: Block, x: Tensor) -> Stream:
     """A caller's tensor as the stream of `layer`. A norm that comes first may save it."""
-    norm, body, _, norm_first = block.sublayers[0]
+    norm, body, _, norm_first = block.sublayers[0][:4]
     if torch.is_grad_enabled() and isinstance(body, Attention):
         if not (norm_first and isinstance(norm, Norm)):
             (x,) = unshared(attention_module(layer), x)
@@ -243,12 +243,12 @@ def encode_natively(
 
 def check_encoding(layer: Any, block: Block, src: Tensor, masks: Masks, names: Names) -> None:
     """Raise now for what would fail once kernels are under way."""
-    norm, body, _, norm_first = block.sublayers[0]
+    norm, body, _, norm_first = block.sublayers[0][:4]
     if isinstance(body, Attention):
         module = attention_module(layer)
         check_shapes(module, src, src, src, masks, names)
         check_masked(src, masks, names)
-        is_layer_norm = isinstance(norm, Norm) and norm.bias is not None
+        is_layer_norm = isinstance(norm, Norm) and norm.centered
         if not is_sharded(layer) and (is_layer_norm or not norm_first):  # or those may cast
             check_input(module, names.query, src)
 

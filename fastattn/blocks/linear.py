@@ -1,0 +1,84 @@
+"""A `Linear`'s matmul. Its rows of a packed weight, and a transposed weight, are views."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastattn.blocks.block import Linear, Opaque, Weights
+from fastattn.blocks.stream import call
+
+
+def project(part: Linear | Opaque, weights: Weights, layer: nn.Module | None, x: Tensor) -> Tensor:
+    if isinstance(part, Opaque):
+        return call(part, layer, x)
+    return F.linear(x, *operands(part, weights))
+
+
+def project_each(
+    parts: Sequence[Any], weights: Weights, layer: nn.Module | None, inputs: Sequence[Tensor]
+) -> list[Tensor]:
+    """Parts that divide a weight between them split it once, so its gradient is one `cat`."""
+    if len(parts) == 1 or (span := _span(parts)) is None:
+        return [project(part, weights, layer, x) for part, x in zip(parts, inputs, strict=False)]
+    sizes = [part.rows[1] - part.rows[0] for part in parts]
+    pieces = []
+    for fetch, names in (_weight, {p.weight for p in parts}), (_bias, {p.bias for p in parts}):
+        if len(names) == 1 and (packed := _rows(fetch(parts[0], weights), span)) is not None:
+            pieces.append(packed.split_with_sizes(sizes))
+        else:
+            pieces.append([_rows(fetch(part, weights), part.rows) for part in parts])
+    return [F.linear(*each) for each in zip(inputs, *pieces, strict=False)]
+
+
+def operands(part: Linear, weights: Weights) -> tuple[Any, Any]:
+    """The weight and the bias, as `F.linear` takes them."""
+    return _rows(_weight(part, weights), part.rows), _rows(_bias(part, weights), part.rows)
+
+
+def joined(parts: Sequence[Any]) -> Linear | None:
+    """The one part that gives their outputs end to end, if they are a weight's adjacent rows."""
+    if (span := _span(parts)) is None or any(part[:2] != parts[0][:2] for part in parts):
+        return None
+    return parts[0]._replace(rows=span)
+
+
+def narrowed(part: Linear | Opaque, start: int, stop: int) -> Linear | Opaque:
+    """The part that gives only these of its outputs."""
+    if isinstance(part, Opaque):
+        return part._replace(call=partial(_call_narrowed, part.call, start, stop))
+    first = 0 if part.rows is None else part.rows[0]
+    return Linear(part.weight, part.bias, (first + start, first + stop), part.transposed)
+
+
+def _span(parts: Sequence[Any]) -> tuple[int, int] | None:
+    """The rows of them all, if those of each start where the last one's stop."""
+    if any(isinstance(part, Opaque) or part.rows is None for part in parts):
+        return None
+    if any(one.rows[1] != other.rows[0] for one, other in pairwise(parts)):
+        return None
+    return parts[0].rows[0], parts[-1].rows[1]
+
+
+def _weight(part: Linear, weights: Weights) -> Any:
+    weight: Any = weights[part.weight]
+    return weight.t() if part.transposed else weight
+
+
+def _bias(part: Linear, weights: Weights) -> Any:
+    return None if part.bias is None else weights[part.bias]
+
+
+def _rows(tensor: Any, rows: tuple[int, int] | None) -> Any:
+    if tensor is None or rows is None or tensor.shape[0] == rows[1] - rows[0]:
+        return tensor
+    return tensor[rows[0] : rows[1]]
+
+
+def _call_narrowed(
+    function: Callable[..., Tensor], start: int, stop: int, layer: nn.Module, x: Tensor
+) -> Tensor:
+    return function(layer, x)[..., start:stop]
