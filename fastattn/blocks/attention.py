@@ -18,7 +18,6 @@ from fastattn.blocks.linear import narrowed, project, project_each
 from fastattn.blocks.stream import Stream, fuses, normalize
 from fastattn.checks.layers import Masks
 from fastattn.functional.attention import packed_attention, stacked_attention
-from fastattn.ops.attention import unstack
 from fastattn.reference.layer_norm import autocast_widens
 
 Stacks = list[Tensor]
@@ -146,7 +145,9 @@ def project_heads(
         return _rotated(attention, split_heads(attention, query), rotary), None, None
     source: Any = memory if attention.cross else x
     stacks = _stacks(attention, weights, layer, (x, source, source), rotary, split_heads)
-    return unstack(*_as_arguments(stacks))
+    *single, last = stacks
+    q, k, v = stacks if len(stacks) == 3 else (*single, *last.unbind())
+    return q, k, v
 
 
 def _as_arguments(stacks: Stacks) -> tuple[Tensor, Any, Any]:
