@@ -1,5 +1,6 @@
 """Dropout, residual and LayerNorm or RMSNorm in one pass over memory, forward and backward.
 
+The sum is `residual + drop_path(scale * layer_scale * dropout(x))`, and may go without a norm.
 With `unit = (sum - mean) * inverse_std` and `scaled = grad_normed * weight`, a row's gradient is
 
     inverse_std * (scaled - mean(scaled) - unit * mean(scaled * unit))
@@ -19,9 +20,15 @@ from torch import Tensor
 
 from fastattn.kernels.common.column_sums import sum_columns
 from fastattn.kernels.common.device import Gpu, cdiv, gpu, launch, next_power_of_2
-from fastattn.kernels.common.dropout import Dropout, dropout_argument, keep_for_rows, load_seed
+from fastattn.kernels.common.dropout import (
+    Dropout,
+    dropout_argument,
+    keep_for_rows,
+    keep_for_sequences,
+    load_seed,
+)
 from fastattn.kernels.common.matrices import Matrix, load_tile, matrix_argument, vector_argument
-from fastattn.kernels.common.views import constant
+from fastattn.kernels.common.views import constant, decode_size, encode_size
 from fastattn.plans import shortcuts
 
 # Backward holds four float32 values for each column. Past this width they overflow the registers.
@@ -30,12 +37,50 @@ REGISTER_FILE = 65536
 
 
 class Norm(NamedTuple):
-    """An argument of the forward kernel."""
-
     weight: Any
     bias: Any
     eps: Any
     RMS: Any
+    OFFSET: Any  # whether it multiplies by 1 + weight
+
+    def argument(self) -> "Norm":
+        """As the forward kernel takes it."""
+        weight, bias = vector_argument(self.weight), vector_argument(self.bias)
+        return Norm(weight, bias, self.eps, constant(self.RMS), constant(self.OFFSET))
+
+
+class Scales(NamedTuple):
+    """A kernel argument: the factors of x. Without stochastic depth, only the first two are set."""
+
+    constant: Any
+    learned: Any
+    seed: Any = None
+    threshold: Any = None
+    keep_scale: Any = None
+    batch: Any = None  # encoded
+    stride: Any = None  # likewise
+    places: Any = None
+
+
+class Branch(NamedTuple):
+    """What happens to x before it is added. Row `r` is in sequence `r // stride % batch`."""
+
+    seed: Tensor | None
+    dropout_p: float
+    scale: float
+    layer_scale: Tensor | None
+    drop_path_p: float
+    batch: int
+    stride: int
+    places: Tensor | None  # for packed tokens, each one's `r`
+
+    def arguments(self) -> tuple[Dropout | None, Scales | None]:
+        dropout = dropout_argument(self.dropout_p, self.seed if self.dropout_p else None)
+        factors = self.scale, vector_argument(self.layer_scale)
+        if path := dropout_argument(self.drop_path_p, self.seed if self.drop_path_p else None):
+            rows = encode_size(self.batch), encode_size(self.stride), vector_argument(self.places)
+            return dropout, Scales(*factors, *path, *rows)
+        return dropout, None if self.layer_scale is None and self.scale == 1 else Scales(*factors)
 
 
 @dataclass(frozen=True)
@@ -48,13 +93,13 @@ class Tiles:
 
 
 @cache
-def choose_tiles(target: Gpu, width: int, backward: bool) -> Tiles:
+def choose_tiles(target: Gpu, width: int, backward: bool, sums_scale: bool = False) -> Tiles:
     """About 16 elements a thread: narrow rows share a program, and wide ones get more warps."""
     columns = max(next_power_of_2(width), 8)  # a dropout draw covers 8 columns
     if backward and columns > WIDEST_BACKWARD_TILE:
         columns = 2048
     warps = min(max(columns // 512, 4), 16)
-    registers = 168 if warps == 4 and target.family < 90 else 128
+    registers = 168 if warps == 4 and (target.family < 90 or sums_scale) else 128
     resident = target.sms * (REGISTER_FILE // (32 * warps * registers))
     return Tiles(max(2048 // columns, 1), columns, warps, registers, resident)
 
@@ -62,23 +107,19 @@ def choose_tiles(target: Gpu, width: int, backward: bool) -> Tiles:
 def forward(
     x: Tensor,
     residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    eps: float,
+    branch: Branch,
+    norm: Norm | None,
     *,
-    into: tuple[Tensor, Tensor | None, Tensor | None],
-    rms: bool = False,
+    into: tuple[Tensor | None, Tensor | None, Tensor | None],
 ) -> None:
-    """Fill the contiguous result, and the sum and the row statistics if they are given."""
+    """Fill those of the result, the sum and the row statistics that are given, all contiguous."""
     if x.numel() == 0:
         return
     row_count, width = prod(x.shape[:-1]), int(x.shape[-1])
     tiles = choose_tiles(gpu(x.device), width, False)
     earlier: Any = shortcuts.norm_of(residual)
     if earlier is not None:
-        residual, earlier = earlier.total, _norm(*earlier[1:])
+        residual, earlier = earlier.total, Norm(*earlier[1:]).argument()
     launch(
         layer_norm_forward,
         (cdiv(row_count, tiles.rows),),
@@ -86,61 +127,61 @@ def forward(
         matrix_argument(x),
         matrix_argument(residual),
         earlier,
-        _norm(weight, bias, eps, rms),
-        dropout_argument(dropout_p, seed),
+        None if norm is None else norm.argument(),
+        *branch.arguments(),
         shortcuts.offer_rounded(into[0]),
         *into,
         row_count,
+        WIDENS=any(t is not None and t.dtype != x.dtype for t in (residual, branch.layer_scale)),
         WIDTH=width,
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
         num_warps=tiles.warps,
     )
-    if into[1] is not None and width <= WIDEST_BACKWARD_TILE:
-        shortcuts.normalised(into[0], into[1], weight, bias, eps, rms)
-
-
-def _norm(weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Norm:
-    return Norm(vector_argument(weight), vector_argument(bias), eps, constant(rms))
+    if norm is not None and into[1] is not None and width <= WIDEST_BACKWARD_TILE:
+        shortcuts.normalised(into[0], into[1], *norm)
 
 
 def backward(
     grad_normed: Tensor | None,
     grad_sum: Tensor | None,
-    total: Tensor,
-    statistics: Tensor | None,
-    weight: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
+    saved: tuple[Tensor | None, Tensor | None, Tensor | None],
+    branch: Branch,
+    norm: Norm,
     *,
-    into: tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None],
-    rms: bool = False,
+    into: tuple[Tensor | None, ...],
 ) -> None:
-    """Fill those of the gradients of x, the residual, the weight and the bias that are given."""
-    grad_x, grad_residual, grad_weight, grad_bias = into
-    row_count, width, device = prod(total.shape[:-1]), int(total.shape[-1]), total.device
+    """Fill those of the gradients of x, the residual, weight, bias and LayerScale that are given.
+
+    `saved` is x, for LayerScale's gradient, and the sum and the statistics, for `grad_normed`.
+    """
+    (x, total, statistics), (grad_x, grad_residual, *parameters) = saved, into
+    sums_weight, sums_bias, sums_scale = (gradient is not None for gradient in parameters)
+    like: Any = grad_sum if grad_normed is None else grad_normed
+    row_count, width, device = prod(like.shape[:-1]), int(like.shape[-1]), like.device
     if width == 0 or all(gradient is None for gradient in into):
         return
-    tiles = choose_tiles(gpu(device), width, True)
+    tiles = choose_tiles(gpu(device), width, True, sums_scale)
     programs, blocks = cdiv(row_count, tiles.rows), cdiv(width, tiles.columns)
-    shape = {"WIDTH": width, "ROWS": tiles.rows, "COLUMNS": tiles.columns, "num_warps": tiles.warps}
+    constants = {"RMS": norm.RMS, "OFFSET": norm.OFFSET, "WIDTH": width, "ROWS": tiles.rows}
+    constants |= {"COLUMNS": tiles.columns, "num_warps": tiles.warps}
     read = (
         *map(matrix_argument, shortcuts.terms(grad_normed)),
         matrix_argument(total),
         statistics,
-        vector_argument(weight),
+        vector_argument(norm.weight),
     )
 
-    terms = None
-    if blocks > 1 and grad_normed is not None and not (grad_x is None and grad_residual is None):
-        terms = total.new_empty((row_count, 2), dtype=torch.float32)
-        launch(layer_norm_row_terms, (programs,), device, *read, terms, row_count, rms, **shape)
+    terms, through_sum = None, grad_x is not None or grad_residual is not None or sums_scale
+    if blocks > 1 and grad_normed is not None and through_sum:
+        terms = like.new_empty((row_count, 2), dtype=torch.float32)
+        launch(layer_norm_row_terms, (programs,), device, *read, terms, row_count, **constants)
 
     # Each program sums over many rows, which keeps the partial sums few.
     programs = min(programs, cdiv(tiles.resident_programs, blocks))
     partials = None
-    if parameters := (grad_weight is not None) + (grad_bias is not None):
-        partials = total.new_empty((programs, parameters * width), dtype=torch.float32)
+    if count := sums_weight + sums_bias + sums_scale:
+        partials = like.new_empty((programs, count * width), dtype=torch.float32)
     launch(
         layer_norm_backward,
         (programs, blocks),
@@ -148,20 +189,20 @@ def backward(
         *read,
         terms,
         matrix_argument(grad_sum),
-        dropout_argument(dropout_p, seed),
+        matrix_argument(x) if sums_scale else None,
+        *branch.arguments(),
         grad_x,
         grad_residual,
         partials,
-        shortcuts.offer_column_sums(grad_x, total.dim() - 1, programs),
+        shortcuts.offer_column_sums(grad_x, like.dim() - 1, programs),
         row_count,
-        RMS=rms,
-        SUMS_WEIGHT=grad_weight is not None,
-        SUMS_BIAS=grad_bias is not None,
+        SUMS_WEIGHT=sums_weight,
+        SUMS_BIAS=sums_bias,
         maxnreg=tiles.registers,
-        **shape,
+        **constants,
     )
     if partials is not None:
-        sum_columns(partials, grad_weight, grad_bias)
+        sum_columns(partials, *parameters)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -169,13 +210,15 @@ def layer_norm_forward(
     x: Matrix,
     residual: Matrix,
     earlier: Norm | None,
-    norm: Norm,
+    norm: Norm | None,
     dropout: Dropout,
+    scales: Scales,
     rounded: tl.tensor,
     normed: tl.tensor,
     total: tl.tensor,
     statistics: tl.tensor,
     row_count: tl.tensor,
+    WIDENS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -194,17 +237,20 @@ def layer_norm_forward(
     if dropout is not None:
         keep = keep_for_rows(load_seed(dropout), 0, rows, 0, COLUMNS)
         values = tl.where(keep, values * dropout.scale, 0.0)
-    # The sum is normalised as it is stored and as backward sees it. Two dtypes sum to float32.
-    if residual is None:
-        values = values.to(x.start.dtype.element_ty)
-    elif residual.start.dtype.element_ty == x.start.dtype.element_ty:
-        values = (values + skipped).to(x.start.dtype.element_ty)
-    else:
+    if scales is not None:
+        values *= _row_factors(scales, rows, row_count)
+        if scales.learned is not None:
+            values *= _parameter(scales.learned, rows, columns, WIDTH)
+    if residual is not None:
         values += skipped
+    # The sum is normalised as it is stored and as backward sees it. Two dtypes sum to float32.
+    if not WIDENS:
+        values = values.to(x.start.dtype.element_ty)
     if total is not None:
         tl.store(total + offsets, values, inside)
 
-    result, mean, inverse_std = _normalise(norm, values.to(tl.float32), rows, WIDTH)
+    if norm is not None:
+        result, mean, inverse_std = _normalise(norm, values.to(tl.float32), rows, WIDTH)
     if normed is not None:
         tl.store(normed + offsets, result, inside)
     if rounded is not None:
@@ -233,7 +279,7 @@ def _normalise(norm: Norm, values: tl.tensor, rows: tl.tensor, WIDTH: tl.constex
         result = (centred - drift[:, None]) * inverse_std[:, None]
         mean += drift
     if norm.weight is not None:
-        result *= _parameter(norm.weight, rows, columns, WIDTH)
+        result *= _parameter(norm.weight, rows, columns, WIDTH, norm.OFFSET)
     if norm.bias is not None:
         result += _parameter(norm.bias, rows, columns, WIDTH)
     return result, mean, inverse_std
@@ -248,26 +294,33 @@ def layer_norm_backward(
     weight: tl.tensor,
     terms: tl.tensor,
     grad_sum: Matrix,
+    x: Matrix,
     dropout: Dropout,
+    scales: Scales,
     grad_x: tl.tensor,
     grad_residual: tl.tensor,
     partials: tl.tensor,
     x_partials: tl.tensor,
     row_count: tl.tensor,
-    RMS: tl.constexpr,
     SUMS_WEIGHT: tl.constexpr,
     SUMS_BIAS: tl.constexpr,
+    RMS: tl.constexpr,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    TO_INPUTS: tl.constexpr = grad_x is not None or grad_residual is not None
+    """`x` is given for LayerScale's gradient."""
+    SUMS_SCALE: tl.constexpr = x is not None
+    TO_BRANCH: tl.constexpr = grad_x is not None or SUMS_SCALE
+    TO_INPUTS: tl.constexpr = grad_residual is not None or TO_BRANCH
     first_column = 0 if WIDTH <= COLUMNS else tl.program_id(1) * COLUMNS
     columns = first_column + tl.arange(0, COLUMNS)
     if dropout is not None:
         seeded = load_seed(dropout)
     weight_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     bias_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    scale_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     x_sums = tl.zeros((ROWS, COLUMNS), tl.float32)  # for the bias of the linear map that made x
 
     for tile in range(tl.program_id(0), tl.cdiv(row_count, ROWS), tl.num_programs(0)):
@@ -291,7 +344,7 @@ def layer_norm_backward(
             else:
                 scaled = incoming
                 if weight is not None:
-                    scaled *= _parameter(weight, rows, columns, WIDTH)
+                    scaled *= _parameter(weight, rows, columns, WIDTH, OFFSET)
                 if terms is None:
                     shift = 0.0 if RMS else tl.sum(scaled, 1)[:, None] / WIDTH
                     stretch = tl.sum(scaled * unit, 1)[:, None] / WIDTH
@@ -303,20 +356,31 @@ def layer_norm_backward(
             offsets = rows[:, None] * WIDTH + columns[None, :]
             if grad_residual is not None:
                 tl.store(grad_residual + offsets, grad, inside)
+
+        if TO_BRANCH:
+            if dropout is not None:
+                keep = keep_for_rows(seeded, 0, rows, first_column, COLUMNS)
+                grad = tl.where(keep, grad * dropout.scale, 0.0)
+            if scales is not None:
+                grad *= _row_factors(scales, rows, row_count)
+                if SUMS_SCALE:
+                    scale_sums += grad * load_tile(x, rows, columns, inside).to(tl.float32)
+                if scales.learned is not None:
+                    grad *= _parameter(scales.learned, rows, columns, WIDTH)
             if grad_x is not None:
-                if dropout is not None:
-                    keep = keep_for_rows(seeded, 0, rows, first_column, COLUMNS)
-                    grad = tl.where(keep, grad * dropout.scale, 0.0)
                 tl.store(grad_x + offsets, grad, inside)
-                if x_partials is not None:
-                    x_sums += grad
+            if x_partials is not None:
+                x_sums += grad
 
     if partials is not None:
-        own = partials + tl.program_id(0) * ((SUMS_WEIGHT + SUMS_BIAS) * WIDTH) + columns
+        OF_NORM: tl.constexpr = (SUMS_WEIGHT + SUMS_BIAS) * WIDTH
+        own = partials + tl.program_id(0) * (OF_NORM + SUMS_SCALE * WIDTH) + columns
         if SUMS_WEIGHT:
             tl.store(own, tl.sum(weight_sums, 0), columns < WIDTH)
         if SUMS_BIAS:
             tl.store(own + SUMS_WEIGHT * WIDTH, tl.sum(bias_sums, 0), columns < WIDTH)
+        if SUMS_SCALE:
+            tl.store(own + OF_NORM, tl.sum(scale_sums, 0), columns < WIDTH)
     if x_partials is not None:
         own = x_partials + tl.program_id(0) * WIDTH + columns
         tl.store(own, tl.sum(x_sums, 0), columns < WIDTH)
@@ -332,6 +396,7 @@ def layer_norm_row_terms(
     terms: tl.tensor,
     row_count: tl.tensor,
     RMS: tl.constexpr,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -347,7 +412,7 @@ def layer_norm_row_terms(
         scaled = _load_both(grad_normed, grad_rounded, rows, columns, inside)
         unit = (load_tile(total, rows, columns, inside).to(tl.float32) - mean) * inverse_std
         if weight is not None:
-            scaled *= _parameter(weight, rows, columns, WIDTH)
+            scaled *= _parameter(weight, rows, columns, WIDTH, OFFSET)
         if not RMS:
             shifts += scaled
         stretches += scaled * unit
@@ -367,10 +432,26 @@ def _load_both(
 
 @triton.jit
 def _parameter(
-    vector: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
+    vector: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr,
+    OFFSET: tl.constexpr = False,
+) -> tl.tensor:  # fmt: skip
     """A parameter, loaded once for each row, as a broadcast would go through shared memory."""
-    return load_tile(Matrix(vector, 0, 1), rows, columns, columns[None, :] < WIDTH).to(tl.float32)
+    tile = load_tile(Matrix(vector, 0, 1), rows, columns, columns[None, :] < WIDTH).to(tl.float32)
+    return 1 + tile if OFFSET else tile
+
+
+@triton.jit
+def _row_factors(scales: Scales, rows: tl.tensor, row_count: tl.tensor) -> tl.tensor:
+    """The constant scale, and with stochastic depth a column vector that is 0 in dropped rows."""
+    factors = scales.constant
+    if scales.seed is not None:
+        places = rows[:, None]
+        if scales.places is not None:
+            places = tl.load(scales.places + places, places < row_count, other=0)
+        sequences = places // decode_size(scales.stride) % decode_size(scales.batch)
+        path = load_seed(Dropout(scales.seed, scales.threshold, scales.keep_scale))
+        factors = tl.where(keep_for_sequences(path, sequences), factors * path.scale, 0.0)
+    return factors
 
 
 @triton.jit

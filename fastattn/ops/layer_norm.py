@@ -1,33 +1,58 @@
-"""The operators `fastattn::add_layer_norm` and `fastattn::add_rms_norm`, and their backwards.
+"""The operator `fastattn::add_norm`, its cases `add_layer_norm` and `add_rms_norm`, and their
+backwards.
 
-The two share their kernels and their schemas.
+Backward keeps the sum and each row's statistics, or without a norm nothing. Only LayerScale's
+gradient needs `x` as well.
 """
 
-from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastattn.ops.registration import register
+from fastattn.ops.registration import MaybeTensor, register
+from fastattn.ops.special_cases import register_case
 from fastattn.plans.tensors import TracedTensor
 
 
+def _forward(
+    x: Tensor, residual: MaybeTensor, weight: MaybeTensor, bias: MaybeTensor,
+    layer_scale: MaybeTensor, seed: MaybeTensor, dropout_p: float, eps: float,
+    float32_result: bool, return_sum: bool, for_backward: bool, norm: str | None, offset: bool,
+    scale: float, drop_path_p: float, batch: int, stride: int, places: MaybeTensor,
+) -> tuple[Tensor, MaybeTensor, MaybeTensor]:  # fmt: skip
+    from fastattn.kernels import layer_norm
+
+    result, total, statistics = _allocate_outputs(
+        x, residual, weight, bias, layer_scale, seed, dropout_p, eps, float32_result, return_sum,
+        for_backward, norm, offset, scale,
+    )  # fmt: skip
+    layer_norm.forward(
+        x,
+        residual,
+        layer_norm.Branch(seed, dropout_p, scale, layer_scale, drop_path_p, batch, stride, places),
+        layer_norm.Norm(weight, bias, eps, norm == "rms", offset) if norm else None,
+        into=(result, total, statistics) if norm else (None, result, None),
+    )
+    if return_sum and total is None and isinstance(x, TracedTensor) and x.requires_grad:
+        total = x.view(x.shape)  # so backward adds its gradient too
+    return result, total, statistics
+
+
 def _allocate_outputs(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    eps: float,
-    float32_result: bool,
-    return_sum: bool,
-    for_backward: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The result, the sum unless it is `x` itself or unwanted, and each row's two statistics."""
-    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    stores_sum = (return_sum or for_backward) and (residual is not None or seed is not None)
+    x: Tensor, residual: MaybeTensor, weight: MaybeTensor, bias: MaybeTensor,
+    layer_scale: MaybeTensor, seed: MaybeTensor, dropout_p: float, eps: float,
+    float32_result: bool, return_sum: bool, for_backward: bool, norm: str | None, offset: bool,
+    scale: float, *_: Any,
+) -> tuple[Tensor, MaybeTensor, MaybeTensor]:  # fmt: skip
+    """The result, the sum unless it is `x`, the result or unwanted, and each row's statistics."""
+    dtype = x.dtype
+    for term in (residual, layer_scale):
+        dtype = dtype if term is None else torch.promote_types(dtype, term.dtype)
+    if norm is None:
+        return x.new_empty(x.shape, dtype=dtype), None, None
+    sum_is_x = residual is None and seed is None and layer_scale is None and scale == 1
+    stores_sum = (return_sum or for_backward) and not sum_is_x
     return (
         x.new_empty(x.shape, dtype=torch.float32 if float32_result else dtype),
         x.new_empty(x.shape, dtype=dtype) if stores_sum else None,
@@ -36,103 +61,81 @@ def _allocate_outputs(
 
 
 def _save(
-    outputs: tuple[Tensor, Tensor | None, Tensor | None],
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    *_: float | bool,
-) -> tuple:
-    _normed, total, statistics = outputs
-    # Of x and the residual, backward needs the dtypes alone. A schema here spells them as names.
+    outputs: tuple, x: Tensor, residual: MaybeTensor, weight: MaybeTensor, bias: MaybeTensor,
+    layer_scale: MaybeTensor, seed: MaybeTensor, dropout_p: float, eps: float,
+    float32_result: bool, return_sum: bool, for_backward: bool, norm: str | None, *options: Any,
+) -> tuple:  # fmt: skip
+    _result, total, statistics = outputs
+    total = x if total is None and norm else total
+    # Of x and the residual, backward needs the dtypes. A schema here spells them as names.
     dtypes = (str((x if t is None else t).dtype).removeprefix("torch.") for t in (x, residual))
-    return x if total is None else total, statistics, weight, bias, seed, dropout_p, *dtypes
+    kept = x if layer_scale is not None and layer_scale.requires_grad else None
+    tensors = total, statistics, weight, bias, layer_scale, kept
+    return *tensors, *dtypes, seed, dropout_p, norm, *options
+
+
+def _backward(
+    grad_normed: MaybeTensor, grad_sum: MaybeTensor, total: MaybeTensor, statistics: MaybeTensor,
+    weight: MaybeTensor, bias: MaybeTensor, layer_scale: MaybeTensor, x: MaybeTensor, x_dtype: str,
+    residual_dtype: str, seed: MaybeTensor, dropout_p: float, norm: str | None, offset: bool,
+    scale: float, drop_path_p: float, batch: int, stride: int, places: MaybeTensor,
+    needs: list[bool],
+) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor]:  # fmt: skip
+    from fastattn.kernels import layer_norm
+
+    gradients = _allocate_gradients(
+        grad_normed, grad_sum, total, statistics, weight, bias, layer_scale, x, x_dtype,
+        residual_dtype, needs,
+    )  # fmt: skip
+    layer_norm.backward(
+        *((grad_normed, grad_sum) if norm else (None, grad_normed)),
+        (x, total, statistics),
+        layer_norm.Branch(seed, dropout_p, scale, layer_scale, drop_path_p, batch, stride, places),
+        layer_norm.Norm(weight, None, 0.0, norm == "rms", offset),
+        into=gradients,
+    )
+    return gradients
 
 
 def _allocate_gradients(
-    name: str,
-    grad_normed: Tensor | None,
-    grad_sum: Tensor | None,
-    total: Tensor,
-    statistics: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    x_dtype: str,
-    residual_dtype: str,
-    needs: list[bool],
-) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-    if statistics is None:
-        raise RuntimeError(f"{name} was traced without gradients: trace it with them on")
-    # The parameters have no part in the sum, so they get nothing when it alone was used.
-    normed = grad_normed is not None
+    grad_normed: MaybeTensor, grad_sum: MaybeTensor, total: MaybeTensor, statistics: MaybeTensor,
+    weight: MaybeTensor, bias: MaybeTensor, layer_scale: MaybeTensor, x: MaybeTensor, x_dtype: str,
+    residual_dtype: str, *rest: Any,
+) -> Any:  # fmt: skip
+    if total is not None and statistics is None:
+        raise RuntimeError("the norm was traced without gradients: trace it with them on")
+    like: Any = grad_sum if grad_normed is None else grad_normed
+    if grad_normed is None:  # the norm's parameters have no part in the sum, which alone was used
+        weight = bias = None
+    needs = rest[-1]
+    terms = zip((x_dtype, residual_dtype), needs[:2], strict=True)
+    parameters = zip((weight, bias, layer_scale), needs[2:], strict=True)
     return (
-        total.new_empty(total.shape, dtype=getattr(torch, x_dtype)) if needs[0] else None,
-        total.new_empty(total.shape, dtype=getattr(torch, residual_dtype)) if needs[1] else None,
-        weight.new_empty(weight.shape) if weight is not None and needs[2] and normed else None,
-        bias.new_empty(bias.shape) if bias is not None and needs[3] and normed else None,
+        *(like.new_empty(like.shape, dtype=getattr(torch, d)) if n else None for d, n in terms),
+        *(p.new_empty(p.shape) if n and p is not None else None for p, n in parameters),
     )
 
 
-def _register(name: str, rms: bool) -> Callable[..., tuple]:
-    allocate = partial(_allocate_gradients, name)
+_GENERAL: dict[str, Any] = {
+    "forward": _forward,
+    "forward_fake": _allocate_outputs,
+    "backward": _backward,
+    "backward_fake": _allocate_gradients,
+    "save": _save,
+    "forward_flops": lambda *_: 0,
+    "backward_flops": lambda *_: 0,
+    "differentiable_outputs": 2,
+}
+_SCHEMAS = (
+    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? seed, float dropout_p, "
+    "float eps, bool float32_result, bool return_sum, bool for_backward)"
+    " -> (Tensor, Tensor?, Tensor?)",
+    "(Tensor? grad_normed, Tensor? grad_sum, Tensor total, Tensor? statistics, Tensor? weight, "
+    "Tensor? bias, Tensor? seed, float dropout_p, str x_dtype, str residual_dtype, bool[] needs)"
+    " -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+)
+_UNSCALED: dict[str, Any] = {"offset": False, "scale": 1.0, "drop_path_p": 0.0}
 
-    def forward(
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        seed: Tensor | None,
-        dropout_p: float,
-        eps: float,
-        float32_result: bool,
-        return_sum: bool,
-        for_backward: bool,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        from fastattn.kernels import layer_norm
-
-        inputs = x, residual, weight, bias, seed, dropout_p, eps
-        outputs = _allocate_outputs(*inputs, float32_result, return_sum, for_backward)
-        layer_norm.forward(*inputs, into=outputs, rms=rms)
-        if return_sum and outputs[1] is None and isinstance(x, TracedTensor) and x.requires_grad:
-            return outputs[0], x.view(x.shape), outputs[2]  # so backward adds its gradient too
-        return outputs
-
-    def backward(
-        grad_normed: Tensor | None,
-        grad_sum: Tensor | None,
-        total: Tensor,
-        statistics: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        seed: Tensor | None,
-        dropout_p: float,
-        x_dtype: str,
-        residual_dtype: str,
-        needs: list[bool],
-    ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-        from fastattn.kernels import layer_norm
-
-        known = (grad_normed, grad_sum, total, statistics, weight)
-        gradients = allocate(*known, bias, seed, dropout_p, x_dtype, residual_dtype, needs)
-        layer_norm.backward(*known, seed, dropout_p, into=gradients, rms=rms)
-        return gradients
-
-    return register(
-        name,
-        forward=forward,
-        forward_fake=_allocate_outputs,
-        backward=backward,
-        backward_fake=allocate,
-        save=_save,
-        forward_flops=lambda *_: 0,
-        backward_flops=lambda *_: 0,
-        differentiable_outputs=2,
-    )
-
-
-add_layer_norm = _register("add_layer_norm", rms=False)
-add_rms_norm = _register("add_rms_norm", rms=True)
+add_norm = register("add_norm", **_GENERAL)
+add_layer_norm = register_case("add_layer_norm", _GENERAL, _SCHEMAS, norm="layer", **_UNSCALED)
+add_rms_norm = register_case("add_rms_norm", _GENERAL, _SCHEMAS, norm="rms", **_UNSCALED)

@@ -18,7 +18,7 @@ from fastattn.plans.trace import Trace, this_thread, wants_gradient
 
 MaybeTensor = Tensor | None
 
-_SCHEMA_TYPES: dict[Any, str] = {
+SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     int: "SymInt",
@@ -27,6 +27,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     float | None: "float?",
     bool: "bool",
     str: "str",
+    str | None: "str?",
     list[bool]: "bool[]",
 }
 # Any other tensor goes through the dispatcher, which unwraps it. The result of a collective that is
@@ -225,8 +226,8 @@ def _refuse_batches(name: str, gradients: tuple) -> None:
 
 def _schema(function: Callable[..., tuple]) -> str:
     hints = schema_types(function)
-    results = ", ".join(_SCHEMA_TYPES[hint] for hint in hints.pop("return").__args__)
-    arguments = ", ".join(f"{_SCHEMA_TYPES[hint]} {argument}" for argument, hint in hints.items())
+    results = ", ".join(SCHEMA_TYPES[hint] for hint in hints.pop("return").__args__)
+    arguments = ", ".join(f"{SCHEMA_TYPES[hint]} {argument}" for argument, hint in hints.items())
     return f"({arguments}) -> ({results})"
 
 

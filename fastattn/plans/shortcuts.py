@@ -43,6 +43,7 @@ class Norm(NamedTuple):
     bias: TracedTensor | None
     eps: Any
     rms: bool
+    offset: bool
 
 
 class Offer(NamedTuple):

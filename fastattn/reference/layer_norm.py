@@ -1,5 +1,9 @@
 """Dropout, residual and LayerNorm or RMSNorm in plain PyTorch."""
 
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,20 +19,30 @@ _RMS_AUTOCAST_DEVICES = tuple(
 )
 
 
-def add_layer_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    eps: float = 1e-5,
-    dropout_p: float = 0.0,
-    return_sum: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """LayerNorm(residual + dropout(x)), with torch's own dropout."""
+class Sequences(NamedTuple):
+    """Row `r` of a flattened batch belongs to sequence `r // stride % batch`."""
+
+    batch: int
+    stride: int  # the length where the batch comes first, and 1 where it comes second
+    places: Tensor | None = None  # (tokens,): for packed tokens, each one's `r`
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Sequences":
+        """Along its first axis."""
+        return cls(x.shape[0] if x.dim() > 1 else 1, prod(x.shape[1:-1]))
+
+
+def add_norm(
+    x: Tensor, *args: Any, dropout_p: float = 0.0, drop_path_p: float = 0.0,
+    sequences: Sequences | None = None, **options: Any,
+) -> Any:  # fmt: skip
+    """`formula`, with masks of torch's own."""
     if dropout_p > 0:
         x = F.dropout(x, dropout_p)
-    return formula(x, residual, weight, bias, eps=eps, return_sum=return_sum)
+    if drop_path_p > 0:
+        sequences = sequences or Sequences.of(x)
+        options["keep_path"] = torch.rand(sequences.batch, device=x.device) >= drop_path_p
+    return formula(x, *args, drop_path_p=drop_path_p, sequences=sequences, **options)
 
 
 def formula(
@@ -37,46 +51,45 @@ def formula(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    eps: float = 1e-5,
+    norm: str | None = "layer",
+    eps: Any = 1e-5,
+    offset: bool = False,
     dropout_p: float = 0.0,
     keep: Tensor | None = None,
+    scale: float = 1.0,
+    layer_scale: Tensor | None = None,
+    drop_path_p: float = 0.0,
+    sequences: Sequences | None = None,
+    keep_path: Tensor | None = None,
     return_sum: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """The same with a given mask: `keep` is bool, shaped as `x`, and True where `x` survives."""
-    total = _total(x, residual, dropout_p, keep)
-    normed = _layer_norm(total, weight, bias, eps)
+) -> Any:
+    """norm(residual + drop_path(scale * layer_scale * dropout(x))), with given masks.
+
+    They are bool, and True for what survives: `keep` is shaped as `x`, and `keep_path` is (batch,).
+    """
+    if keep is not None:
+        x = _dropped(x, keep, dropout_p)
+    if layer_scale is not None:
+        x = x * layer_scale
+    if scale != 1:
+        x = x * scale
+    if keep_path is not None:
+        batch, stride, places = sequences or Sequences.of(x)
+        rows = torch.arange(prod(x.shape[:-1]), device=x.device) if places is None else places
+        x = _dropped(x, keep_path[rows // stride % batch].view(*x.shape[:-1], 1), drop_path_p)
+    total = x if residual is None else residual + x
+    if norm is None:
+        return total
+    if offset and weight is not None:
+        weight = 1 + weight.to(torch.promote_types(weight.dtype, torch.float32))
+        bias = None if bias is None else bias.to(weight.dtype)
+    normed = (_rms_norm if norm == "rms" else _layer_norm)(total, weight, bias, eps)
     return (normed, total) if return_sum else normed
 
 
-def add_rms_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None = None,
-    *,
-    eps: float | None = 1e-6,
-    dropout_p: float = 0.0,
-    return_sum: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """RMSNorm(residual + dropout(x)), with torch's own dropout."""
-    if dropout_p > 0:
-        x = F.dropout(x, dropout_p)
-    return rms_formula(x, residual, weight, eps=eps, return_sum=return_sum)
-
-
-def rms_formula(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None = None,
-    *,
-    eps: float | None = 1e-6,
-    dropout_p: float = 0.0,
-    keep: Tensor | None = None,
-    return_sum: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """The same with a given mask, as in `formula`."""
-    total = _total(x, residual, dropout_p, keep)
-    normed = _rms_norm(total, weight, eps)
-    return (normed, total) if return_sum else normed
+add_layer_norm = add_norm
+add_rms_norm = partial(add_norm, norm="rms", eps=1e-6)
+rms_formula = partial(formula, norm="rms", eps=1e-6)
 
 
 def autocast_widens(x: Tensor) -> bool:
@@ -90,10 +103,12 @@ def autocast_widens_rms(x: Tensor) -> bool:
     return x.device.type in _RMS_AUTOCAST_DEVICES and torch.is_autocast_enabled(x.device.type)
 
 
-def _total(x: Tensor, residual: Tensor | None, dropout_p: float, keep: Tensor | None) -> Tensor:
-    if keep is not None:
-        x = x * keep * (1 / (1 - dropout_p) if dropout_p < 1 else 0.0)
-    return x if residual is None else residual + x
+def autocast_widens_norm(x: Tensor, norm: str | None) -> bool:
+    return norm is not None and (autocast_widens_rms if norm == "rms" else autocast_widens)(x)
+
+
+def _dropped(x: Tensor, keep: Tensor, p: float) -> Tensor:
+    return x * keep * (1 / (1 - p) if p < 1 else 0.0)
 
 
 def _layer_norm(total: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
@@ -111,7 +126,9 @@ def _layer_norm(total: Tensor, weight: Tensor | None, bias: Tensor | None, eps: 
     return torch.layer_norm(total.to(wide), total.shape[-1:], weight, bias, eps).to(total.dtype)
 
 
-def _rms_norm(total: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
+def _rms_norm(
+    total: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float | None
+) -> Tensor:
     wide = torch.promote_types(total.dtype, torch.float32)
     # On a CPU torch's takes these same steps, but one in place, which spoils a checkpoint's cache.
     # The TorchScript exporter has no RMSNorm.
@@ -119,8 +136,10 @@ def _rms_norm(total: Tensor, weight: Tensor | None, eps: float | None) -> Tensor
         x, eps = total.to(wide), torch.finfo(wide).eps if eps is None else eps
         normed = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
         normed = normed if weight is None else normed * weight.to(wide)
-    elif weight is None or weight.dtype == total.dtype:
+    elif bias is None and (weight is None or weight.dtype == total.dtype):
         return torch.rms_norm(total, total.shape[-1:], weight, eps)
     else:  # torch takes any mixture of dtypes, but warns that it can't fuse one
-        normed = torch.rms_norm(total.to(wide), total.shape[-1:], weight.to(wide), eps)
+        weight = None if weight is None else weight.to(wide)
+        normed = torch.rms_norm(total.to(wide), total.shape[-1:], weight, eps)
+    normed = normed if bias is None else normed + bias.to(wide)
     return normed if autocast_widens_rms(total) else normed.to(total.dtype)

@@ -14,7 +14,7 @@ from torch import Tensor
 from fastattn.functional.attention import stacked_attention
 from fastattn.functional.feed_forward import seeded_feed_forward
 from fastattn.functional.gated_feed_forward import seeded_gated_feed_forward
-from fastattn.functional.layer_norm import seeded_add_layer_norm
+from fastattn.functional.layer_norm import seeded_add_norm
 
 
 def attention_keep(
@@ -33,10 +33,14 @@ def attention_keep(
 
 def add_layer_norm_keep(x: Tensor, dropout_p: float, seed: int | Tensor = 0) -> Tensor:
     """Which elements of `x` survive, here and in `add_rms_norm`."""
-    _, total = seeded_add_layer_norm(
-        torch.ones_like(x), None, None, None, 1e-5, dropout_p, True, _kernel_seed(seed)
-    )
-    return total != 0
+    ones = torch.ones_like(x)
+    return seeded_add_norm(ones, None, norm=None, dropout_p=dropout_p, seed=_kernel_seed(seed)) != 0
+
+
+def drop_path_keep(batch: int, drop_path_p: float, device: Any, seed: int | Tensor = 0) -> Tensor:
+    """Which sequences survive stochastic depth. On the reference, the call has no other dropout."""
+    ones, given = torch.ones(batch, 1, device=device), _kernel_seed(seed)
+    return seeded_add_norm(ones, None, norm=None, drop_path_p=drop_path_p, seed=given)[:, 0] != 0
 
 
 def feed_forward_keep(

@@ -25,13 +25,13 @@ class Sum(NamedTuple):
     COLUMNS: Any
 
 
-def sum_columns(partials: Tensor, left: Tensor | None, right: Tensor | None) -> None:
-    """Finish two parameters' gradients, which are contiguous. A plan finishes all its own at once.
+def sum_columns(partials: Tensor, *targets: Tensor | None) -> None:
+    """Finish some parameters' gradients, which are contiguous. A plan finishes all its own at once.
 
-    Each row of `partials` holds one program's float32 sums: those for `left`, then for `right`.
+    Each row of `partials` holds one program's float32 sums: those for each target in turn.
     """
     pairs, start = [], 0
-    for target in (left, right):
+    for target in targets:
         if target is not None:
             part: Any = partials[:, start : start + target.numel()]
             start += target.numel()

@@ -1,7 +1,7 @@
 """Dropout masks, regenerated from a seed wherever they are needed and never stored.
 
 Each element gets 16 random bits from Philox. The counter is made of its position, so the mask
-doesn't depend on how a kernel tiles the work. The three masks below differ in which elements share
+doesn't depend on how a kernel tiles the work. The masks below differ in which elements share
 a Philox call, and so are different masks: a forward kernel and its backward must use the same one.
 
 Only `keep_for_scores` may feed a `tl.dot`. The others use `tl.join`, and a join together with a
@@ -102,6 +102,17 @@ def keep_for_matmul(
     keep = _draw(dropout, stream, rows, first_column, COLUMNS)
     keep = tl.reshape(keep, (rows.shape[0], COLUMNS // 32, 4, 2, 4))  # thread, half, word
     return tl.reshape(tl.permute(keep, (0, 1, 4, 2, 3)), (rows.shape[0], COLUMNS))
+
+
+@triton.jit
+def keep_for_sequences(dropout: Dropout, sequences: tl.tensor) -> tl.tensor:
+    """Stochastic depth's draw for each sequence. It is stream 1, so a mask of stream 0 may share
+    its seed."""
+    zeros = tl.zeros(sequences.shape, tl.uint32)
+    word, _, _, _ = tl.philox(
+        dropout.seed, zeros, sequences.to(tl.uint32), zeros + 1, zeros, n_rounds=ROUNDS
+    )
+    return word >= (dropout.threshold << 16)
 
 
 @triton.jit

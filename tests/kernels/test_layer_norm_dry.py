@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fastattn.functional.layer_norm import add_layer_norm, add_rms_norm
+from fastattn.functional.layer_norm import add_layer_norm, add_rms_norm, seeded_add_norm
 from fastattn.testing import dry_launch
 from tests.helpers import ARCHITECTURES
 
@@ -28,6 +28,16 @@ def rms_at_many_lengths():
         torch.autograd.grad(normed, inputs, torch.empty_like(normed))
 
 
+def scaled_at_many_sizes(norm, width):
+    for batch, length in ((1, 1), (2, 16), (16, 1), (17, 197)):
+        x, residual = empty(batch, length, width), empty(batch, length, width, dtype=torch.float32)
+        *parameters, layer_scale = (empty(width, dtype=torch.float32) for _ in range(3))
+        leaves = x, residual, *(parameters if norm else ())
+        options = {"offset": bool(norm), "scale": 0.5, "dropout_p": 0.1, "drop_path_p": 0.1}
+        result = seeded_add_norm(*leaves, norm=norm, layer_scale=layer_scale, **options)
+        torch.autograd.grad(result, [*leaves, layer_scale], torch.empty_like(result))
+
+
 def every_length():
     for rows in range(1, 201):
         training_pass(rows, 512, 0.1)
@@ -48,6 +58,14 @@ def test_the_base_width_fits_without_spills(arch, dropout_p, dtype):
 def test_rms_norm_fits_without_spills_and_compiles_once(arch):
     kernels = dry_launch.compiled(arch, rms_at_many_lengths)
     assert [(kernel.stack, kernel.launches) for kernel in kernels] == [(0, 6)] * 3
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("norm", ["layer", None])
+def test_a_scaled_branch_fits_without_spills_and_compiles_once(arch, norm):
+    kernels = dry_launch.compiled(arch, scaled_at_many_sizes, norm, 768)
+    found = [(kernel.stack, kernel.launches) for kernel in kernels]
+    assert found == [(0, 4)] * 3, dry_launch.report(kernels)
 
 
 def test_the_widest_rows_fit_without_spills():
