@@ -6,12 +6,14 @@ from fastattn.functional.cross_entropy import linear_cross_entropy
 from fastattn.functional.feed_forward import feed_forward
 from fastattn.functional.gated_feed_forward import gated_feed_forward
 from fastattn.functional.layer_norm import add_layer_norm, add_rms_norm
+from fastattn.functional.rotary import apply_rotary
 from fastattn.functional.sdpa import scaled_dot_product_attention
 
 __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "additive_attention",
+    "apply_rotary",
     "attention",
     "feed_forward",
     "gated_feed_forward",

@@ -282,3 +282,8 @@ def norm_of(tensor: Any) -> Norm | None:
 def terms(tensor: Any) -> tuple[Any, Any]:
     """Two tensors of its shape, in any dtypes, whose sum is `tensor`. The second may be None."""
     return tensor.trace.shortcuts.terms(tensor) if type(tensor) is TracedTensor else (tensor, None)
+
+
+def is_private(tensor: Any) -> bool:
+    """Whether a plan made it, so that no caller holds it."""
+    return type(tensor) is TracedTensor and tensor.storage.argument is None

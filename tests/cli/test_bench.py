@@ -24,6 +24,7 @@ CALLS = {
     "add_layer_norm": "--shape 4,16 --return-sum --dropout 0.1",
     "add_rms_norm": "--shape 4,16 --no-residual --dtype float16",
     "additive_attention": "--shape 2,3,5,16 --padding 0.5 --need-weights",
+    "apply_rotary": "--shape 1,4,8,16 --key-heads 2 --rotary-dim 8 --norms --interleaved",
     "attention": "--shape 1,4,8,16 --key-heads 2 --causal --dropout 0.1",
     "feed_forward": "--shape 8,16,32 --dropout 0.1",
     "gated_feed_forward": "--shape 8,16,32 --activation gelu_tanh",

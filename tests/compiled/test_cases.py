@@ -39,6 +39,7 @@ CORE = {
     ),
     "add_layer_norm bf16 w512 mixed": "layer_norm_forward layer_norm_backward column_sums",
     "add_layer_norm bf16 w16384": "layer_norm_row_terms",
+    "apply_rotary bf16 d128 stacked norms": "rotary_forward rotary_backward",
     "linear_cross_entropy bf16 v100 mean": (
         "cross_entropy_rows cross_entropy_total cross_entropy_grad_sum"
     ),

@@ -111,6 +111,7 @@ SHAPES = {
     "add_layer_norm": "4,16",
     "add_rms_norm": "4,16",
     "additive_attention": "1,2,3,16",
+    "apply_rotary": "1,1,8,16",
     "attention": "1,1,8,16",
     "feed_forward": "4,16,16",
     "gated_feed_forward": "4,16,16",

@@ -39,6 +39,15 @@ def test_add_rms_norm(kernels):
     assert_cancels(lambda x: fastattn.add_rms_norm(x, None, weight), [half(30, 64)], [weight])
 
 
+def test_apply_rotary(kernels):
+    weight = half(64, grad=True)
+
+    def query(heads, table):
+        return fastattn.apply_rotary(heads, heads, table, table, query_norm=weight)[0]
+
+    assert_cancels(query, [half(30, 3, 64), half(30, 64)], [weight])
+
+
 def test_feed_forward(kernels):
     w1, b1, w2 = half(32, 16), half(32, grad=True), half(16, 32)
     assert_cancels(lambda x: fastattn.feed_forward(x, w1, b1, w2, None), [half(50, 16)], [b1])

@@ -4,7 +4,7 @@ import torch
 
 from fastattn.plans.plan import forget
 from fastattn.testing.operations import OPERATIONS
-from tests.properties import attention, drop_ins, entries, plans, rnn_attention, rowwise
+from tests.properties import attention, drop_ins, entries, plans, rnn_attention, rotary, rowwise
 
 # With the number of its cases in `make test`, which is also its share of a campaign.
 PROPERTIES = {
@@ -13,6 +13,8 @@ PROPERTIES = {
     attention.scaled_dot_product_attention: 8,
     rowwise.add_layer_norm: 16,
     rowwise.add_rms_norm: 8,
+    rotary.apply_rotary: 8,
+    rotary.rotated_heads: 6,
     rowwise.feed_forward: 16,
     rowwise.gated_feed_forward: 8,
     rowwise.linear_cross_entropy: 16,

@@ -29,6 +29,12 @@ def sdpa(x, mask):
     return fastattn.scaled_dot_product_attention(*[heads(x)] * 3, mask[:, None, None])
 
 
+def rotary(x, mask):
+    heads, angles = x[:, None], (mask[..., None] + WEIGHT[0, :4]).detach()
+    query, key = fastattn.apply_rotary(heads, heads, angles.cos(), angles.sin(), key_norm=WEIGHT[0])
+    return query + key
+
+
 def varlen(x, offsets):
     tokens = x.flatten(0, 1).unflatten(1, (2, 4))
     return fastattn.varlen_attention(tokens, tokens, tokens, offsets, offsets, 18, 18, causal=True)
@@ -83,6 +89,7 @@ CALLS = {
     "loss": (loss, lambda n: padding(n).long()),
     "layer norm": (lambda x, m: fastattn.add_layer_norm(x, x * ~m[..., None], WEIGHT[0]), padding),
     "RMS norm": (lambda x, m: fastattn.add_rms_norm(x, x * ~m[..., None], WEIGHT[0]), padding),
+    "rotary": (rotary, padding),
     "gated": (lambda x, m: fastattn.gated_feed_forward(x * ~m[..., None], *[WEIGHT] * 3), padding),
     "feed-forward": (
         lambda x, m: fastattn.feed_forward(x * ~m[..., None], WEIGHT, None, WEIGHT, WEIGHT[0]),

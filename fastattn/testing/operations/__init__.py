@@ -12,6 +12,7 @@ from fastattn.testing.operations import (
     feed_forward,
     gated_feed_forward,
     layer_norm,
+    rotary,
     sdpa,
 )
 
@@ -27,6 +28,7 @@ OPERATIONS = {
         gated_feed_forward.OPERATION,
         layer_norm.OPERATION,
         layer_norm.RMS,
+        rotary.OPERATION,
         cross_entropy.OPERATION,
     )
 }
