@@ -38,14 +38,14 @@ class Packing(NamedTuple):
     trailing: bool = True  # every token is known to keep its position: see `keeps_positions`
     unbroken: bool = True  # likewise for a sequence's distances: see `keeps_distances`
     # The attention masks that shared its host sync, each with whether it is all False or all zero.
-    voids: tuple[tuple[Tensor, bool], ...] = ()
+    empty_masks: tuple[tuple[Tensor, bool], ...] = ()
     spare: Tensor | None = None  # (tokens,), with a budget: True for a row that is no real token
     # Likewise the masks that came with the causal hint, each with whether it is just that.
     causals: tuple[tuple[Tensor, bool], ...] = ()
 
-    def is_void(self, mask: Tensor) -> bool | None:
+    def is_empty(self, mask: Tensor) -> bool | None:
         """Whether an attention mask changes no score, or None if it wasn't read."""
-        return next((void for read, void in self.voids if read is mask), None)
+        return next((empty for read, empty in self.empty_masks if read is mask), None)
 
     def is_causal(self, mask: Tensor) -> bool | None:
         """Whether a hinted mask is just the causal one, or None if it wasn't read."""
@@ -56,14 +56,14 @@ class Padded(NamedTuple):
     """Why a batch isn't packed."""
 
     reason: str
-    blanks: bool = True  # its padded outputs are zeroed all the same
+    zeroes_padding: bool = True  # its padded outputs are zeroed all the same
 
 
 HostLengths = Sequence[int] | Tensor
 # A model hands its stacks what it has found out, so that no mask is read twice.
 Lengths = HostLengths | Packing | Padded | None
 
-SEEN_BY_DECODER = Padded("the memory's padding mask may not be the source's", blanks=False)
+SEEN_BY_DECODER = Padded("the memory's padding mask may not be the source's", zeroes_padding=False)
 
 Watcher = Callable[[Tensor, Tensor], Tensor]
 _watchers: list[Watcher] = []
@@ -121,16 +121,16 @@ def find_packing(
     mask: Tensor,
     lengths: Lengths,
     batch_first: bool,
-    twin: Tensor | None = None,
+    memory_padding: Tensor | None = None,
     dense: Sequence[Tensor] = (),
     budget: int | None = None,
     hinted: Sequence[Tensor] = (),
 ) -> Packing | Padded:
     """The packing of a (batch, length) padding mask: one host sync, or none with `lengths`.
 
-    `twin` is the mask under which a decoder reads this batch's output. It has to be the same.
-    `dense` and `hinted` are attention masks, without the causal hint and with it. They are read
-    along with `mask` if that is read.
+    `memory_padding` is the mask under which a decoder reads this batch's output, and has to be the
+    same. `dense` and `hinted` are attention masks, without the causal hint and with it. They are
+    read along with `mask` if that is read.
 
     With a `budget` of real tokens nothing is read, so the call can be compiled or captured. What
     the host would have checked is then asserted on the device.
@@ -144,27 +144,30 @@ def find_packing(
     if isinstance(lengths, Tensor) and not lengths.is_cpu:
         note("lengths", "reference", "the mask is read: DDP and FSDP leave only a list on the host")
         lengths = None
-    twin = None if twin is mask else twin
+    memory_padding = None if memory_padding is mask else memory_padding
     if reason := _why_unusable(mask, budget):
-        return Padded(reason, blanks=twin is None)
-    if twin is not None and (
-        _why_unusable(twin, budget) or twin.shape != mask.shape or twin.device != mask.device
+        return Padded(reason, zeroes_padding=memory_padding is None)
+    if memory_padding is not None and (
+        _why_unusable(memory_padding, budget)
+        or memory_padding.shape != mask.shape
+        or memory_padding.device != mask.device
     ):
         return SEEN_BY_DECODER
 
     if budget is not None:
-        return _budgeted(mask, lengths, batch_first, twin, budget)
+        return _budgeted(mask, lengths, batch_first, memory_padding, budget)
     if lengths is not None:
         counts = _as_list(lengths)
         sizes = torch.tensor(counts, device="cpu").to(mask.device, non_blocking=True)
         real = torch.arange(mask.shape[1], device=mask.device) < sizes[:, None]
-        for given in (mask,) if twin is None else (mask, twin):
-            require(~_departs(given, real), "the padding must be all that follows the lengths")
+        for given in (mask,) if memory_padding is None else (mask, memory_padding):
+            require(~_differs(given, real), "the padding must be all that follows the lengths")
         return _packing(mask, real, sizes, counts, batch_first)
 
     real = ~is_padding(mask)
     sizes, restarts = real.sum(1), (real[:, 1:] > real[:, :-1]).sum(1)
-    facts = sizes, restarts, restarts + real[:, 0], _departs(mask, real), _departs(twin, real)
+    differences = _differs(mask, real), _differs(memory_padding, real)
+    facts = sizes, restarts, restarts + real[:, 0], *differences
     dense = [m for m in dense if not why_unreadable(m) and m.device == mask.device]
     hinted = [m for m in hinted if not why_unreadable(m) and m.device == mask.device]
     hinted = [m for m in hinted if m.dim() > 1]  # the stack names any other as bad input
@@ -222,7 +225,7 @@ def keeps_distances(packing: Packing) -> bool:
 def unread_masks(dense: Sequence[Tensor], *found: Lengths) -> list[Tensor]:
     """The attention masks that were read with none of the packings among `found`."""
     packings = [packing for packing in found if isinstance(packing, Packing)]
-    return [mask for mask in dense if all(packing.is_void(mask) is None for packing in packings)]
+    return [mask for mask in dense if all(packing.is_empty(mask) is None for packing in packings)]
 
 
 def whole(batch: int, length: int, batch_first: bool, device: torch.device) -> Packing:
@@ -301,7 +304,11 @@ def _packing(
 
 
 def _budgeted(
-    mask: Tensor, lengths: HostLengths | None, batch_first: bool, twin: Tensor | None, budget: int
+    mask: Tensor,
+    lengths: HostLengths | None,
+    batch_first: bool,
+    memory_padding: Tensor | None,
+    budget: int,
 ) -> Packing:
     """`lengths` only bring the error forward: a captured graph would keep the first batch's."""
     check_budget(budget)
@@ -314,9 +321,12 @@ def _budgeted(
     padding = is_padding(mask)
     real = ~padding
     if mask.dtype != torch.bool:
-        require(~_departs(mask, real), "with token_budget, a padding mask holds only 0 and -inf")
-    if twin is not None:
-        require(~_departs(twin, real), "with token_budget, the memory's padding is the source's")
+        require(~_differs(mask, real), "with token_budget, a padding mask holds only 0 and -inf")
+    if memory_padding is not None:
+        require(
+            ~_differs(memory_padding, real),
+            "with token_budget, the memory's padding is the source's",
+        )
 
     batch, length = mask.shape
     count = (min if is_static(budget, batch, length) else torch.sym_min)(budget, batch * length)
@@ -342,7 +352,7 @@ def _overwritten(packed: Tensor, spare: Tensor, fill: Tensor | float) -> Tensor:
     return torch.where(spare.view(-1, *(1,) * (packed.dim() - 1)), fill, packed)
 
 
-def _departs(mask: Tensor | None, real: Tensor) -> Tensor:
+def _differs(mask: Tensor | None, real: Tensor) -> Tensor:
     """(batch,): whether `mask` does anything but hide exactly what isn't `real`."""
     if mask is None:
         return real.new_zeros(len(real))

@@ -78,21 +78,21 @@ def _unsharded(module: Any) -> Any:
     """Compiled code is left behind, since it is bound to the original."""
     if is_sharded(module):
         module.unshard()
-    twin: Any = object.__new__(original_type(module))
-    vars(twin).update(vars(module), _compiled_call_impl=None)
+    clone: Any = object.__new__(original_type(module))
+    vars(clone).update(vars(module), _compiled_call_impl=None)
     for kind in _FORWARD_HOOKS:
         hooks = getattr(module, kind)
-        vars(twin)[kind] = copy(hooks)
+        vars(clone)[kind] = copy(hooks)
         for key in hooks.keys() - other_hooks(hooks):
-            del vars(twin)[kind][key]
-    twin._modules = {
+            del vars(clone)[kind][key]
+    clone._modules = {
         name: None if child is None else _unsharded(child)
         for name, child in module._modules.items()
     }
-    twin._parameters = {
+    clone._parameters = {
         name: None if weight is None else nn.Parameter(weight.clone(), requires_grad=False)
         for name, weight in module._parameters.items()
     }
     if is_sharded(module):
         module.reshard()
-    return twin._modules.get("_orig_mod", twin)
+    return clone._modules.get("_orig_mod", clone)

@@ -325,16 +325,16 @@ def test_convert_keeps_the_encoder_of_a_subclassed_transformer_padded(caplog):
     assert "left the encoder of the model padded" in caplog.text
 
 
-def void(queries, keys, dtype=torch.bool):
+def empty_mask(queries, keys, dtype=torch.bool):
     return torch.zeros(queries, keys, dtype=dtype, device=DEVICE)
 
 
-VOIDS = {"src_mask": void(5, 5), "memory_mask": void(4, 5, torch.float32)}
+EMPTY_MASKS = {"src_mask": empty_mask(5, 5), "memory_mask": empty_mask(4, 5, torch.float32)}
 HOST_LENGTHS = {"src_lengths": [4, 2], "tgt_lengths": [2, 3]}
 
 
 def test_attention_masks_that_hide_nothing_leave_a_transformer_packed(backend):
-    inputs = translation() | VOIDS | {"tgt_mask": void(4, 4), "tgt_is_causal": None}
+    inputs = translation() | EMPTY_MASKS | {"tgt_mask": empty_mask(4, 4), "tgt_is_causal": None}
     ours = small("Transformer", heads=1)
     assert_unpads(ours, inputs, inputs["tgt_key_padding_mask"], [True, True])
 
@@ -345,13 +345,13 @@ def test_attention_masks_that_hide_nothing_leave_a_transformer_packed(backend):
     [
         ({}, [True, True]),
         ({"src_mask": causal_mask(5).T.tril(-4)}, [False, True]),
-        ({"src_mask": void(5, 5, torch.float32).requires_grad_()}, [False, True]),
+        ({"src_mask": empty_mask(5, 5, torch.float32).requires_grad_()}, [False, True]),
         ({"memory_mask": 0.5 * causal_mask(4, 5)}, [True, False]),
         ({"tgt_mask": causal_mask(4).triu(3), "tgt_is_causal": False}, [True, False]),
     ],
 )
 def test_each_attention_mask_decides_for_its_own_stack(changes, expected, lengths):
-    inputs = translation() | VOIDS | changes | lengths
+    inputs = translation() | EMPTY_MASKS | changes | lengths
     with fastattn.use_backend("reference"):
         assert_unpads(small("Transformer"), inputs, inputs["tgt_key_padding_mask"], expected)
 
@@ -362,7 +362,7 @@ def test_each_attention_mask_decides_for_its_own_stack(changes, expected, length
 def test_attention_masks_share_the_host_sync_of_a_padding_mask(kind, padded):
     ours = fastattn.convert(small(kind), unpad=True)
     bare = [*arguments(kind, MASKS["trailing"])]
-    masked = [void(5, 5) if given is None else given for given in bare]
+    masked = [empty_mask(5, 5) if given is None else given for given in bare]
     if padded == "last" and kind != "TransformerEncoder":
         bare[-1] = masked[-1] = None  # only the target's padding is read
     hints, reads = [False] * (2 if kind == "Transformer" else 1), []

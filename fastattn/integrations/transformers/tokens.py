@@ -76,7 +76,7 @@ def of_encoder(positions: Positions, rules: Rules) -> Tokens | Padded:
         return packing
     if rules.has_bias and not keeps_distances(packing):
         return Padded(SPANS)
-    if packing.is_void(hidden) or skipped is padding:
+    if packing.is_empty(hidden) or skipped is padding:
         return _all_keys(packing, causal=False)
     return Padded(ALL_READ) if packing.rows is None else _with_hidden(packing, hidden)
 
@@ -129,7 +129,7 @@ def _find(
     if budget is None:
         packing = find_packing(skipped, None, True, dense=[*obstacles.values(), *asked])
         for reason, found in obstacles.items():
-            if isinstance(packing, Packing) and not packing.is_void(found):
+            if isinstance(packing, Packing) and not packing.is_empty(found):
                 return Padded(reason)
         return packing
     for reason, found in obstacles.items():

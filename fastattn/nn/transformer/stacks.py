@@ -43,13 +43,13 @@ from fastattn.nn.transformer.nested import nest_like, unnest_keys
 from fastattn.nn.transformer.skipped import mark_skipped
 from fastattn.nn.transformer.unpad import (
     Packed,
-    blanked,
     check_unpad,
     nested_away,
     pack_decoding,
     pack_encoding,
     torch_would_nest,
     unpad_of,
+    zero_padding,
 )
 
 
@@ -113,17 +113,19 @@ class TransformerEncoder(nn.TransformerEncoder):
         x, masks = unnest_keys("src", src, masks, first)
         if src.is_nested:
             nests = unpad is None and torch_would_nest(self, first, x, masks)
-        blanks = None
+        zeroed = None
         if masks.padding is not None and (unpad or nests):
             packed = pack_encoding(layers, x, masks, src_lengths, bool(unpad), self.token_budget)
             if isinstance(packed, Packed):
                 output = nest_like(_run_packed(self, packed, x), src)
                 return mark_skipped(output) if unpad else output
-            if packed.blanks and unpad:
-                blanks = masks.padding
-            elif packed.blanks and nests:  # torch's nested tensor would hold none of the padding
-                blanks = nested_away(masks.padding)
-                x = blanked(Stream(x), blanks, first).residual
+            if packed.zeroes_padding and unpad:
+                zeroed = masks.padding
+            elif (
+                packed.zeroes_padding and nests
+            ):  # torch's nested tensor would hold none of the padding
+                zeroed = nested_away(masks.padding)
+                x = zero_padding(Stream(x), zeroed, first).residual
 
         stream, checked = Stream(x), False
         for index, layer in enumerate(layers):
@@ -140,9 +142,9 @@ class TransformerEncoder(nn.TransformerEncoder):
             keywords = {"src_mask": masks.dense, "src_key_padding_mask": masks.padding}
             output = layer(total(stream), **keywords, is_causal=masks.hint)
             stream, checked = Stream(output), False
-        stream = stream if blanks is None else blanked(stream, blanks, first)
+        stream = stream if zeroed is None else zero_padding(stream, zeroed, first)
         output = nest_like(finish(self, stream), src)
-        return mark_skipped(output) if unpad and blanks is not None else output
+        return mark_skipped(output) if unpad and zeroed is not None else output
 
 
 class TransformerDecoder(nn.TransformerDecoder):
@@ -200,13 +202,13 @@ class TransformerDecoder(nn.TransformerDecoder):
         )
         x, own = unnest_keys("tgt", tgt, own, first)
         memory, cross = unnest_keys("memory", memory, cross, first)
-        blanks = None
+        zeroed = None
         if unpad_of(self) and (own.padding is not None or cross.padding is not None):
             lengths = tgt_lengths, memory_lengths
             packed = pack_decoding(layers, x, Batch(own, cross, memory), lengths, self.token_budget)
             if isinstance(packed, Packed):
                 return nest_like(_run_packed(self, packed, x, memory), tgt)
-            blanks = own.padding if packed.blanks else None
+            zeroed = own.padding if packed.zeroes_padding else None
 
         stream, checked, saved = Stream(x), False, memory
         for index, layer in enumerate(layers):
@@ -235,7 +237,7 @@ class TransformerDecoder(nn.TransformerDecoder):
                 memory_is_causal=cross.hint,
             )
             stream, checked = Stream(output), False
-        stream = stream if blanks is None else blanked(stream, blanks, first)
+        stream = stream if zeroed is None else zero_padding(stream, zeroed, first)
         return nest_like(finish(self, stream), tgt)
 
 

@@ -47,7 +47,7 @@ from fastattn.nn.transformer.layers import (
     describe_ahead,
 )
 
-NO_PADDING = Padded("there is no padding", blanks=False)
+NO_PADDING = Padded("there is no padding", zeroes_padding=False)
 BROKEN_WINDOW = Padded("a window spans padding that lies between real tokens")
 MASKED = Padded("there is an attention mask that is neither causal nor all False or zero")
 UNREAD = Padded("with token_budget no attention mask is read: pass the causal hint, or no mask")
@@ -143,7 +143,7 @@ def pack_decoding(
     return _told(_decoding(layers, tgt, batch, lengths, budget), tgt)
 
 
-def blanked(stream: Stream, padding: Tensor, layer: nn.Module) -> Stream:
+def zero_padding(stream: Stream, padding: Tensor, layer: nn.Module) -> Stream:
     """Zeros over the padding, as packing would have left."""
     real = ~is_padding(padding)  # a new tensor: the caller may edit its own before backward
     if real.dim() == 2 and not is_batch_first(layer):
@@ -171,7 +171,7 @@ def _encoding(
         return Padded("unpad=None skips only padding that follows the real tokens")
     if _has_window(found, cross=False) and not keeps_distances(tokens):
         return BROKEN_WINDOW
-    if not _are_void(dense, tokens):
+    if not _are_empty(dense, tokens):
         return MASKED
     batch = _self_attention(masks, tokens, src.dtype)
     return batch if isinstance(batch, Padded) else Packed(found, tokens, tokens, batch)
@@ -202,7 +202,7 @@ def _decoding(
     by_positions = cross.hint or _has_window(found, cross=True)
     if by_positions and not (keeps_positions(queries) and keeps_positions(keys)):
         return Padded("the cross-attention goes by positions, which this padding would shift")
-    if not _are_void(dense, keys, queries):
+    if not _are_empty(dense, keys, queries):
         return MASKED
     if isinstance(within := _self_attention(own, queries, tgt.dtype), Padded):
         return within
@@ -243,9 +243,9 @@ def _self_attention(masks: Masks, tokens: Packing, dtype: torch.dtype) -> Batch 
     )
 
 
-def _are_void(dense: Sequence[Tensor], *packings: Packing) -> bool:
+def _are_empty(dense: Sequence[Tensor], *packings: Packing) -> bool:
     """Whether these attention masks change no score. Any that no packing read cost one sync."""
-    if any(packing.is_void(mask) is False for packing in packings for mask in dense):
+    if any(packing.is_empty(mask) is False for packing in packings for mask in dense):
         return False
     unread = unread_masks(dense, *packings)
     return not (unread and torch.stack([mask.any() for mask in unread]).any())
