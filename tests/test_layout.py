@@ -1,6 +1,7 @@
 """Imports run one way."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -21,10 +22,16 @@ KEPT_APART = {
 }
 # The backend asks for the toolchain, and the others for the version.
 ALLOWED = {"backend": {"kernels"}, "tuning": {""}, "testing": {""}, "cli": {""}}
+MAY_CIRCLE = ("fastattn.integrations.transformers",)
 
 
-def imported_parts(path):
-    """The parts of fastattn that a file imports. The package itself counts as ""."""
+def module_name(path):
+    parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+    return ".".join(parts).removesuffix(".__init__")
+
+
+def imported_names(path):
+    """Those of fastattn, wherever in the file the import stands."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
@@ -32,7 +39,12 @@ def imported_parts(path):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         else:
             continue
-        yield from (f"{name}.".split(".")[1] for name in names if name.split(".")[0] == "fastattn")
+        yield from (name for name in names if name.split(".")[0] == "fastattn")
+
+
+def imported_parts(path):
+    """The parts of fastattn that a file imports. The package itself counts as ""."""
+    return (f"{name}.".split(".")[1] for name in imported_names(path))
 
 
 @pytest.mark.parametrize("part", ORDER)
@@ -42,6 +54,18 @@ def test_a_part_imports_only_what_is_below_it(part):
     allowed = below | ALLOWED.get(part, set())
     strays = {(f.name, name) for f in files for name in imported_parts(f) if name not in allowed}
     assert files and not strays
+
+
+def test_no_imports_form_a_circle():
+    """Inside a folder either. The package's own `__init__.py` only gathers the public names."""
+    files = {*PACKAGE.rglob("*.py"), *(PACKAGE / "kernels").rglob("*.py")}
+    modules = {module_name(file): file for file in files - {PACKAGE / "__init__.py"}}
+    order = TopologicalSorter()
+    for module, file in modules.items():
+        if not module.startswith(MAY_CIRCLE):
+            names = {n if n in modules else n.rpartition(".")[0] for n in imported_names(file)}
+            order.add(module, *names - {module})
+    assert set(order.static_order()) >= {"fastattn.plans.trace", "fastattn.kernels.layer_norm"}
 
 
 def test_every_part_has_its_place():

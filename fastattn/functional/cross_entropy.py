@@ -1,7 +1,7 @@
 """`linear_cross_entropy`: the output projection and its loss as one operation."""
 
 import math
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -21,8 +21,8 @@ from fastattn.checks.values import check_range
 from fastattn.ops import cross_entropy as ops
 from fastattn.ops.registration import snapshot
 from fastattn.plans.floats import as_float
+from fastattn.plans.operators import step_result
 from fastattn.plans.plan import planned
-from fastattn.plans.tensors import TracedTensor
 from fastattn.reference import chunked_cross_entropy as reference
 
 
@@ -84,7 +84,8 @@ def _linear_cross_entropy(
     if class_weight is not None:
         class_weight = class_weight.to(torch.promote_types(x.dtype, torch.float32))
         if reduction == "mean":
-            class_weight = _averaging_one(class_weight, labels, ignore_index)
+            like = class_weight, class_weight.shape, class_weight.dtype
+            class_weight = step_result(*like, _averaging_one, class_weight, labels, ignore_index)
     if takes_kernels("linear_cross_entropy", x):
         # Gradients can be made in forward if one number will scale them all. In float16 that
         # number is the loss scale, without which they would underflow.
@@ -106,11 +107,8 @@ def _linear_cross_entropy(
     return loss.view(target.shape) if reduction == "none" else loss
 
 
-def _averaging_one(class_weight: Any, target: Tensor, ignore_index: int) -> Any:
+def _averaging_one(class_weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
     """Scaled to a mean of 1 over the targets, so that a weighted mean divides by their number."""
-    if type(class_weight) is TracedTensor:
-        layout = class_weight.shape, class_weight.dtype
-        return class_weight.result_of(*layout, _averaging_one, class_weight, target, ignore_index)
     counted = target != ignore_index
     of_targets = class_weight[target.clamp(0, class_weight.shape[0] - 1)]
     count, total = counted.sum(), torch.where(counted, of_targets, 0.0).sum()

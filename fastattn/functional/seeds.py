@@ -1,11 +1,9 @@
 """The seeds of the kernels' dropout masks."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from fastattn.plans.tensors import TracedTensor
+from fastattn.plans.operators import step_result
 
 
 def dropout_seed(dropout_p: float, like: Tensor, drawn: Tensor | None = None) -> Tensor | None:
@@ -28,7 +26,5 @@ def dropout_seeds(count: int, like: Tensor) -> tuple[Tensor, ...]:
     return _draw((count, 2), like)[:, :1].unbind()
 
 
-def _draw(shape: tuple[int, ...], like: Any) -> Any:
-    if type(like) is TracedTensor:
-        return like.result_of(shape, torch.int64, torch.randint, 2**62, shape, device=like.device)
-    return torch.randint(2**62, shape, device=like.device)
+def _draw(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    return step_result(like, shape, torch.int64, torch.randint, 2**62, shape, device=like.device)

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend
 
 from fastattn import internals
 from fastattn.ops.attention import unstack
+from fastattn.plans.operators import step_result
 from fastattn.plans.sizes import value_of
 from fastattn.plans.tensors import TracedTensor
 from fastattn.plans.trace import wants_gradient
@@ -69,9 +70,7 @@ def _gradients(
 
 def _step(like: Any, shape: tuple, function: Callable[..., Any], *args: Any) -> Any:
     """With no shape, the plan only passes the result on."""
-    if type(like) is TracedTensor:
-        return like.result_of(shape, like.dtype, function, *args)
-    return function(*args)
+    return step_result(like, shape, like.dtype, function, *args)
 
 
 def _in_order(like: Any, order: list[int], function: Callable[..., Any], *args: Any) -> Any:

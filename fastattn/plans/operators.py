@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from fastattn.casting import autocast
 from fastattn.plans import layouts
+from fastattn.plans.shortcuts import shortcuts_of
 from fastattn.plans.tensors import TracedTensor
 from fastattn.plans.trace import Untraceable, wants_gradient
 
@@ -27,6 +28,17 @@ def one_step(function: Callable[..., None]) -> Callable[..., None]:
             function(first, *rest)
 
     return call
+
+
+def step_result(
+    like: Any, shape: tuple, dtype: torch.dtype, function: Callable[..., Any], /, *args: Any,
+    **options: Any,
+) -> Any:  # fmt: skip
+    """`function(*args, **options)`, torch code that a trace can't follow. If `like` is traced, that
+    is one step, which must return a new contiguous tensor of this shape and dtype."""
+    if type(like) is TracedTensor:
+        return like.result_of(shape, dtype, function, *args, **options)
+    return function(*args, **options)
 
 
 def _traces(function: Any) -> Callable[[Any], Any]:
@@ -85,7 +97,7 @@ def _matmul(function: Any) -> None:
         left, right = operands[-2:]
         shape = *left.shape[:-1], right.shape[-1]
         product = left.result_of(shape, left.dtype, function, *operands)
-        return left.trace.shortcuts.made_by(product, function, left, right)
+        return shortcuts_of(left).made_by(product, function, left, right)
 
 
 for _function in (torch.mm, torch.addmm, torch.bmm):
@@ -101,7 +113,7 @@ def _add(left: TracedTensor, right: TracedTensor) -> TracedTensor:
             torch.add, left.shape, torch.promote_types(left.dtype, right.dtype), left, right
         )
     if left.is_contiguous() and right.is_contiguous():
-        left.trace.shortcuts.made_by(total, torch.add, left, right)
+        shortcuts_of(left).made_by(total, torch.add, left, right)
     left.trace.differentiate(lambda gradients: 2 * gradients, (left, right), (total,))
     return total
 
@@ -116,7 +128,7 @@ def _sum(x: TracedTensor, axes: Any, keepdim: bool = False, *, dtype: Any = None
     _check_constant(x)
     axes, dtype = [axes] if isinstance(axes, int) else list(axes), dtype or x.dtype
     if x.dim() == 2 and axes == [0] and not keepdim:
-        if (sums := x.trace.shortcuts.column_sums(x, dtype)) is not None:
+        if (sums := shortcuts_of(x).column_sums(x, dtype)) is not None:
             return sums
     shape = [1 if a in axes else size for a, size in enumerate(x.shape) if keepdim or a not in axes]
     return _new(torch.sum, tuple(shape), dtype, x, axes, keepdim, dtype=dtype)
@@ -131,7 +143,7 @@ def _cat(tensors: Sequence[TracedTensor], axis: int = 0) -> TracedTensor:
         if tensor.dtype != first.dtype or tensor.shape != (*shape[:axis], size, *shape[axis + 1 :]):
             raise Untraceable("a plan joins only tensors of one dtype and one cross-section")
     with torch.no_grad():
-        joined = first.trace.shortcuts.joined(tensors, shape, first.dtype) if axis == 0 else None
+        joined = shortcuts_of(first).joined(tensors, shape, first.dtype) if axis == 0 else None
         if joined is None:
             joined = first.new_empty(shape)
             joined.written_by(torch.cat, list(tensors), axis, out=joined)

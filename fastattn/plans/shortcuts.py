@@ -11,7 +11,7 @@ terms     A kernel can read both terms of a sum, a matmul can add to a gradient 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -235,6 +235,10 @@ class Shortcuts:
         return recipe if is_unused and _is_all(tensor) else None
 
 
+def shortcuts_of(tensor: TracedTensor) -> Shortcuts:
+    return cast(Shortcuts, tensor.trace.shortcuts)
+
+
 def _is_all(tensor: TracedTensor) -> bool:
     """Whether it is every element of its storage, in their order in memory."""
     whole = tensor.offset == 0 and tensor.numel() == prod(tensor.storage.shape)
@@ -254,7 +258,7 @@ def offer_rounded(result: Any) -> Any:
     One launch fills both, and gets None for either if nothing reads it. `result` is new, and
     contiguous.
     """
-    return result.trace.shortcuts.offer_rounded(result) if type(result) is TracedTensor else None
+    return shortcuts_of(result).offer_rounded(result) if type(result) is TracedTensor else None
 
 
 def offer_column_sums(gradient: Any, axes: int, rows: int) -> Any:
@@ -264,24 +268,32 @@ def offer_column_sums(gradient: Any, axes: int, rows: int) -> Any:
     """
     if type(gradient) is not TracedTensor:
         return None
-    return gradient.trace.shortcuts.offer_column_sums(gradient, axes, rows)
+    return shortcuts_of(gradient).offer_column_sums(gradient, axes, rows)
+
+
+def defer_column_sums(target: Any, partials: Any) -> bool:
+    """Whether the plan takes on `target = partials.sum(0)`, to share a launch with other sums."""
+    if type(target) is not TracedTensor or not target.is_whole():
+        return False
+    shortcuts_of(target).defer(target, [Piece(partials, target.numel(), summed=True)])
+    return True
 
 
 def normalised(result: Any, *norm: Any) -> None:
     """The last launch made `result` from these fields of a `Norm`."""
     if type(result) is TracedTensor:
-        result.trace.shortcuts.normalised(result, Norm(*norm))
+        shortcuts_of(result).normalised(result, Norm(*norm))
 
 
 def norm_of(tensor: Any) -> Norm | None:
     """Under autocast, the norm to repeat in place of reading `tensor`, of which only a
     half-precision copy is then written."""
-    return tensor.trace.shortcuts.norm_of(tensor) if type(tensor) is TracedTensor else None
+    return shortcuts_of(tensor).norm_of(tensor) if type(tensor) is TracedTensor else None
 
 
 def terms(tensor: Any) -> tuple[Any, Any]:
     """Two tensors of its shape, in any dtypes, whose sum is `tensor`. The second may be None."""
-    return tensor.trace.shortcuts.terms(tensor) if type(tensor) is TracedTensor else (tensor, None)
+    return shortcuts_of(tensor).terms(tensor) if type(tensor) is TracedTensor else (tensor, None)
 
 
 def is_private(tensor: Any) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from fastattn.plans import layouts
 from fastattn.plans.floats import Float
+from fastattn.plans.shortcuts import shortcuts_of
 from fastattn.plans.sizes import Size
 from fastattn.plans.tensors import Storage, TracedTensor
 from fastattn.plans.trace import Trace
@@ -94,7 +95,7 @@ class Tape:
 
 def _sum(total: Any, part: Any, alive: tuple) -> Any:
     """`total + part`, in the dtype of `total`, which may be overwritten unless it is `alive`."""
-    if isinstance(total, TracedTensor) and total.trace.shortcuts.add_in_matmul(total, part, alive):
+    if isinstance(total, TracedTensor) and shortcuts_of(total).add_in_matmul(total, part, alive):
         return total
     fits = torch.promote_types(total.dtype, part.dtype) == total.dtype
     return total + (part if fits else part.to(total.dtype))

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -12,9 +12,6 @@ from fastattn import internals
 from fastattn.plans import memory
 from fastattn.plans.sizes import Facts, Size, value_of
 from fastattn.plans.trees import mapped
-
-if TYPE_CHECKING:
-    from fastattn.plans.shortcuts import Shortcuts
 
 
 class Untraceable(Exception):
@@ -30,8 +27,17 @@ class Node(NamedTuple):
     saved: tuple
 
 
+class Optimizer(Protocol):
+    """What steps and stand-ins need of `Shortcuts`, which is itself written in their terms."""
+
+    def use(self, tree: Any) -> None: ...
+    def overwrite(self, storage: Any) -> None: ...
+    def zeros(self, tensor: Any) -> Any: ...
+    def cast(self, tensor: Any, dtype: torch.dtype) -> Any: ...
+
+
 class Trace:
-    def __init__(self, device: torch.device, shortcuts: "Shortcuts") -> None:
+    def __init__(self, device: torch.device, shortcuts: Optimizer) -> None:
         self.device, self.shortcuts = device, shortcuts
         self.facts = Facts()
         self.steps: list[Callable[[Writer], None]] = []

@@ -10,8 +10,7 @@ from torch import Tensor
 from fastattn.kernels.common.device import cdiv, launch, next_power_of_2
 from fastattn.kernels.common.matrices import Matrix, load_tile
 from fastattn.kernels.common.views import constant, decode_size, encode_size
-from fastattn.plans.shortcuts import Piece
-from fastattn.plans.tensors import TracedTensor
+from fastattn.plans.shortcuts import defer_column_sums
 
 TILE = tl.constexpr(4096)
 
@@ -33,11 +32,9 @@ def sum_columns(partials: Tensor, *targets: Tensor | None) -> None:
     pairs, start = [], 0
     for target in targets:
         if target is not None:
-            part: Any = partials[:, start : start + target.numel()]
+            part = partials[:, start : start + target.numel()]
             start += target.numel()
-            if isinstance(target, TracedTensor) and target.is_whole():
-                target.trace.shortcuts.defer(target, [Piece(part, target.numel(), summed=True)])
-            else:
+            if not defer_column_sums(target, part):
                 pairs.append((part, target))
     sum_all(pairs)
 
