@@ -1,6 +1,6 @@
 """Fused Triton kernels for attention models, as functions and drop-in `torch.nn` layers."""
 
-from fastattn import functional, integrations, models, nn
+from fastattn import functional, integrations, models, nn, stored
 from fastattn.backend import explain, use_backend
 from fastattn.comparison import Comparison, compare
 from fastattn.conversion import convert, revert
@@ -43,3 +43,5 @@ __all__ = [
     "use_backend",
     "varlen_attention",
 ]
+
+stored.install()

@@ -11,8 +11,8 @@ import fastattn
 PACKAGE = Path(fastattn.__file__).parent
 # A part may import those before it.
 ORDER = (
-    "internals checkpoints backend casting reference plans tuning checks kernels ops functional "
-    "blocks nn models integrations conversion plot testing comparison cli"
+    "stored internals checkpoints backend casting reference plans tuning checks kernels ops "
+    "functional blocks nn models integrations conversion plot testing comparison cli"
 ).split()
 KEPT_APART = {
     "reference": {"backend", "casting"},

@@ -272,7 +272,7 @@ def public_names(package):
     for name in package.__all__:
         thing = getattr(package, name)
         if thing is fastattn.integrations.transformers:
-            yield "transformers.register"
+            yield from (f"transformers.{name}" for name in thing.__all__)
             continue
         yield name
         if inspect.ismodule(thing):

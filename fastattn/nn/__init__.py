@@ -1,7 +1,5 @@
 """Drop-in replacements for `torch.nn`'s attention and Transformer modules."""
 
-import sys
-
 from fastattn.nn.decoding.cache import KeyValueCache
 from fastattn.nn.decoding.cached_decoder import CachedDecoder
 from fastattn.nn.recurrent.attention import BahdanauAttention, LuongAttention
@@ -24,16 +22,3 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
 ]
-
-# A pickled model names its classes' modules, and these are where 0.1.0 had them.
-_MOVED = {
-    "cache": KeyValueCache,
-    "cached_decoder": CachedDecoder,
-    "layers": TransformerEncoderLayer,
-    "memory": AttentionMemory,
-    "multihead": MultiheadAttention,
-    "rnn_attention": LuongAttention,
-    "stacks": TransformerEncoder,
-}
-for _old, _new in _MOVED.items():
-    sys.modules[f"{__name__}.{_old}"] = globals()[_old] = sys.modules[_new.__module__]

@@ -246,7 +246,7 @@ def test_returned_attentions_are_those_that_dropout_left(backend):
     for needs_gradient in (False, True):  # the fused output, and then the one from the weights
         torch.manual_seed(0)
         with torch.set_grad_enabled(needs_gradient):
-            result = integration.attention_forward(*arguments, dropout=0.5, output_attentions=True)
+            result = interface.attention_forward(*arguments, dropout=0.5, output_attentions=True)
         outputs.append(result[0])
     torch.testing.assert_close(*outputs)
 
@@ -273,7 +273,7 @@ def test_with_no_mask_causality_is_that_of_transformers_sdpa(causal, queries):
     module.is_causal = causal
     arguments = module, randn(1, 2, queries, 8), randn(1, 2, 5, 8), randn(1, 2, 5, 8), None
     expected, _ = transformers.AttentionInterface()["sdpa"](*arguments)
-    torch.testing.assert_close(integration.attention_forward(*arguments)[0], expected)
+    torch.testing.assert_close(interface.attention_forward(*arguments)[0], expected)
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
@@ -327,13 +327,13 @@ def test_every_such_table_is_known():
         for file in models.glob("*/modeling_*.py")
         if b"_ATTENTION_CLASSES[" in file.read_bytes()
     }
-    assert found and found <= set(integration.OWN_TABLES)
+    assert found and found <= set(interface.OWN_TABLES)
 
 
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        *(({name: torch.ones(1)}, f"doesn't support {name}") for name in integration.UNSUPPORTED),
+        *(({name: torch.ones(1)}, f"doesn't support {name}") for name in interface.UNSUPPORTED),
         ({"attention_mask": torch.ones(1, 5)}, r"\(batch, heads, queries, keys\), got shape"),
         ({"cu_seq_lens_q": torch.ones(2)}, "go together"),
         ({"cu_seq_lens_q": torch.ones(2), "cu_seq_lens_k": torch.ones(2)}, "as many keys as"),
@@ -342,7 +342,7 @@ def test_every_such_table_is_known():
 def test_what_cannot_be_honoured_is_refused(keywords, message):
     query, key = randn(1, 2, 3, 8), randn(1, 2, 5, 8)
     with pytest.raises(ValueError, match=message):
-        integration.attention_forward(torch.nn.Module(), query, key, key, **keywords)
+        interface.attention_forward(torch.nn.Module(), query, key, key, **keywords)
 
 
 def test_register_is_reachable_without_importing_transformers_or_triton():

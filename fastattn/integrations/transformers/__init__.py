@@ -20,12 +20,6 @@
     masks      the masks that it asks for
 """
 
-from fastattn.integrations.transformers.interface import (
-    NAME,
-    OWN_TABLES,
-    UNSUPPORTED,
-    attention_forward,
-    register,
-)
+from fastattn.integrations.transformers.interface import register
 
-__all__ = ["NAME", "OWN_TABLES", "UNSUPPORTED", "attention_forward", "register"]
+__all__ = ["register"]
