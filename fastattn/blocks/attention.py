@@ -4,20 +4,20 @@ Until the kernel, Q, K and V travel as `Stacks`: [QKV], [Q, KV] or [Q, K, V]. Th
 made stay together on a leading axis, so that backward writes their gradients into one buffer.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastattn.backend import check_local, fall_back, reaches_kernels
+from fastattn.backend import check_local, reaches_kernels
 from fastattn.blocks import native
 from fastattn.blocks.batch import Batch, Sequences, Tables
-from fastattn.blocks.block import Attention, Norm, Weights
+from fastattn.blocks.block import Attention, Norm, Weights, weight_of
 from fastattn.blocks.linear import narrowed, project, project_each
-from fastattn.blocks.stream import Stream, fuses, normalize
+from fastattn.blocks.stream import Stream, normalize
 from fastattn.checks.layers import Masks
 from fastattn.functional.attention import packed_attention, stacked_attention
+from fastattn.functional.rotary import Norms, Rotation, rotated_heads
 from fastattn.reference.layer_norm import autocast_widens
 
 Stacks = list[Tensor]
@@ -65,7 +65,7 @@ def attend(
         if done is not None:
             return done
     extra = attention.extra_keys
-    stacks = _stacks(attention, weights, layer, inputs, rotary, split_heads)
+    stacks = _stacks(attention, weights, layer, inputs, rotary)
     dense, padding = None if masks.causal else masks.dense, masks.padding
     batched = query.dim() == 3
     if padding is not None and not batched:
@@ -119,7 +119,7 @@ def _attend_packed(
     rotary: Tables | None, seed: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """The output for (tokens, width) inputs, of an attention that adds no keys of its own."""
-    stacks = _stacks(attention, weights, layer, inputs, rotary, _split_packed)
+    stacks = _stacks(attention, weights, layer, inputs, rotary, is_packed=True)
     if bias is not None and bias.dim() == 2:
         bias = bias.expand(1, attention.heads, *bias.shape)
     q, k, v = _as_arguments(stacks)
@@ -142,9 +142,9 @@ def project_heads(
     if attention.cross and memory is None:
         part = narrowed(attention.projections[0], 0, attention.widths[0])
         query = _normed(attention.query_norm, weights, project(part, weights, layer, x))
-        return _rotated(attention, split_heads(attention, query), rotary), None, None
+        return split_heads(attention, query), None, None
     source: Any = memory if attention.cross else x
-    stacks = _stacks(attention, weights, layer, (x, source, source), rotary, split_heads)
+    stacks = _stacks(attention, weights, layer, (x, source, source), rotary)
     *single, last = stacks
     q, k, v = stacks if len(stacks) == 3 else (*single, *last.unbind())
     return q, k, v
@@ -171,7 +171,7 @@ def _stacks(
     layer: nn.Module | None,
     inputs: tuple[Tensor, Tensor, Tensor],
     rotary: Tables | None,
-    split: Callable[..., Tensor],
+    is_packed: bool = False,
 ) -> Stacks:
     """From one matmul for each distinct input, where the projections are packed."""
     query, key, value = inputs
@@ -184,14 +184,48 @@ def _stacks(
     projected = project_each(parts, weights, layer, inputs)
 
     if attention.rotary or attention.query_norm or attention.key_norm:
-        q, k, v = _apart(projected, widths, 3)
-        q, k = _normed(attention.query_norm, weights, q), _normed(attention.key_norm, weights, k)
-        q, k = (_rotated(attention, split(attention, each), rotary) for each in (q, k))
-        return [q, k, split(attention, v)]
+        if not is_packed:
+            projected = [_batch_first(attention, each) for each in projected]
+        return _rotated(attention, weights, projected, rotary)
     if widths[0] != widths[1]:  # a stack has one number of heads
         projected = _apart(projected, widths, 2)
-    *single, last = projected
+    (*single, last), split = projected, _split_packed if is_packed else split_heads
     return [*(split(attention, each) for each in single), split(attention, last, 3 - len(single))]
+
+
+def _rotated(
+    attention: Attention, weights: Weights, projected: list[Tensor], tables: Tables | None
+) -> Stacks:
+    """The heads after their norms and rotation, which share a launch where they can."""
+    rotation = None
+    if attention.rotary:
+        if tables is None or attention.cross:
+            raise ValueError("only self-attention rotates, and it needs the tables in its Batch")
+        rotation = Rotation(*tables, attention.rotary.interleaved)
+    norms = _norms_of_rotary(attention, weights)
+    if norms is None and (attention.query_norm or attention.key_norm):
+        q, k, v = _apart(projected, attention.widths, 3)
+        q, k = _normed(attention.query_norm, weights, q), _normed(attention.key_norm, weights, k)
+        projected = [q, k, v]
+    elif len(projected) == 2:
+        projected = _apart(projected, attention.widths, 3)
+    heads = attention.heads, attention.key_heads or attention.heads
+    return list(rotated_heads(projected, *heads, rotation, norms))
+
+
+def _norms_of_rotary(attention: Attention, weights: Weights) -> Norms | None:
+    """That kernel takes two RMSNorms that are alike, over the same tokens."""
+    query, key = attention.query_norm, attention.key_norm
+    if query is None or key is None or attention.cross or query.eps is None:
+        return None
+    for norm in query, key:
+        if norm != Norm(norm.weight, None, norm.width, query.eps, False, query.offset):
+            return None
+    across_heads = (query.width, key.width) != (attention.head_dim,) * 2
+    if across_heads and (query.width, key.width) != attention.widths[:2]:
+        return None
+    scales = weight_of(query.weight, weights), weight_of(key.weight, weights)
+    return Norms(*scales, query.eps, query.offset, across_heads)
 
 
 def _apart(projected: list[Tensor], widths: tuple[int, ...], count: int) -> list[Tensor]:
@@ -211,21 +245,10 @@ def _normed(norm: Norm | None, weights: Weights, x: Tensor) -> Tensor:
     return normed.flatten(-2).to(x.dtype)
 
 
-def _rotated(attention: Attention, heads: Tensor, tables: Tables | None) -> Tensor:
-    if attention.rotary is None:
-        return heads
-    if tables is None:
-        raise ValueError("an attention with rotary positions needs their tables in its Batch")
-    if fuses("apply_rotary", heads):
-        fall_back("apply_rotary", "a block's rotation has no kernel")
-    cos, sin = (table[:, None] for table in tables)
-    x, rest = heads.split_with_sizes((cos.shape[-1], heads.shape[-1] - cos.shape[-1]), -1)
-    if attention.rotary.interleaved:
-        turned = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
-    else:
-        first, second = x.chunk(2, -1)
-        turned = torch.cat((-second, first), -1)
-    return torch.cat(((x * cos + turned * sin).to(heads.dtype), rest), -1)
+def _batch_first(attention: Attention, projected: Tensor) -> Tensor:
+    if projected.dim() == 2:
+        return projected.unsqueeze(0)
+    return projected if attention.batch_first else projected.transpose(0, 1)
 
 
 def split_heads(attention: Attention, projected: Tensor, stacked: int = 1) -> Tensor:

@@ -36,7 +36,7 @@ class Norm(NamedTuple):
     width: int
     eps: Any  # a float, or in an RMSNorm None for the dtype's
     centered: bool = True  # False is an RMSNorm
-    offset: float = 0.0  # added to the weight, in at least float32
+    offset: float = 0.0  # 1 scales by `1 + weight`, added in at least float32
 
 
 class Rotary(NamedTuple):
@@ -61,7 +61,7 @@ class Attention(NamedTuple):
     learned_key: tuple[str, ...] = ()  # one more key, and its value
     zero_key: bool = False
     key_heads: int | None = None  # if groups of query heads share them
-    rotary: Rotary | None = None
+    rotary: Rotary | None = None  # in a self-attention
     query_norm: Norm | None = None  # before the rotation: over each head, or over them all
     key_norm: Norm | None = None
     softcap: float | None = None
@@ -156,6 +156,10 @@ def weight_names(part: object) -> list[str]:
         elif isinstance(each, Sublayer):
             names.append(each.layer_scale)
     return [name for name in dict.fromkeys(names) if name is not None]
+
+
+def weight_of(name: str | None, weights: Weights) -> Tensor | None:
+    return None if name is None else weights[name]
 
 
 def rates_of(part: Any) -> tuple[float, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.blocks.block import Linear, Opaque, Weights
+from fastattn.blocks.block import Linear, Opaque, Weights, weight_of
 from fastattn.blocks.stream import call
 
 
@@ -21,17 +21,29 @@ def project(part: Linear | Opaque, weights: Weights, layer: nn.Module | None, x:
 def project_each(
     parts: Sequence[Any], weights: Weights, layer: nn.Module | None, inputs: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Parts that divide a weight between them split it once, so its gradient is one `cat`."""
+    """Parts that divide a weight between them share a matmul, if they share their input too.
+
+    Otherwise they split the weight once, so that its gradient is one `cat`.
+    """
+    inputs = inputs[: len(parts)]
     if len(parts) == 1 or (span := _span(parts)) is None:
-        return [project(part, weights, layer, x) for part, x in zip(parts, inputs, strict=False)]
-    sizes = [part.rows[1] - part.rows[0] for part in parts]
-    pieces = []
-    for fetch, names in (_weight, {p.weight for p in parts}), (_bias, {p.bias for p in parts}):
+        return [project(part, weights, layer, x) for part, x in zip(parts, inputs, strict=True)]
+    spans = sorted(part.rows for part in parts)
+
+    def split(packed: Tensor, axis: int) -> list[Tensor]:
+        pieces = packed.split_with_sizes([stop - start for start, stop in spans], axis)
+        return [pieces[spans.index(part.rows)] for part in parts]
+
+    def each(fetch: Callable[..., Any], names: set) -> list[Any]:
         if len(names) == 1 and (packed := _rows(fetch(parts[0], weights), span)) is not None:
-            pieces.append(packed.split_with_sizes(sizes))
-        else:
-            pieces.append([_rows(fetch(part, weights), part.rows) for part in parts])
-    return [F.linear(*each) for each in zip(inputs, *pieces, strict=False)]
+            return split(packed, 0)
+        return [_rows(fetch(part, weights), part.rows) for part in parts]
+
+    if all(x is inputs[0] for x in inputs) and (whole := joined(parts)):
+        return split(project(whole, weights, layer, inputs[0]), inputs[0].dim() - 1)
+    matrices = each(_weight, {part.weight for part in parts})
+    biases = each(_bias, {part.bias for part in parts})
+    return [F.linear(*three) for three in zip(inputs, matrices, biases, strict=True)]
 
 
 def operands(part: Linear, weights: Weights) -> tuple[Any, Any]:
@@ -40,7 +52,7 @@ def operands(part: Linear, weights: Weights) -> tuple[Any, Any]:
 
 
 def joined(parts: Sequence[Any]) -> Linear | None:
-    """The one part that gives their outputs end to end, if they are a weight's adjacent rows."""
+    """The one part that has all their outputs, if they are adjacent rows of a weight."""
     if (span := _span(parts)) is None or any(part[:2] != parts[0][:2] for part in parts):
         return None
     return parts[0]._replace(rows=span)
@@ -55,12 +67,13 @@ def narrowed(part: Linear | Opaque, start: int, stop: int) -> Linear | Opaque:
 
 
 def _span(parts: Sequence[Any]) -> tuple[int, int] | None:
-    """The rows of them all, if those of each start where the last one's stop."""
+    """The rows of them all, if in some order each one's start where the last one's stop."""
     if any(isinstance(part, Opaque) or part.rows is None for part in parts):
         return None
-    if any(one.rows[1] != other.rows[0] for one, other in pairwise(parts)):
+    spans = sorted(part.rows for part in parts)
+    if any(one[1] != other[0] for one, other in pairwise(spans)):
         return None
-    return parts[0].rows[0], parts[-1].rows[1]
+    return spans[0][0], spans[-1][1]
 
 
 def _weight(part: Linear, weights: Weights) -> Any:
@@ -69,7 +82,7 @@ def _weight(part: Linear, weights: Weights) -> Any:
 
 
 def _bias(part: Linear, weights: Weights) -> Any:
-    return None if part.bias is None else weights[part.bias]
+    return weight_of(part.bias, weights)
 
 
 def _rows(tensor: Any, rows: tuple[int, int] | None) -> Any:

@@ -22,6 +22,7 @@ from fastattn.blocks.block import (
     Opaque,
     Sublayer,
     Weights,
+    weight_of,
 )
 from fastattn.blocks.masks import causal_mask
 from fastattn.checks.layers import Masks
@@ -121,13 +122,14 @@ def _layer_arguments(block: Block, weights: Weights) -> tuple | None:
 
 def _constants(weights: Weights, *parts: Linear | Norm | Opaque) -> list:
     """Each part's weight and bias, if all are whole parameters on the CPU that want no gradient."""
-    tensors, records = [], torch.is_grad_enabled()
+    tensors: list[Tensor | None] = []
+    records = torch.is_grad_enabled()
     for part in parts:
         if isinstance(part, Opaque) or (
             isinstance(part, Linear) and (part.rows or part.transposed)
         ):
             return []
-        tensors += [None if name is None else weights[name] for name in part[:2]]
+        tensors += weight_of(part.weight, weights), weight_of(part.bias, weights)
     for tensor in tensors:  # these operators would read garbage from meta
         if (
             type(tensor) is not nn.Parameter

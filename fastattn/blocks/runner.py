@@ -14,15 +14,17 @@ from fastattn.blocks.block import (
     Block,
     FeedForward,
     Opaque,
-    Sublayer,
     Weights,
     opaque_parts,
+    weight_of,
 )
-from fastattn.blocks.linear import operands, project
-from fastattn.blocks.stream import Stream, call, fuses, normalize, total
+from fastattn.blocks.linear import operands, project, project_each
+from fastattn.blocks.stream import Scaling, Stream, call, fuses, normalize, total
 from fastattn.functional.feed_forward import seeded_feed_forward
 from fastattn.functional.gated_feed_forward import seeded_gated_feed_forward
 from fastattn.functional.seeds import dropout_seeds
+from fastattn.plans.operators import one_step
+from fastattn.reference import layer_norm as reference
 from fastattn.reference.feed_forward import ACTIVATIONS
 
 
@@ -34,6 +36,7 @@ def run_block(
     seeds: Any = (None,) * count  # an operation that gets None draws for itself
     if reaches_kernels(stream.residual) and block.drops:
         seeds = dropout_seeds(count, stream.residual)
+    sequences = None
     for index, sublayer in enumerate(block.sublayers):
         if sublayer.norm is not None and sublayer.norm_first:
             normed, x = normalize(sublayer.norm, weights, layer, stream, return_sum=True)
@@ -47,35 +50,35 @@ def run_block(
         dropout = sublayer.dropout
         if isinstance(dropout, Opaque):
             branch, dropout = call(dropout, layer, branch), 0.0
-        if sublayer.scale != 1 or sublayer.layer_scale is not None or sublayer.drop_path:
-            branch = _scaled(block, sublayer, weights, branch, batch)
-        stream = Stream(x, branch, dropout, seeds[2 * index + 1])
+        scaling = None
+        if sublayer.scale != 1 or sublayer.layer_scale or sublayer.drop_path:
+            if sublayer.drop_path and sequences is None:
+                sequences = _sequences(block, batch, x)
+            layer_scale = weight_of(sublayer.layer_scale, weights)
+            scaling = Scaling(float(sublayer.scale), layer_scale, sublayer.drop_path, sequences)
+        stream = Stream(x, branch, dropout, seeds[2 * index + 1], scaling)
         if sublayer.norm is not None and not sublayer.norm_first:
             stream = Stream(normalize(sublayer.norm, weights, layer, stream))
     return stream
 
 
-def _scaled(
-    block: Block, sublayer: Sublayer, weights: Weights, branch: Tensor, batch: Batch
-) -> Tensor:
-    if reaches_kernels(branch):
-        fall_back("add_layer_norm", "its kernels take no scale on the branch")
-    if sublayer.scale != 1:
-        branch = branch * sublayer.scale
-    if sublayer.layer_scale is not None:
-        branch = branch * weights[sublayer.layer_scale]  # type: ignore[operator]
-    if not sublayer.drop_path:
-        return branch
+def _sequences(block: Block, batch: Batch, x: Tensor) -> reference.Sequences:
+    """Which rows of the stream share a draw of stochastic depth."""
     if isinstance(batch.own, Sequences):
-        ends = batch.own.query_offsets[1:]
-        tokens = torch.arange(branch.shape[0], dtype=ends.dtype, device=ends.device)
-        kept = F.dropout(branch.new_ones(ends.shape[0], 1), sublayer.drop_path)
-        return branch * kept[torch.bucketize(tokens, ends, right=True)]
-    shape = [1] * branch.dim()
-    if branch.dim() == 3:
-        axis = 0 if all(attention.batch_first for attention in block.attentions) else 1
-        shape[axis] = branch.shape[axis]
-    return branch * F.dropout(branch.new_ones(shape), sublayer.drop_path)
+        offsets, places = batch.own.query_offsets, x.new_empty(x.shape[0], dtype=torch.int32)
+        _find_sequences(places, offsets)
+        return reference.Sequences(offsets.shape[0] - 1, 1, places)
+    if x.dim() < 3:
+        return reference.Sequences(1, 1)
+    if all(attention.batch_first for attention in block.attentions):
+        return reference.Sequences.of(x)
+    return reference.Sequences(x.shape[1], 1)
+
+
+@one_step
+def _find_sequences(places: Tensor, offsets: Tensor) -> None:
+    tokens = torch.arange(places.shape[0], dtype=offsets.dtype, device=offsets.device)
+    torch.bucketize(tokens, offsets[1:], right=True, out_int32=True, out=places)
 
 
 def _body(
@@ -110,13 +113,13 @@ def _part_by_part(
     part: FeedForward, weights: Weights, layer: nn.Module | None, x: Tensor
 ) -> Tensor:
     up, down, activation, dropout, gate = part
-    hidden = project(up if gate is None else gate, weights, layer, x)
+    hidden, *gated = project_each([up] if gate is None else [gate, up], weights, layer, (x, x))
     if isinstance(activation, Opaque):
         hidden = call(activation, layer, hidden)
     else:
         hidden = ACTIVATIONS[activation](hidden)
-    if gate is not None:
-        hidden = hidden * project(up, weights, layer, x)
+    if gated:
+        hidden = hidden * gated[0]
     if isinstance(dropout, Opaque):
         hidden = call(dropout, layer, hidden)
     elif dropout:

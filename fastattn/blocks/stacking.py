@@ -5,6 +5,7 @@ backward keeps, as it keeps stock's. Without a cast it keeps the parameters, and
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -41,7 +42,8 @@ def _is_extra(weight: Any) -> bool:
 def _stacked(parts: tuple[Any, ...], weights: Weights) -> Linear | None:
     """One part for all. A new weight goes into `weights`."""
     if any(isinstance(part, Opaque) or part.rows or part.transposed for part in parts):
-        return joined(parts)
+        whole = joined(parts)
+        return whole if whole and all(a.rows < b.rows for a, b in pairwise(parts)) else None
     matrices, biases = zip(*(operands(part, weights) for part in parts), strict=True)
     stack: Any
     if not _is_extra(matrices[0]):

@@ -2,32 +2,48 @@
 
 from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.backend import fall_back, note, reaches_kernels, takes_kernels
-from fastattn.blocks.block import Norm, Opaque, Weights
-from fastattn.functional.layer_norm import seeded_add_layer_norm, seeded_add_rms_norm
+from fastattn.backend import note, reaches_kernels, takes_kernels
+from fastattn.blocks.block import Norm, Opaque, Weights, weight_of
+from fastattn.functional.layer_norm import seeded_add_norm
+from fastattn.reference import layer_norm as reference
+
+
+class Scaling(NamedTuple):
+    """These arguments of `seeded_add_norm`."""
+
+    scale: float
+    layer_scale: Tensor | None
+    drop_path_p: float
+    sequences: reference.Sequences | None
 
 
 class Stream(NamedTuple):
-    """Stands for `residual + dropout(branch)`, or for `residual` while there is no branch."""
+    """Stands for `residual + scaling(dropout(branch))`, or for `residual` without a branch."""
 
     residual: Tensor
     branch: Tensor | None = None
     dropout_p: float = 0.0
-    seed: Tensor | None = None  # for that dropout, if the layer has drawn one
+    seed: Tensor | None = None  # for that dropout and `drop_path_p`, if the layer has drawn one
+    scaling: Scaling | None = None
     rounded: Tensor | None = None  # the total as autocast would round it, if a norm has written it
     memory: Tensor | None = None  # the memory likewise, if a layer has cast it. It has no gradient.
 
 
 def total(stream: Stream) -> Tensor:
-    residual, branch, dropout_p = stream[:3]
+    residual, branch, dropout_p, _, scaling = stream[:5]
     if branch is None:
         return residual
+    if (dropout_p or scaling) and reaches_kernels(residual):
+        return _in_one_launch(stream, norm=None)
     # At a rate that rounds away, torch's dropout would still zero one element in 2^25 on a GPU.
-    return residual + (F.dropout(branch, dropout_p) if 1 - dropout_p < 1 else branch)
+    if 1 - dropout_p < 1:
+        branch = F.dropout(branch, dropout_p)
+    if scaling is None:
+        return residual + branch
+    return reference.add_norm(branch, residual, norm=None, **_keywords(scaling))
 
 
 def normalize(
@@ -35,39 +51,39 @@ def normalize(
     return_sum: bool = False,
 ) -> Any:  # fmt: skip
     """`norm(total(stream))`. With `return_sum` also the total, which flows past a pre-norm."""
-    residual, branch, dropout_p, seed = stream[:4]
     if isinstance(norm, Opaque):
         summed = total(stream)
         normed = call(norm, layer, summed)
         return (normed, summed) if return_sum else normed
-    weight, bias = (None if name is None else weights[name] for name in norm[:2])
-    op = "add_layer_norm" if norm.centered else "add_rms_norm"
-    is_plain = not norm.offset and (norm.centered or bias is None)
-    if fuses(op, residual):
-        x, skip = (residual, None) if branch is None else (branch, residual)
-        options = norm.eps, dropout_p, return_sum, seed
-        if not is_plain:
-            fall_back(op, "its kernels take neither an offset nor an RMSNorm's bias")
-        elif norm.centered:
-            return seeded_add_layer_norm(x, skip, weight, bias, *options)
-        else:
-            return seeded_add_rms_norm(x, skip, weight, *options)
+    if norm.offset not in (0, 1):
+        raise ValueError(f"a norm's offset must be 0 or 1, got {norm.offset}")
+    weight, bias = weight_of(norm.weight, weights), weight_of(norm.bias, weights)
+    options = {"norm": "layer" if norm.centered else "rms", "eps": norm.eps}
+    if norm.offset:
+        options["offset"] = True
+    if fuses("add_layer_norm" if norm.centered else "add_rms_norm", stream.residual):
+        return _in_one_launch(stream, weight, bias, return_sum=return_sum, **options)
     summed = total(stream)
-    if not is_plain:
-        normed = _in_float32(norm, summed, weight, bias)
-    elif norm.centered:
+    if norm.centered and not norm.offset:
         normed = F.layer_norm(summed, (norm.width,), weight, bias, norm.eps)
+    elif norm.offset or bias is not None or (weight is not None and weight.dtype != summed.dtype):
+        normed = reference.formula(summed, None, weight, bias, **options)
     else:
         normed = F.rms_norm(summed, (norm.width,), weight, norm.eps)
     return (normed, summed) if return_sum else normed
 
 
-def _in_float32(norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    normed = (F.layer_norm if norm.centered else F.rms_norm)(wide, (norm.width,), eps=norm.eps)
-    if weight is not None:
-        normed = normed * (norm.offset + weight.to(wide.dtype))
-    return (normed if bias is None else normed + bias).to(x.dtype)
+def _in_one_launch(stream: Stream, *affine: Tensor | None, **options: Any) -> Any:
+    residual, branch, dropout_p, seed, scaling = stream[:5]
+    if branch is None:
+        return seeded_add_norm(residual, None, *affine, **options)
+    if scaling is not None:
+        options |= _keywords(scaling)
+    return seeded_add_norm(branch, residual, *affine, dropout_p=dropout_p, seed=seed, **options)
+
+
+def _keywords(scaling: Scaling) -> dict[str, Any]:
+    return dict(zip(Scaling._fields, scaling, strict=True))
 
 
 def fuses(op: str, x: Tensor) -> bool:

@@ -73,19 +73,24 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> TracedTensor:
         rows = torch.mm(*factors) if bias is None else torch.addmm(bias, *factors)
         result: Any = rows.view(*x.shape[:-1], outputs)
     needs_x, needs_weight, needs_bias = map(wants_gradient, (x, weight, bias))
-    saved = x if needs_weight else None, weight if needs_x else None, needs_bias
+    is_transposed = needs_weight and not weight.is_contiguous() and weight.t().is_contiguous()
+    saved = x if needs_weight else None, weight if needs_x else None, needs_bias, is_transposed
     x.trace.differentiate(_linear_backward, (x, weight, bias), (result,), *saved)
     return result
 
 
-def _linear_backward(gradients: list, x: Any, weight: Any, needs_bias: bool) -> tuple:
+def _linear_backward(
+    gradients: list, x: Any, weight: Any, needs_bias: bool, is_transposed: bool
+) -> tuple:
+    """The weight's gradient lies in memory as the weight does, or autograd would copy it."""
     *leading, width = gradients[0].shape
     rows = gradients[0].reshape(-1, width)
-    return (
-        None if weight is None else torch.mm(rows, weight).view(*leading, weight.shape[1]),
-        None if x is None else torch.mm(rows.t(), x.reshape(-1, x.shape[-1])),
-        rows.sum(0, dtype=rows.dtype) if needs_bias else None,
-    )
+    of_x = None if weight is None else torch.mm(rows, weight).view(*leading, weight.shape[1])
+    of_weight = None
+    if x is not None:
+        x = x.reshape(-1, x.shape[-1])
+        of_weight = torch.mm(x.t(), rows).t() if is_transposed else torch.mm(rows.t(), x)
+    return of_x, of_weight, rows.sum(0, dtype=rows.dtype) if needs_bias else None
 
 
 def _matmul(function: Any) -> None:
