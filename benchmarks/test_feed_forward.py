@@ -5,8 +5,7 @@ from functools import partial
 import fastattn
 from benchmarks.harness import Workload, draw, size, suite
 from fastattn.testing.bench.contenders import COMPILED, OURS, STOCK, calling
-from fastattn.testing.bench.feed_forward import FEED_FORWARD
-from fastattn.testing.bench.gated_feed_forward import GATED
+from fastattn.testing.bench.feed_forward import FEED_FORWARD, GATED
 
 CONTENDERS = {OURS: calling(fastattn.feed_forward), **FEED_FORWARD.rivals}
 

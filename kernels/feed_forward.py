@@ -1,11 +1,13 @@
 """The two matmuls of a feed-forward block that have something to fuse.
 
-Forward computes `hidden = dropout(activation(x @ w1.T + b1))`. Backward computes the
-pre-activation's gradient from `grad_output @ w2`, and both biases' gradients. cuBLAS does the rest.
+Forward computes `pre = x @ w1.T + b1`, and `hidden = dropout(activation(pre))`. With a gate, the
+same load of `x` also gives `up = x @ w_up.T + b_up`, which multiplies the activation. Backward
+takes `grad_output @ w2` to the gradients of `pre`, `up` and the biases. cuBLAS does the rest.
 """
 
+from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -24,153 +26,191 @@ from fastattn.kernels.common.dropout import (
     load_seed,
 )
 from fastattn.kernels.common.matmul import (
-    Epilogue,
     Tiles,
     arrange,
     fuses,
     linear_into,
-    matmul,
+    matmuls,
     strips,
     turns,
 )
 from fastattn.kernels.common.matrices import Matrix, load_tile, matrix_argument, vector_argument
 
+# The kinds of epilogue, by the tuner's names for their tiles.
+RELU, SMOOTH, GATED = "feed_forward relu", "feed_forward smooth", "gated_feed_forward"
 # A smooth activation's epilogue holds a value and a derivative too, so it takes a tile in strips.
 SMOOTH_STRIP = tl.constexpr(32)
 
+MaybeTensor = Tensor | None
+
+
+class Epilogue(NamedTuple):
+    """What happens between the linear maps."""
+
+    activation: str
+    dropout_p: float
+    seed: MaybeTensor
+    may_fuse: bool  # with its matmul
+    gated: bool
+    packed: str | None  # "gate_up" or "up_gate", where one weight holds both
+
+    @property
+    def kind(self) -> str:
+        return GATED if self.gated else RELU if self.activation == "relu" else SMOOTH
+
+    def unpacked(self, tensors: Sequence[MaybeTensor], axis: int = 0) -> tuple[Any, Any]:
+        """The parts for `pre` and for `up`, of a pair that follows `w1` and `w_up`."""
+        first, second = tensors
+        if self.packed is None or first is None:
+            return first, second
+        first, second = first.split_with_sizes((first.shape[axis] // 2,) * 2, axis)
+        return (first, second) if self.packed == "gate_up" else (second, first)
+
 
 @cache
-def choose_tiles(target: Gpu, dtype: torch.dtype, relu: bool, small: bool) -> Tiles:
+def choose_tiles(kind: str, target: Gpu, dtype: torch.dtype, small: bool) -> Tiles:
     """`small` says that large tiles would leave most of the SMs idle.
 
     At these depths an epilogue takes about as long as its matmul. The tiles let two programs share
-    an SM of an H100, so that one's matmul overlaps the other's epilogue.
+    an SM of an H100, so that one's matmul overlaps the other's epilogue. A gate's two accumulators
+    of 64 columns take the registers and shared memory of one of 128.
     """
     depth = 128 // dtype.itemsize
     if small:
-        return Tiles(64, 64, 2 * depth, 4, 3)
+        return Tiles(64, 64, depth, 4, 4) if kind == GATED else Tiles(64, 64, 2 * depth, 4, 3)
     if target.family >= 90 and dtype != torch.float32:
-        return Tiles(128, 128, depth, 8, 3, registers=128, resident=2)
-    return Tiles(128, 128 if relu else 64, depth, 8, 3)  # 128 would leave GELU an SM to itself
+        return Tiles(128, 64 if kind == GATED else 128, depth, 8, 3, registers=128, resident=2)
+    return Tiles(128, 128 if kind == RELU else 64, depth, 8, 3)  # 128 would give GELU a whole SM
 
 
 def forward(
-    x: Tensor, w1: Tensor, b1: Tensor | None, epilogue: Epilogue, for_backward: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The hidden matrix, and the matrix that backward keeps, if there is to be a backward."""
-    keeps_pre = for_backward and epilogue.activation != "relu"
-    transposed = w1.t()
+    x: Tensor, weights: Sequence[MaybeTensor], biases: Sequence[MaybeTensor], epilogue: Epilogue,
+    for_backward: bool,
+) -> tuple[Tensor, MaybeTensor, MaybeTensor]:  # fmt: skip
+    """The hidden matrix and, if there is to be a backward, the two that it keeps.
+
+    Those are `pre` and `up`. But ReLU without a gate keeps the hidden matrix.
+    """
+    (w1, w_up), (b1, b_up) = epilogue.unpacked(weights), epilogue.unpacked(biases)
+    rights = (w1.t(), w_up.t()) if epilogue.gated else (w1.t(),)
+    fused = epilogue.may_fuse and all(fuses(x, right) for right in rights)
     hidden = x.new_empty((x.shape[0], w1.shape[0]))
+    keeps_pre = for_backward and epilogue.kind != RELU
     pre = torch.empty_like(hidden) if keeps_pre else hidden
-    if epilogue.may_fuse and fuses(x, transposed):
-        _launch_forward(x, transposed, b1, epilogue, hidden, pre if keeps_pre else None)
+    up = torch.empty_like(hidden) if epilogue.gated and (for_backward or not fused) else None
+    if fused:
+        _launch_forward(x, rights, epilogue, hidden, (b1, b_up), (pre if keeps_pre else None, up))
     else:
         linear_into(pre, x, w1, b1)
-        _launch_forward(pre, None, None, epilogue, hidden, None)
-    return hidden, pre if for_backward else None
+        if up is not None:
+            linear_into(up, x, w_up, b_up)
+        _launch_forward(pre, (), epilogue, hidden, kept=(None, up))
+    return (hidden, pre, up) if for_backward else (hidden, None, None)
 
 
-def hidden_again(kept: Tensor, epilogue: Epilogue) -> Tensor:
+def hidden_again(kept: Tensor, up: MaybeTensor, epilogue: Epilogue) -> Tensor:
     """Recompute the hidden matrix, for a backward pass that doesn't launch the backward kernel."""
-    if epilogue.activation == "relu":
+    if epilogue.kind == RELU:
         return kept
-    hidden = torch.empty_like(kept)
-    _launch_forward(kept, None, None, epilogue, hidden, None)
+    hidden = kept.new_empty(kept.shape)
+    _launch_forward(kept, (), epilogue, hidden, kept=(None, up))
     return hidden
 
 
 def backward(
-    grad_output: Tensor,
-    w2: Tensor,
-    kept: Tensor,
-    epilogue: Epilogue,
-    *,
-    needs_hidden: bool,
-    needs_b1: bool,
-    needs_b2: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """The pre-activation's gradient, then the hidden matrix and the biases' gradients if needed."""
-    (row_count, width), depth = kept.shape, w2.shape[0]
-    relu, fused = epilogue.activation == "relu", epilogue.may_fuse and fuses(grad_output, w2)
-    grad_pre = kept.new_empty(kept.shape)
-    if not fused:
-        torch.mm(grad_output, w2, out=grad_pre)
+    grad_output: Tensor, w2: Tensor, kept: Tensor, up: MaybeTensor, epilogue: Epilogue, *,
+    grad_linears: Sequence[MaybeTensor], grad_biases: Sequence[MaybeTensor], needs_hidden: bool,
+) -> MaybeTensor:  # fmt: skip
+    """Fill the gradients that are given, and return the hidden matrix if it is needed.
+
+    `grad_linears` are those of the results of `w1` and `w_up`, and at least one is given.
+    `grad_biases` are those of `b1`, `b_up` and `b2`.
+    """
+    (row_count, width), relu = kept.shape, epilogue.kind == RELU
+    grad_pre, grad_up = epilogue.unpacked(grad_linears, 1)
+    left, rights = grad_output, tuple[Tensor, ...]([w2])
+    if not (epilogue.may_fuse and fuses(grad_output, w2)):
+        left, rights = grad_up if grad_pre is None else grad_pre, ()
+        torch.mm(grad_output, w2, out=left)
     recomputed = kept.new_empty(kept.shape) if needs_hidden and not relu else None
-    left, right = (grad_output, w2) if fused else (grad_pre, None)
-    tiles, programs, operands, constants = _plan(left, right, width, epilogue.activation)
-    row_tiles = cdiv(row_count, tiles.rows)
-    partials = None
-    if needs_b1 or needs_b2:
-        shape = (row_tiles, needs_b1 * width + needs_b2 * depth)
-        partials = kept.new_empty(shape, dtype=torch.float32)
+    tiles, programs, operands, constants = _arrange(left, rights, width, epilogue)
+
+    partials, sums = None, list[Any]([None] * 3)
+    if sizes := tuple(each.numel() for each in grad_biases if each is not None):
+        partials = kept.new_empty((cdiv(row_count, tiles.rows), sum(sizes)), dtype=torch.float32)
+        pieces = iter(partials.split_with_sizes(sizes, 1))
+        sums = [None if each is None else next(pieces) for each in grad_biases]
     launch(
         feed_forward_backward,
         (programs,),
         kept.device,
-        *operands,
-        matrix_argument(kept),
-        matrix_argument(grad_output) if needs_b2 else None,
+        *operands[:2],
+        kept.contiguous(),
+        None if up is None else up.contiguous(),
+        None if sums[2] is None else matrix_argument(grad_output),
         None if relu else dropout_argument(epilogue.dropout_p, epilogue.seed),
         keep_scale(epilogue.dropout_p),
         grad_pre,
+        grad_up,
         recomputed,
-        partials,
+        *epilogue.unpacked(sums[:2], 1),
+        sums[2],
         row_count,
-        depth,
-        SUMS_B1=needs_b1,
+        w2.shape[0],
+        sum(sizes),
+        GRAD_STRIDE=2 * width if epilogue.packed else width,
         **constants,
     )
-    grad_b1 = kept.new_empty(width) if needs_b1 else None
-    grad_b2 = kept.new_empty(depth) if needs_b2 else None
     if partials is not None:
-        sum_columns(partials, grad_b1, grad_b2)
-    return grad_pre, kept if needs_hidden and relu else recomputed, grad_b1, grad_b2
+        sum_columns(partials, *grad_biases)
+    return kept if needs_hidden and relu else recomputed
 
 
 def _launch_forward(
-    left: Tensor,
-    right: Tensor | None,
-    bias: Tensor | None,
-    epilogue: Epilogue,
-    hidden: Tensor,
-    pre: Tensor | None,
-) -> None:
+    left: Tensor, rights: tuple[Tensor, ...], epilogue: Epilogue, hidden: Tensor,
+    biases: Sequence[MaybeTensor] = (None, None), kept: Sequence[MaybeTensor] = (None, None),
+) -> None:  # fmt: skip
+    """Without `rights`, cuBLAS has done the matmuls: `left` is `pre`, and `kept` holds `up`."""
     row_count, width = hidden.shape
-    _, programs, operands, constants = _plan(left, right, width, epilogue.activation)
+    _, programs, operands, constants = _arrange(left, rights, width, epilogue)
+    if not rights:
+        operands, kept = (operands[0], None, matrix_argument(kept[1])), (None, None)
     launch(
         feed_forward_forward,
         (programs if width else 0,),
         hidden.device,
         *operands,
-        vector_argument(bias),
+        *map(vector_argument, biases),
         dropout_argument(epilogue.dropout_p, epilogue.seed),
         hidden,
-        pre,
+        *kept,
         row_count,
         left.shape[1],
         **constants,
     )
 
 
-def _plan(
-    left: Tensor, right: Tensor | None, width: int, activation: str
+def _arrange(
+    left: Tensor, rights: tuple[Tensor, ...], width: int, epilogue: Epilogue
 ) -> tuple[Tiles, int, tuple, dict[str, Any]]:
-    """For `left @ right`, or `left` alone: tiles, programs, the two operands and launch options."""
-    relu, rights = activation == "relu", () if right is None else (right,)
-    setting = "feed_forward relu" if relu else "feed_forward smooth"
-    choose = partial(choose_tiles, relu=relu)
-    tiles, programs, operands, constants = arrange(setting, choose, left, rights, width)
-    return tiles, programs, (*operands, None)[:2], constants | {"ACTIVATION": activation}
+    """Tiles, programs, three operands or None in their places, and launch options."""
+    choose = partial(choose_tiles, epilogue.kind)
+    tiles, programs, operands, constants = arrange(epilogue.kind, choose, left, rights, width)
+    constants |= {"ACTIVATION": epilogue.activation}
+    return tiles, programs, (*operands, None, None)[:3], constants
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def feed_forward_forward(
     left: Matrix,
     right: Matrix,
-    bias: tl.tensor,
+    second: Matrix,
+    b1: tl.tensor,
+    b_up: tl.tensor,
     dropout: Dropout,
     hidden: tl.tensor,
-    pre: tl.tensor,
+    kept_pre: tl.tensor,
+    kept_up: tl.tensor,
     row_count: tl.tensor,
     depth: tl.tensor,
     WIDTH: tl.constexpr,
@@ -182,6 +222,10 @@ def feed_forward_forward(
     LOADS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    """The first three are as `matmuls` takes them. `second` gives `up`."""
+    GATED: tl.constexpr = second is not None
+    RELU: tl.constexpr = ACTIVATION == "relu" and not GATED
+    STRIP: tl.constexpr = COLUMNS if RELU or GATED or right is None else SMOOTH_STRIP
     # Neighbouring programs share rows, so those are read from memory once. The weight stays in L2.
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     tile_count = tl.cdiv(row_count, ROWS) * ACROSS
@@ -190,39 +234,51 @@ def feed_forward_forward(
         first_column = tile % ACROSS * COLUMNS
         rows = (tile // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
         columns = first_column + tl.arange(0, COLUMNS)
-        values = matmul(
-            left, right, (tile // ACROSS * ROWS, tile % ACROSS * COLUMNS), rows, columns, row_count,
+        pre, up = matmuls(
+            left, right, second, (tile // ACROSS * ROWS, first_column), rows, columns, row_count,
             depth, WIDTH, DEPTH, RAGGED, LOADS, PRECISION,
         )  # fmt: skip
-        if bias is not None:
-            values += tl.load(bias + columns, columns < WIDTH, other=0.0).to(tl.float32)[None, :]
-        if ACTIVATION != "relu":  # round first, so that backward recomputes the same values
-            values = values.to(hidden.dtype.element_ty)
-        STRIP: tl.constexpr = COLUMNS if ACTIVATION == "relu" or right is None else SMOOTH_STRIP
-        pieces = strips(values, STRIP)
+        pre, up = _with_bias(pre, b1, columns, WIDTH), _with_bias(up, b_up, columns, WIDTH)
+        if not RELU:  # round first, so that backward recomputes the same values
+            pre, up = pre.to(hidden.dtype.element_ty), up.to(hidden.dtype.element_ty)
+        pieces = strips(pre, STRIP)
         for index in tl.static_range(len(pieces)):
             _forward_epilogue(
-                pieces[index], dropout, hidden, pre, rows, first_column + index * STRIP, row_count,
-                WIDTH, ACTIVATION,
+                pieces[index], up if GATED else None, dropout, hidden, kept_pre, kept_up, rows,
+                first_column + index * STRIP, row_count, WIDTH, ACTIVATION,
             )  # fmt: skip
 
 
 @triton.jit
+def _with_bias(
+    tile: tl.tensor, bias: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    if bias is not None:
+        tile += tl.load(bias + columns, columns < WIDTH, other=0.0).to(tl.float32)[None, :]
+    return tile
+
+
+@triton.jit
 def _forward_epilogue(
-    values: tl.tensor, dropout: Dropout, hidden: tl.tensor, pre: tl.tensor, rows: tl.tensor,
-    first_column: tl.tensor, row_count: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
+    pre: tl.tensor, up: tl.tensor, dropout: Dropout, hidden: tl.tensor, kept_pre: tl.tensor,
+    kept_up: tl.tensor, rows: tl.tensor, first_column: tl.tensor, row_count: tl.tensor,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
-    COLUMNS: tl.constexpr = values.shape[1]
+    COLUMNS: tl.constexpr = pre.shape[1]
     columns = first_column + tl.arange(0, COLUMNS)
     inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
     offsets = rows[:, None] * WIDTH + columns[None, :]
-    if pre is not None:
-        tl.store(pre + offsets, values, inside)
-    values, _ = activate(values, ACTIVATION)
+    if kept_pre is not None:
+        tl.store(kept_pre + offsets, pre, inside)
+    if kept_up is not None:
+        tl.store(kept_up + offsets, up, inside)
+    values, _ = activate(pre, ACTIVATION)
+    if up is not None:
+        values *= up.to(tl.float32)
     if dropout is not None:
         # The mask matches the values' register layout: the matmul's for ReLU, and rows for the
-        # other activations, which have just stored the pre-activation.
-        if ACTIVATION == "relu":
+        # others, which have just stored the pre-activation.
+        if ACTIVATION == "relu" and up is None:
             keep = keep_for_matmul(load_seed(dropout), 0, rows, first_column, COLUMNS)
         else:
             keep = keep_for_rows(load_seed(dropout), 0, rows, first_column, COLUMNS)
@@ -234,18 +290,23 @@ def _forward_epilogue(
 def feed_forward_backward(
     left: Matrix,
     right: Matrix,
-    kept: Matrix,
+    kept: tl.tensor,
+    up: tl.tensor,
     grad_output: Matrix,
     dropout: Dropout,
     keep_scale: tl.tensor,
     grad_pre: tl.tensor,
+    grad_up: tl.tensor,
     hidden: tl.tensor,
-    partials: tl.tensor,
+    b1_sums: tl.tensor,
+    b_up_sums: tl.tensor,
+    b2_sums: tl.tensor,
     row_count: tl.tensor,
     depth: tl.tensor,
+    sums_stride: tl.tensor,
+    GRAD_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    SUMS_B1: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -253,6 +314,11 @@ def feed_forward_backward(
     LOADS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    """Each of the biases' `sums` gets a row for each tile of rows."""
+    RELU: tl.constexpr = ACTIVATION == "relu" and up is None
+    # With a gate, three tiles in and three out would spill, so it takes one half at a time.
+    UNGATED_STRIP: tl.constexpr = COLUMNS if RELU or right is None else SMOOTH_STRIP
+    STRIP: tl.constexpr = UNGATED_STRIP if up is None else COLUMNS // 2
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS + (WIDTH == 0)
     tile_count = tl.cdiv(row_count, ROWS) * ACROSS
     for turn in range(1 if LOADS == "pointers" else turns(tile_count)):
@@ -260,55 +326,66 @@ def feed_forward_backward(
         row_tile, column_tile = (tile // ACROSS).to(tl.int64), tile % ACROSS
         rows = row_tile * ROWS + tl.arange(0, ROWS)
         columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-        grad = matmul(
-            left, right, (tile // ACROSS * ROWS, tile % ACROSS * COLUMNS), rows, columns, row_count,
-            depth, WIDTH, DEPTH, RAGGED, LOADS, PRECISION,
+        grad, _ = matmuls(
+            left, right, None, (tile // ACROSS * ROWS, column_tile * COLUMNS), rows, columns,
+            row_count, depth, WIDTH, DEPTH, RAGGED, LOADS, PRECISION,
         )  # fmt: skip
-        own = partials
-        if partials is not None:
-            own += row_tile * (SUMS_B1 * WIDTH + (0 if grad_output is None else depth))
-        if ACTIVATION != "relu":  # rounding halves its registers, and the bytes that change layout
-            grad = grad.to(grad_pre.dtype.element_ty)
-        STRIP: tl.constexpr = COLUMNS if ACTIVATION == "relu" or right is None else SMOOTH_STRIP
+        if not RELU:  # rounding halves its registers, and the bytes that change layout
+            grad = grad.to(kept.dtype.element_ty)
         pieces = strips(grad, STRIP)
         for index in tl.static_range(len(pieces)):
             _backward_epilogue(
-                pieces[index], kept, dropout, keep_scale, grad_pre, hidden,
-                own if SUMS_B1 else None, rows, column_tile * COLUMNS + index * STRIP, row_count,
-                WIDTH, ACTIVATION,
+                pieces[index], kept, up, dropout, keep_scale, grad_pre, grad_up, hidden, b1_sums,
+                b_up_sums, row_tile * sums_stride, rows, column_tile * COLUMNS + index * STRIP,
+                row_count, GRAD_STRIDE, WIDTH, ACTIVATION,
             )  # fmt: skip
-        if grad_output is not None:
-            # b2's gradient: these rows are still in the cache, and each program sums a strip.
+        if b2_sums is not None:  # these rows are still in the cache, and each program sums a strip
             for first in range(column_tile * 32, depth, ACROSS * 32):
                 strip = first + tl.arange(0, 32)
                 within = (rows < row_count)[:, None] & (strip < depth)[None, :]
                 sums = tl.sum(load_tile(grad_output, rows, strip, within).to(tl.float32), 0)
-                tl.store(own + SUMS_B1 * WIDTH + strip, sums, strip < depth)
+                tl.store(b2_sums + row_tile * sums_stride + strip, sums, strip < depth)
 
 
 @triton.jit
 def _backward_epilogue(
-    grad: tl.tensor, kept: Matrix, dropout: Dropout, keep_scale: tl.tensor, grad_pre: tl.tensor,
-    hidden: tl.tensor, b1_sums: tl.tensor, rows: tl.tensor, first_column: tl.tensor,
-    row_count: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
+    grad: tl.tensor, kept: tl.tensor, up: tl.tensor, dropout: Dropout, keep_scale: tl.tensor,
+    grad_pre: tl.tensor, grad_up: tl.tensor, hidden: tl.tensor, b1_sums: tl.tensor,
+    b_up_sums: tl.tensor, own_sums: tl.tensor, rows: tl.tensor, first_column: tl.tensor,
+    row_count: tl.tensor, GRAD_STRIDE: tl.constexpr, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     """From the gradient of a strip of `hidden`."""
     COLUMNS: tl.constexpr = grad.shape[1]
     columns = first_column + tl.arange(0, COLUMNS)
     inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
     offsets = rows[:, None] * WIDTH + columns[None, :]
-    if ACTIVATION == "relu":  # a hidden unit is zero if either ReLU or dropout stopped it
-        grad = tl.where(load_tile(kept, rows, columns, inside) <= 0, 0.0, grad * keep_scale)
+    targets = rows[:, None] * GRAD_STRIDE + columns[None, :]
+    pre = tl.load(kept + offsets, inside, other=0.0)
+    if ACTIVATION == "relu" and up is None:  # it kept `hidden`, whose zeros are both masks
+        grad = tl.where(pre <= 0, 0.0, grad * keep_scale)
     else:
-        values, derivative = activate(load_tile(kept, rows, columns, inside), ACTIVATION)
+        values, derivative = activate(pre, ACTIVATION)
+        factor = 1.0 if up is None else tl.load(up + offsets, inside, other=0.0).to(tl.float32)
         if dropout is not None:
             keep = keep_for_rows(load_seed(dropout), 0, rows, first_column, COLUMNS)
             values = tl.where(keep, values * keep_scale, 0.0)
             derivative = tl.where(keep, derivative * keep_scale, 0.0)
         if hidden is not None:
-            tl.store(hidden + offsets, values, inside)
-        grad = grad.to(tl.float32) * derivative
-    grad = grad.to(grad_pre.dtype.element_ty)
-    tl.store(grad_pre + offsets, grad, inside)
-    if b1_sums is not None:
-        tl.store(b1_sums + columns, tl.sum(grad.to(tl.float32), 0), columns < WIDTH)
+            tl.store(hidden + offsets, values * factor, inside)
+        grad = grad.to(tl.float32)
+        _store(values * grad, grad_up, targets, inside, b_up_sums, own_sums, columns, WIDTH)
+        grad *= derivative * factor
+    _store(grad, grad_pre, targets, inside, b1_sums, own_sums, columns, WIDTH)
+
+
+@triton.jit
+def _store(
+    grad: tl.tensor, buffer: tl.tensor, offsets: tl.tensor, inside: tl.tensor, sums: tl.tensor,
+    own_sums: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradient of a linear map's result, and its column sums, which are the bias's."""
+    if buffer is not None:
+        grad = grad.to(buffer.dtype.element_ty)
+        tl.store(buffer + offsets, grad, inside)
+        if sums is not None:
+            tl.store(sums + own_sums + columns, tl.sum(grad.to(tl.float32), 0), columns < WIDTH)

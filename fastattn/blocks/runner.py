@@ -21,7 +21,6 @@ from fastattn.blocks.block import (
 from fastattn.blocks.linear import operands, project, project_each
 from fastattn.blocks.stream import Scaling, Stream, call, fuses, normalize, total
 from fastattn.functional.feed_forward import seeded_feed_forward
-from fastattn.functional.gated_feed_forward import seeded_gated_feed_forward
 from fastattn.functional.seeds import dropout_seeds
 from fastattn.plans.operators import one_step
 from fastattn.reference import layer_norm as reference
@@ -102,11 +101,7 @@ def _fused(part: Any, weights: Weights, x: Tensor, seed: Tensor | None) -> Tenso
     if part.gate is None:
         return seeded_feed_forward(x, up[0], up[1], down[0], down[1], *options)
     gate = operands(part.gate, weights)
-    pairs = zip((part.gate, part.up, part.down), (gate, up, down), strict=True)
-    if not (biases := [each.bias for each, (_, bias) in pairs if bias is not None]):
-        return seeded_gated_feed_forward(x, gate[0], up[0], down[0], *options)
-    fall_back("gated_feed_forward", f"its kernels take no bias: {biases[0]} is one")
-    return None
+    return seeded_feed_forward(x, gate[0], gate[1], down[0], down[1], *options, up[0], up[1])
 
 
 def _part_by_part(

@@ -7,7 +7,7 @@ import torch
 from fastattn.cli import agreement, sentences
 from fastattn.cli.translator import ours_and_stock
 from fastattn.testing.accuracy import Verdict
-from fastattn.testing.operations import OPERATIONS
+from fastattn.testing.operations import ALL_OPERATIONS
 from fastattn.testing.operations.case import DROPOUT, Case
 
 
@@ -20,7 +20,7 @@ def all_cases(device: str) -> dict[str, Case]:
     }
     return layers | {
         name: case
-        for operation in OPERATIONS.values()
+        for operation in ALL_OPERATIONS.values()
         if operation.cases is not None
         for name, case in operation.cases(device)
     }

@@ -3,8 +3,7 @@
 from fastattn.functional.additive_attention import additive_attention
 from fastattn.functional.attention import attention, varlen_attention
 from fastattn.functional.cross_entropy import linear_cross_entropy
-from fastattn.functional.feed_forward import feed_forward
-from fastattn.functional.gated_feed_forward import gated_feed_forward
+from fastattn.functional.feed_forward import feed_forward, gated_feed_forward
 from fastattn.functional.layer_norm import add_layer_norm, add_rms_norm
 from fastattn.functional.rotary import apply_rotary
 from fastattn.functional.sdpa import scaled_dot_product_attention

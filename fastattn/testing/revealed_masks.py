@@ -13,7 +13,6 @@ from torch import Tensor
 
 from fastattn.functional.attention import stacked_attention
 from fastattn.functional.feed_forward import seeded_feed_forward
-from fastattn.functional.gated_feed_forward import seeded_gated_feed_forward
 from fastattn.functional.layer_norm import seeded_add_norm
 
 
@@ -44,25 +43,14 @@ def drop_path_keep(batch: int, drop_path_p: float, device: Any, seed: int | Tens
 
 
 def feed_forward_keep(
-    x: Tensor, hidden: int, activation: str, dropout_p: float, seed: int | Tensor = 0
-) -> Tensor:
+    x: Tensor, hidden: int, activation: str, dropout_p: float, seed: int | Tensor = 0,
+    gated: bool = False,
+) -> Tensor:  # fmt: skip
     """Which hidden units survive, shaped (..., hidden)."""
     ones, w1 = x.new_ones((*x.shape[:-1], 1)), x.new_ones((hidden, 1))
-    identity = torch.eye(hidden, dtype=x.dtype, device=x.device)
+    identity, w_up = torch.eye(hidden, dtype=x.dtype, device=x.device), w1 if gated else None
     units = seeded_feed_forward(
-        ones, w1, None, identity, None, activation, dropout_p, _kernel_seed(seed)
-    )
-    return units != 0
-
-
-def gated_feed_forward_keep(
-    x: Tensor, hidden: int, dropout_p: float, seed: int | Tensor = 0
-) -> Tensor:
-    """Which hidden units survive, shaped (..., hidden). Every activation has the same mask."""
-    ones, weight = x.new_ones((*x.shape[:-1], 1)), x.new_ones((hidden, 1))
-    identity = torch.eye(hidden, dtype=x.dtype, device=x.device)
-    units = seeded_gated_feed_forward(
-        ones, weight, weight, identity, "relu", dropout_p, _kernel_seed(seed)
+        ones, w1, None, identity, None, activation, dropout_p, _kernel_seed(seed), w_up
     )
     return units != 0
 

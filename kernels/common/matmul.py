@@ -6,7 +6,7 @@ GPUs would turn that source into scalar loads, so they load through pointers, a 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -17,15 +17,6 @@ from fastattn import tuning
 from fastattn.kernels.common.device import cdiv, dot_precision, gpu
 from fastattn.kernels.common.launching import descriptor
 from fastattn.kernels.common.matrices import addresses, load_tile, matrix_argument
-
-
-class Epilogue(NamedTuple):
-    """What happens between the two linear maps."""
-
-    activation: str
-    dropout_p: float
-    seed: Tensor | None
-    may_fuse: bool  # with its matmul
 
 
 @dataclass(frozen=True)
@@ -109,7 +100,7 @@ def _suit_tma(left: Tensor, rights: tuple[Tensor, ...]) -> bool:
 
 
 def _descriptors(left: Tensor, rights: tuple[Tensor, ...], tiles: Tiles) -> tuple[str, tuple]:
-    """`matmul`'s LOADS and its operands. A descriptor's last axis has to be the contiguous one."""
+    """LOADS and the operands. A descriptor's last axis has to be the contiguous one."""
     first = descriptor(left, [tiles.rows, tiles.depth])
     if rights[0].stride(1) == 1:
         return "tma", (first, *(descriptor(each, [tiles.depth, tiles.columns]) for each in rights))
@@ -124,57 +115,10 @@ def turns(tile_count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def matmul(
+def matmuls(
     left: tl.tuple | tl.tensor_descriptor,
     right: tl.tuple | tl.tensor_descriptor | None,
-    corner: tl.tuple,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    row_count: tl.tensor,
-    depth: tl.tensor,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
-    RAGGED: tl.constexpr,
-    LOADS: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    """A float32 tile of `left @ right`. Without `right`, `left` is the finished matmul.
-
-    Each factor is a `Matrix`, or a descriptor that is read from the tile's `corner`.
-    """
-    has_row, has_column = (rows < row_count)[:, None], (columns < WIDTH)[None, :]
-    if right is None:
-        total = load_tile(left, rows, columns, has_row & has_column).to(tl.float32)
-    elif LOADS != "pointers":  # TMA fills what overhangs with zeros
-        total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
-        for done in range(0, depth, DEPTH):
-            factor = _load_right(right, done, corner[1], LOADS)
-            total = tl.dot(left.load([corner[0], done]), factor, total, input_precision=PRECISION)
-    else:
-        steps = tl.arange(0, DEPTH)
-        left_tile, right_tile = addresses(left, rows, steps), addresses(right, steps, columns)
-        total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
-        for done in range(0, depth, DEPTH):
-            left_mask, right_mask = has_row, has_column
-            if RAGGED:
-                left_mask &= (steps < depth - done)[None, :]
-                right_mask &= (steps < depth - done)[:, None]
-            total = tl.dot(
-                tl.load(left_tile, left_mask, other=0.0),
-                tl.load(right_tile, right_mask, other=0.0),
-                total,
-                input_precision=PRECISION,
-            )
-            left_tile += tl.cast(left.column_stride, tl.int64) * DEPTH
-            right_tile += tl.cast(right.row_stride, tl.int64) * DEPTH
-    return total
-
-
-@triton.jit
-def matmul_pair(
-    left: tl.tuple | tl.tensor_descriptor,
-    first: tl.tuple | tl.tensor_descriptor,
-    second: tl.tuple | tl.tensor_descriptor,
+    second: tl.tuple | tl.tensor_descriptor | None,
     corner: tl.tuple,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -186,34 +130,47 @@ def matmul_pair(
     LOADS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """As `matmul`, the same tile of `left @ first` and of `left @ second`. `left` is read once."""
+    """The same float32 tile of `left @ right` and of `left @ second`, from one read of `left`.
+
+    Each factor is a `Matrix`, or a descriptor that is read from the tile's `corner`. Without
+    `second`, its tile is zero. Without `right`, `left` and `second` are finished matmuls.
+    """
+    has_row, has_column = (rows < row_count)[:, None], (columns < WIDTH)[None, :]
     one = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     other = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
-    if LOADS != "pointers":
+    if right is None:
+        one = load_tile(left, rows, columns, has_row & has_column).to(tl.float32)
+        if second is not None:
+            other = load_tile(second, rows, columns, has_row & has_column).to(tl.float32)
+    elif LOADS != "pointers":  # TMA fills what overhangs with zeros
         for done in range(0, depth, DEPTH):
             shared = left.load([corner[0], done])
-            first_factor = _load_right(first, done, corner[1], LOADS)
-            second_factor = _load_right(second, done, corner[1], LOADS)
-            one = tl.dot(shared, first_factor, one, input_precision=PRECISION)
-            other = tl.dot(shared, second_factor, other, input_precision=PRECISION)
+            factor = _load_right(right, done, corner[1], LOADS)
+            if second is not None:
+                second_factor = _load_right(second, done, corner[1], LOADS)
+            one = tl.dot(shared, factor, one, input_precision=PRECISION)
+            if second is not None:
+                other = tl.dot(shared, second_factor, other, input_precision=PRECISION)
     else:
         steps = tl.arange(0, DEPTH)
-        left_tile = addresses(left, rows, steps)
-        first_tile = addresses(first, steps, columns)
-        second_tile = addresses(second, steps, columns)
+        left_tile, right_tile = addresses(left, rows, steps), addresses(right, steps, columns)
+        if second is not None:
+            second_tile = addresses(second, steps, columns)
         for done in range(0, depth, DEPTH):
-            left_mask, right_mask = (rows < row_count)[:, None], (columns < WIDTH)[None, :]
+            left_mask, right_mask = has_row, has_column
             if RAGGED:
                 left_mask &= (steps < depth - done)[None, :]
                 right_mask &= (steps < depth - done)[:, None]
             shared = tl.load(left_tile, left_mask, other=0.0)
-            first_factor = tl.load(first_tile, right_mask, other=0.0)
-            second_factor = tl.load(second_tile, right_mask, other=0.0)
-            one = tl.dot(shared, first_factor, one, input_precision=PRECISION)
-            other = tl.dot(shared, second_factor, other, input_precision=PRECISION)
+            factor = tl.load(right_tile, right_mask, other=0.0)
+            if second is not None:
+                second_factor = tl.load(second_tile, right_mask, other=0.0)
+            one = tl.dot(shared, factor, one, input_precision=PRECISION)
+            if second is not None:
+                other = tl.dot(shared, second_factor, other, input_precision=PRECISION)
+                second_tile += tl.cast(second.row_stride, tl.int64) * DEPTH
             left_tile += tl.cast(left.column_stride, tl.int64) * DEPTH
-            first_tile += tl.cast(first.row_stride, tl.int64) * DEPTH
-            second_tile += tl.cast(second.row_stride, tl.int64) * DEPTH
+            right_tile += tl.cast(right.row_stride, tl.int64) * DEPTH
     return one, other
 
 

@@ -7,7 +7,7 @@ import torch
 
 import fastattn
 from fastattn import models, nn
-from fastattn.testing.operations import OPERATIONS
+from fastattn.testing.operations import ALL_OPERATIONS, OPERATIONS
 from fastattn.testing.operations.entry import Sample
 from tests.helpers import DEVICE
 from tests.models.tiny import build as tiny_model
@@ -34,7 +34,7 @@ def padding(*shape):
 
 def operation(name):
     """The entry's example, with 3 queries in 4 heads and 5 keys in 2."""
-    entry = OPERATIONS[name]
+    entry = ALL_OPERATIONS[name]
     sample = Sample(floats(2, 5, 8), floats(2, 3, 8), padding(2, 5), floats, 0.1, 4, 2)
     takes = entry.also_valid | (entry.also_valid_on_gpu if DEVICE.type != "cpu" else {})
     return Call(entry.function, entry.example(sample), takes)
@@ -273,6 +273,8 @@ def _calls():
     """Yields a name, which is public up to its first space, and how to make its call."""
     for name in OPERATIONS:
         yield name, operation, name
+    yield "add_layer_norm with a scaled branch", operation, "add_norm"
+    yield "gated_feed_forward packed", operation, "packed_feed_forward"
     for function in (convert, revert, compare, use_backend, plot_attention):
         yield function.__name__, function
 

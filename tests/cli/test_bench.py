@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import fastattn
 from fastattn.cli import bench, main
 from fastattn.cli.bench import flags, plot, trials
 from fastattn.kernels import layer_norm
@@ -17,18 +16,20 @@ from fastattn.testing.bench import attention, figures
 from fastattn.testing.bench.problem import Draw
 from fastattn.testing.launches import recorded_launches
 from fastattn.testing.machine import Machine
-from fastattn.testing.operations import OPERATIONS
+from fastattn.testing.operations import ALL_OPERATIONS, OPERATIONS
 from tests import fake_gpu
 
 CALLS = {
     "add_layer_norm": "--shape 4,16 --return-sum --dropout 0.1",
+    "add_norm": "--shape 4,16 --norm rms --offset --scale 0.5 --drop-path --dropout 0.1",
     "add_rms_norm": "--shape 4,16 --no-residual --dtype float16",
     "additive_attention": "--shape 2,3,5,16 --padding 0.5 --need-weights",
     "apply_rotary": "--shape 1,4,8,16 --key-heads 2 --rotary-dim 8 --norms --interleaved",
     "attention": "--shape 1,4,8,16 --key-heads 2 --causal --dropout 0.1",
     "feed_forward": "--shape 8,16,32 --dropout 0.1",
-    "gated_feed_forward": "--shape 8,16,32 --activation gelu_tanh",
+    "gated_feed_forward": "--shape 8,16,32 --activation gelu_tanh --bias",
     "linear_cross_entropy": "--shape 8,16,50 --bias --class-weight --z-loss 0.01",
+    "packed_feed_forward": "--shape 8,16,32 --packed up_gate --transposed",
     "scaled_dot_product_attention": "--shape 2,1,8,16 --keys 12 --padding 0.5",
     "varlen_attention": "--shape 2,1,8,16 --causal",
 }
@@ -76,7 +77,7 @@ def on_a_fake_gpu(monkeypatch):
     return fake_gpu.install(monkeypatch)
 
 
-@pytest.mark.parametrize("name", fastattn.functional.__all__)
+@pytest.mark.parametrize("name", ALL_OPERATIONS)
 def test_each_operation_is_checked_on_its_kernels_and_measured(rows, name):
     with recorded_launches() as launched:
         ours, stock = rows(f"{name} {CALLS[name]} --pass training")

@@ -125,9 +125,9 @@ def test_a_wrong_output_is_traced_to_its_module(kernels, monkeypatch):
     model, real = Tagger(layers=3), feed_forward.forward
     model.encoder.layers[1] = nn.TransformerEncoderLayer(WIDTH, 1, 64, batch_first=True).to(DEVICE)
 
-    def spoiled(x, w1, *others, **options):
-        hidden, kept = real(x, w1, *others, **options)
-        return scaled(hidden, 1.01 if w1.shape[0] == 64 else 1.0), kept
+    def spoiled(*arguments):
+        hidden, *kept = real(*arguments)
+        return scaled(hidden, 1.01 if hidden.shape[1] == 64 else 1.0), *kept
 
     monkeypatch.setattr(feed_forward, "forward", spoiled)
     forget()

@@ -34,9 +34,9 @@ CORE = {
     "steps local-p concat bf16 a512 5x55": "factors_gather",
     "feed_forward bf16 relu large": "feed_forward_forward feed_forward_backward",
     "feed_forward bf16 gelu small": "feed_forward_forward feed_forward_backward",
-    "gated_feed_forward bf16 gelu_tanh large": (
-        "gated_feed_forward_forward gated_feed_forward_backward"
-    ),
+    "gated_feed_forward bf16 gelu_tanh large": "feed_forward_forward feed_forward_backward",
+    "packed_feed_forward fp16 silu small up_gate bias transposed": "feed_forward_backward",
+    "add_norm bf16 w768 mixed drop-path": "layer_norm_forward layer_norm_backward",
     "add_layer_norm bf16 w512 mixed": "layer_norm_forward layer_norm_backward column_sums",
     "add_layer_norm bf16 w16384": "layer_norm_row_terms",
     "apply_rotary bf16 d128 stacked norms": "rotary_forward rotary_backward",

@@ -172,7 +172,7 @@ def test_feed_forward(arch, dtype, rows, activation):
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_gated_feed_forward(arch, dtype, rows):
     x, up, down = (blank(*shape, dtype=dtype) for shape in ((rows, 16), (512, 16), (16, 512)))
-    with scanned(arch, ["gated_feed_forward_forward", "gated_feed_forward_backward"]) as modules:
+    with scanned(arch, ["feed_forward_forward", "feed_forward_backward"]) as modules:
         output = fastattn.gated_feed_forward(x, up, up, down, dropout_p=0.1)
         output.backward(torch.empty_like(output))
     assert len(modules) == 2 and not miscompiled(modules)

@@ -13,7 +13,8 @@ from fastattn.functional.feed_forward import feed_forward
 from fastattn.kernels import feed_forward as launchers
 from fastattn.kernels.common import matmul
 from fastattn.kernels.common.device import Gpu
-from fastattn.reference.feed_forward import ACTIVATIONS, formula
+from fastattn.reference.feed_forward import ACTIVATIONS
+from fastattn.reference.feed_forward import feed_forward as formula
 from fastattn.testing import count_work
 from fastattn.testing.accuracy import assert_accurate
 from fastattn.testing.launches import recorded_launches

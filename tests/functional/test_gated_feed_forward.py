@@ -12,15 +12,17 @@ from fastattn.blocks.batch import Batch
 from fastattn.blocks.block import Block, FeedForward, Linear, Norm, Sublayer
 from fastattn.blocks.layer import described, run_layer
 from fastattn.blocks.stream import Stream, total
-from fastattn.functional.gated_feed_forward import seeded_gated_feed_forward
+from fastattn.functional.feed_forward import _gated, seeded_feed_forward
 from fastattn.kernels.common import matmul
 from fastattn.kernels.common.device import Gpu
+from fastattn.plans.plan import Plan
 from fastattn.reference.feed_forward import ACTIVATIONS
-from fastattn.reference.gated_feed_forward import formula
+from fastattn.reference.feed_forward import gated_feed_forward as formula
 from fastattn.testing import count_work
 from fastattn.testing.accuracy import assert_accurate
 from fastattn.testing.launches import recorded_launches
-from fastattn.testing.revealed_masks import gated_feed_forward_keep
+from fastattn.testing.operations.feed_forward import PACKED, packed_feed_forward
+from fastattn.testing.revealed_masks import feed_forward_keep
 from tests.functional.test_feed_forward import Matmuls
 from tests.helpers import DEVICE, DTYPES, LAYOUTS, far_apart, laid_out, randn
 
@@ -37,9 +39,34 @@ def operands(rows=(5,), width=32, hidden=48, out=16, dtype=torch.float32):
     }
 
 
+def with_biases(inputs):
+    weights = {name: inputs[f"w_{name}"] for name in ("gate", "up", "down")}
+    return inputs | {f"b_{name}": randn(len(w), dtype=w.dtype) for name, w in weights.items()}
+
+
+def packed_operands(rows=(5,), width=32, hidden=48, out=16, dtype=torch.float32):
+    return {
+        "x": randn(*rows, width, dtype=dtype),
+        "w1": randn(2 * hidden, width, dtype=dtype, scale=max(width, 1) ** -0.5),
+        "b1": randn(2 * hidden, dtype=dtype),
+        "w2": randn(out, hidden, dtype=dtype, scale=max(hidden, 1) ** -0.5),
+        "b2": randn(out, dtype=dtype),
+    }
+
+
+def check_packed(inputs, function=packed_feed_forward, **options):
+    p = options.get("dropout_p")
+    keep = (
+        feed_forward_keep(inputs["x"], inputs["w2"].shape[1], "silu", p, gated=True) if p else None
+    )
+    assert_accurate(function, partial(PACKED.formula, keep=keep), inputs | options)
+
+
 def check(inputs, function=gated_feed_forward, **options):
     p = options.get("dropout_p")
-    keep = gated_feed_forward_keep(inputs["x"], len(inputs["w_gate"]), p) if p else None
+    keep = (
+        feed_forward_keep(inputs["x"], len(inputs["w_gate"]), "silu", p, gated=True) if p else None
+    )
     assert_accurate(function, partial(formula, keep=keep), inputs | options)
 
 
@@ -54,7 +81,7 @@ def large_tiles(monkeypatch):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_and_dtypes(kernels, dtype, activation):
     check(operands((2, 9), 48, 48, 48, dtype), activation=activation, dropout_p=0.3)
-    assert seeded_gated_feed_forward.programs[0].obstacle is None
+    assert _gated.programs[0].obstacle is None
 
 
 @pytest.mark.portable
@@ -75,6 +102,8 @@ def test_sizes(kernels, sizes):
 )
 def test_empty_inputs(backend, empty):
     check(operands(**empty))
+    check(with_biases(operands(**empty)))
+    check_packed(packed_operands(**empty))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -103,9 +132,67 @@ def test_only_some_gradients(kernels, wanted, width):
     check(inputs, dropout_p=0.2)
 
 
-@pytest.mark.parametrize("wanted", NAMES)
+@fused_or_not
+@pytest.mark.parametrize("wanted", ["b_gate", "b_up", "b_down", "b_gate b_up b_down x"])
+def test_biases(kernels, wanted, width):
+    inputs = with_biases(operands(width=width, out=width))
+    inputs = {name: t.requires_grad_(name in wanted.split()) for name, t in inputs.items()}
+    check(inputs, dropout_p=0.2)
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("packed", ["gate_up", "up_gate"])
+@pytest.mark.parametrize("width", [80, 18], ids=["fused", "cublas"])
+def test_a_packed_weight(kernels, large_tiles, packed, width):
+    inputs = packed_operands((129,), width, 80, width, torch.float16)
+    check_packed(inputs, packed=packed, dropout_p=0.1)
+    assert seeded_feed_forward.programs[0].obstacle is None
+
+
+@pytest.mark.parametrize("packed", ["gate_up", "up_gate"])
+def test_the_order_of_the_halves(backend, packed):
+    x, w_gate, w_up, w_down = operands().values()
+    both = torch.cat([w_gate, w_up] if packed == "gate_up" else [w_up, w_gate])
+    found = packed_feed_forward(x, both, None, w_down, None, packed=packed)
+    torch.testing.assert_close(found, gated_feed_forward(x, w_gate, w_up, w_down))
+
+
+@pytest.mark.parametrize("wanted", ["x", "w1", "b1", "w2"])
+def test_one_gradient_of_a_packed_call(kernels, wanted):
+    check_packed({name: t.requires_grad_(name == wanted) for name, t in packed_operands().items()})
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("packed", [None, "up_gate"])
+def test_packed_and_transposed_weights_are_not_copied(kernels, packed, autocast):
+    """As a layer calls it: in a plan, on parameters that lie as (in, out)."""
+    x, w1, b1, w2, b2 = packed_operands((2, 8), 32, 48, 32).values()
+    if packed is None:
+        w1, b1 = w1[:48], b1[:48]
+    stored = [torch.nn.Parameter(t.detach().t().contiguous()) for t in (w1, b1, w2, b2)]
+
+    def layer(x, w1, b1, w2, b2):
+        return seeded_feed_forward(x, w1.t(), b1, w2.t(), b2, "silu", 0.0, None, packed=packed)
+
+    incoming = torch.ones_like(x, dtype=torch.bfloat16 if autocast else None)
+    with count_work.count() as cost:
+        with torch.autocast(DEVICE.type, torch.bfloat16, autocast):
+            output = Plan(layer, "layer")(x, *stored)
+        output.backward(incoming)
+    ours = {f"triton:{name}": 1 for name in ("feed_forward_forward", "feed_forward_backward")}
+    casts = {"triton:copies": 2} if autocast else {}
+    assert cost.launches == ours | casts | {"triton:column_sums": 1, "addmm": 1, "mm": 3}
+    with fastattn.use_backend("reference"):
+        expected = torch.autograd.grad(layer(x, *stored).sum(), stored)
+    for parameter, gradient in zip(stored, expected, strict=True):
+        assert parameter.grad.is_contiguous()
+        assert (parameter.grad - gradient).norm() < (0.02 if autocast else 1e-5) * gradient.norm()
+
+
+@pytest.mark.parametrize("wanted", [*NAMES, "b_up"])
 def test_flops_are_those_of_the_formula(kernels, wanted):
-    inputs = {name: t.requires_grad_(name == wanted) for name, t in operands().items()}
+    inputs = {name: t.requires_grad_(name == wanted) for name, t in with_biases(operands()).items()}
     counts = []
     for function in (gated_feed_forward, formula):
         with FlopCounterMode(display=False) as counter:
@@ -169,6 +256,13 @@ def test_opcheck(kernels):
     torch.library.opcheck(torch.ops.fastattn.gated_feed_forward, arguments)
 
 
+def test_opcheck_on_packed_and_transposed_weights(kernels):
+    x, w1, b1, w2, b2 = packed_operands((2, 3)).values()
+    tensors = x, laid_out(w1, "transposed"), b1, laid_out(w2, "transposed"), b2, None, None
+    options = torch.tensor([7], device=DEVICE), 0.2, "silu", True, "up_gate", True
+    torch.library.opcheck(torch.ops.fastattn.general_feed_forward, (*tensors, *options))
+
+
 class GatedLayer(torch.nn.Module):
     """Half of a T5 layer."""
 
@@ -194,20 +288,20 @@ class GatedLayer(torch.nn.Module):
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("bias", [False, True])
-def test_a_gated_block_is_fused_unless_it_has_a_bias(kernels, bias, autocast):
+def test_a_gated_block_is_fused(kernels, bias, autocast):
     layer = GatedLayer(bias).to(DEVICE)
 
     def run(fused, x, **weights):
         with torch.autocast(DEVICE.type, torch.bfloat16, autocast):
             output = torch.func.functional_call(layer, weights, (x, fused))
-        assert bias or not fused or output.grad_fn.next_functions[1][0].name() == "_NodeBackward"
+        assert not fused or output.grad_fn.next_functions[1][0].name() == "_NodeBackward"
         return output
 
     with fastattn.explain() as log:
         inputs = {"x": randn(2, 5, 16), **dict(layer.named_parameters())}
         assert_accurate(partial(run, True), partial(run, False), inputs)
-    assert [choice.op for choice in log] == ["plan"] * bias + ["add_rms_norm", "gated_feed_forward"]
-    assert ("up.bias" in log[-1].reason) == bias == ("gated_feed_forward_backward" not in kernels)
+    assert [choice.op for choice in log] == ["add_rms_norm", "gated_feed_forward"]
+    assert "feed_forward_backward" in kernels
 
 
 @pytest.mark.parametrize(

@@ -222,7 +222,7 @@ def test_so_does_a_wide_gated_one(kernels):
     inputs = gated.operands(width=2048, dtype=torch.float16)
     with fastattn.use_backend("auto"):
         assert reasons(gated.check, inputs) == [handovers.WIDE_FEED_FORWARD]
-    assert kernels == ["gated_feed_forward_forward", "gated_feed_forward_backward"]
+    assert kernels == ["feed_forward_forward", "feed_forward_backward"]
 
 
 def test_the_choice_compiles():

@@ -83,7 +83,7 @@ def test_gated_feed_forward(kernels):
     shapes = (2**17 + 1, 16), (2**14, 16), (2**14, 16), (16, 2**14)
     inputs = [torch.zeros(shape, requires_grad=True) for shape in shapes]
     differentiate([fastattn.gated_feed_forward(*inputs)], inputs)
-    assert kernels == ["gated_feed_forward_forward", "gated_feed_forward_backward"]
+    assert kernels == ["feed_forward_forward", "feed_forward_backward"]
 
 
 def test_linear_cross_entropy(kernels, monkeypatch):

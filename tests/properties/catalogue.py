@@ -3,7 +3,7 @@
 import torch
 
 from fastattn.plans.plan import forget
-from fastattn.testing.operations import OPERATIONS
+from fastattn.testing.operations import ALL_OPERATIONS
 from tests.properties import attention, drop_ins, entries, plans, rnn_attention, rotary, rowwise
 
 # With the number of its cases in `make test`, which is also its share of a campaign.
@@ -15,8 +15,10 @@ PROPERTIES = {
     rowwise.add_rms_norm: 8,
     rotary.apply_rotary: 8,
     rotary.rotated_heads: 6,
+    rowwise.add_norm: 8,
     rowwise.feed_forward: 16,
     rowwise.gated_feed_forward: 8,
+    rowwise.packed_feed_forward: 6,
     rowwise.linear_cross_entropy: 16,
     rnn_attention.additive_attention: 10,
     rnn_attention.local_attention: 10,
@@ -25,7 +27,7 @@ PROPERTIES = {
     drop_ins.transformer_layers: 8,
     drop_ins.transformer_stacks: 4,
     plans.plans_and_operators: 6,
-    **{entries.property_of(name): 2 for name in OPERATIONS},
+    **{entries.property_of(name): 2 for name in ALL_OPERATIONS},
 }
 
 

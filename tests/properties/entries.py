@@ -4,13 +4,13 @@ from functools import partial
 
 import torch
 
-from fastattn.testing.operations import OPERATIONS
+from fastattn.testing.operations import ALL_OPERATIONS
 from fastattn.testing.operations.entry import Sample
 from tests.helpers import DEVICE, LAYOUTS, randn
 
 
 def property_of(name):
-    operation = OPERATIONS[name]
+    operation = ALL_OPERATIONS[name]
 
     def check(c):
         backend = c.backend()

@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 import fastattn
+from fastattn.functional.layer_norm import seeded_add_norm
 from fastattn.kernels import cross_entropy as loss_kernels
 from fastattn.kernels import layer_norm as layer_norm_kernels
 from fastattn.kernels.common import matmul
@@ -13,13 +14,14 @@ from fastattn.kernels.common.device import Gpu
 from fastattn.reference.feed_forward import ACTIVATIONS
 from fastattn.testing.accuracy import assert_accurate
 from tests.functional import (
+    test_add_norm,
     test_cross_entropy,
     test_feed_forward,
     test_gated_feed_forward,
     test_layer_norm,
     test_rms_norm,
 )
-from tests.helpers import DEVICE, LAYOUTS, randn
+from tests.helpers import DEVICE, LAYOUTS, laid_out, randn
 
 
 def add_layer_norm(c):
@@ -59,6 +61,22 @@ def add_rms_norm(c):
         )  # fmt: skip
 
 
+def add_norm(c):
+    backend, dtype, norm = c.backend(), c.dtype(), c.one_of("norm", "layer", "rms", None)
+    width = c.size("width", 600, 2, 1024, 2049, 8193)
+    shape = *_rows(c, 3 if width > 600 else 20), width
+    inputs = test_add_norm.operands(*shape, norm=norm, dtype=dtype)
+    if c.flag("float32 stream"):
+        inputs |= {n: randn(*t.shape) for n, t in inputs.items() if n not in ("x", "norm")}
+    inputs = c.varied(_without(c, inputs, *(n for n in inputs if n not in ("x", "norm"))))
+    options = {"scale": c.one_of("scale", 1.0, 0.22, -3.0), "dropout_p": _dropout(c, backend)}
+    options["drop_path_p"] = c.one_of("drop_path_p", 0.0, 0.3)
+    options["offset"] = inputs.get("weight") is not None and c.flag("offset")
+    options["return_sum"] = norm is not None and c.flag("return_sum")
+    with c.settings(backend), _gpu(c, layer_norm_kernels):
+        test_add_norm.check(inputs, c.with_strided_gradients(seeded_add_norm), **options)
+
+
 def feed_forward(c):
     backend, dtype, unit = c.backend(), c.dtype(), c.one_of("widths' unit", 16, 16, 1)
     widths = [unit * c.size(name, 160 // unit) for name in ("width", "hidden", "out")]
@@ -78,6 +96,9 @@ def gated_feed_forward(c):
     backend, dtype, unit = c.backend(), c.dtype(), c.one_of("widths' unit", 16, 16, 1)
     widths = [unit * c.size(name, 160 // unit) for name in ("width", "hidden", "out")]
     inputs = test_gated_feed_forward.operands(_rows(c, 70), *widths, dtype)
+    if c.flag("biases"):
+        inputs = test_gated_feed_forward.with_biases(inputs)
+        inputs = _without(c, inputs, "b_gate", "b_up", "b_down")
     if c.flag("strided"):  # few such calls are fused
         inputs = c.varied(inputs)
     function = c.with_strided_gradients(fastattn.gated_feed_forward)
@@ -85,6 +106,23 @@ def gated_feed_forward(c):
         test_gated_feed_forward.check(
             inputs, function, activation=c.one_of("activation", *ACTIVATIONS),
             dropout_p=_dropout(c, backend),
+        )  # fmt: skip
+
+
+def packed_feed_forward(c):
+    backend, dtype, unit = c.backend(), c.dtype(), c.one_of("widths' unit", 16, 16, 1)
+    widths = [unit * c.size(name, 160 // unit) for name in ("width", "hidden", "out")]
+    inputs = test_gated_feed_forward.packed_operands(_rows(c, 70), *widths, dtype)
+    if c.flag("transposed"):
+        inputs |= {name: laid_out(inputs[name], "transposed") for name in ("w1", "w2")}
+    inputs = _without(c, inputs, "b1", "b2")
+    if c.rarely("strided"):
+        inputs = c.varied(inputs)
+    function = c.with_strided_gradients(test_gated_feed_forward.packed_feed_forward)
+    with c.settings(backend), _gpu(c, matmul):
+        test_gated_feed_forward.check_packed(
+            inputs, function, activation=c.one_of("activation", *ACTIVATIONS),
+            packed=c.one_of("packed", "gate_up", "up_gate"), dropout_p=_dropout(c, backend),
         )  # fmt: skip
 
 

@@ -12,7 +12,7 @@ SUMMARY = "Check and time one operation at your own sizes, beside PyTorch."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = fastattn.functional.__all__
+    names = [*fastattn.functional.__all__, "add_norm", "packed_feed_forward"]
     parser.add_argument("operation", choices=names, metavar="OPERATION", help=", ".join(names))
     # An operation's flags come from its entry, which can't be imported before prepare().
     flags = parser.add_argument(
@@ -28,9 +28,9 @@ def run(options: argparse.Namespace) -> int:
     from fastattn.cli.bench import flags, plot
     from fastattn.cli.bench.report import Report
     from fastattn.cli.bench.trials import Trials
-    from fastattn.testing.operations import OPERATIONS
+    from fastattn.testing.operations import ALL_OPERATIONS
 
-    operation = OPERATIONS[options.operation]
+    operation = ALL_OPERATIONS[options.operation]
     request = flags.parse(operation, options.flags)
     if request.plot:
         plot.check_format(request.plot)

@@ -1,8 +1,8 @@
-"""`add_layer_norm` and `add_rms_norm`, which are memory-bound."""
+"""`add_layer_norm`, `add_rms_norm` and a layer's `add_norm`, which are memory-bound."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch.nn.functional as F
@@ -39,6 +39,31 @@ def build_rms(*args: Any, **kwargs: Any) -> Problem:
     return problem
 
 
+def build_scaled(
+    draw: Draw, tokens: int = 16_384, width: int = 1024, *, norm: str = "layer",
+    layer_scale: bool = True, **options: Any,
+) -> Problem:  # fmt: skip
+    """
+    Args:
+        layer_scale: Multiply x by a learned vector.
+    """
+    problem = build(draw, tokens, width, **options)
+    inputs: Any = problem.inputs | {"norm": None if norm == "none" else norm}
+    inputs["layer_scale"] = draw.random(width) if layer_scale else None
+    if norm != "layer":
+        inputs["bias"] = None
+    moved, size = problem.bytes, inputs["x"].nbytes
+    if norm == "none":
+        inputs["weight"], moved = None, draw.work(3, 2) * size
+    # For LayerScale's gradient, backward reads x too.
+    return replace(problem, inputs=inputs, bytes=moved + draw.work(0, layer_scale) * size)
+
+
+def scaled_stock(dropout_p: float, drop_path: bool = False, **inputs: Any) -> Callable[[], Any]:
+    rate: Any = {"drop_path_p" if drop_path else "dropout_p": dropout_p}
+    return partial(reference.add_norm, **inputs, **rate)
+
+
 def liger(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, dropout_p: float,
     eps: float = 1e-5, **others: Any,
@@ -60,3 +85,4 @@ LAYER_NORM = Bench(
 RMS_NORM = replace(
     LAYER_NORM, build=build_rms, rivals=eager_and_compiled(calling(reference.add_rms_norm))
 )
+SCALED = replace(LAYER_NORM, build=build_scaled, rivals=eager_and_compiled(scaled_stock))

@@ -10,7 +10,6 @@ from fastattn.testing.operations import (
     attention,
     cross_entropy,
     feed_forward,
-    gated_feed_forward,
     layer_norm,
     rotary,
     sdpa,
@@ -25,10 +24,15 @@ OPERATIONS = {
         sdpa.OPERATION,
         additive_attention.OPERATION,
         feed_forward.OPERATION,
-        gated_feed_forward.OPERATION,
+        feed_forward.GATED,
         layer_norm.OPERATION,
         layer_norm.RMS,
         rotary.OPERATION,
         cross_entropy.OPERATION,
     )
 }
+# What only a converted layer can ask of the kernels. These are checked, timed and swept too.
+INNER_OPERATIONS = {
+    operation.function.__name__: operation for operation in (feed_forward.PACKED, layer_norm.SCALED)
+}
+ALL_OPERATIONS = OPERATIONS | INNER_OPERATIONS

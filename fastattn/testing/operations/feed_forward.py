@@ -1,4 +1,4 @@
-"""`feed_forward`."""
+"""`feed_forward`, `gated_feed_forward`, and the latter on one packed weight, as layers call it."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 import fastattn
-from fastattn.kernels.common.device import Gpu, playing
+from fastattn.checks.arguments import check_choice
+from fastattn.functional.feed_forward import seeded_feed_forward
+from fastattn.kernels.common.device import Gpu, gpu, playing
 from fastattn.reference import feed_forward as reference
 from fastattn.testing.accuracy import Verdict
 from fastattn.testing.bench import feed_forward as bench
+from fastattn.testing.bench.problem import Draw
 from fastattn.testing.operations.case import (
     BF16,
     DROPOUT,
@@ -28,14 +31,41 @@ from fastattn.testing.operations.case import (
 from fastattn.testing.operations.entry import Operation, Sample
 from fastattn.testing.revealed_masks import feed_forward_keep
 
+# Rows, width and hidden units, when compiled and when interpreted. A matmul is fused if its sizes
+# are multiples of 16, and else goes to cuBLAS.
+PLAIN_SIZES = {
+    "small": ((70, 512, 256), (70, 144, 80)),
+    "large": ((4200, 512, 2048), (130, 144, 144)),
+    "unfused": ((300, 2056, 136), (35, 2056, 136)),
+}
+GATED_SIZES = {
+    "small": ((70, 400, 144), (70, 80, 80)),
+    "large": ((300, 400, 208), (130, 80, 80)),
+    "unfused": ((35, 40, 136), (35, 40, 136)),
+}
 
-def _example(sample: Sample) -> dict[str, Any]:
+
+def packed_feed_forward(
+    x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, b2: Tensor | None, *,
+    packed: str = "gate_up", activation: str = "silu", dropout_p: float = 0.0,
+) -> Tensor:  # fmt: skip
+    """
+    Args:
+        packed: the order of the halves of the first weight: "gate_up" or "up_gate".
+        activation: any of `feed_forward`'s.
+        dropout_p: the share of hidden units to drop.
+    """
+    check_choice("packed", packed, ("gate_up", "up_gate"))
+    return seeded_feed_forward(x, w1, b1, w2, b2, activation, dropout_p, None, packed=packed)
+
+
+def _example(sample: Sample, halves: int = 1) -> dict[str, Any]:
     width = sample.source.shape[2]
     hidden, out = 2 * width, 3 * width
     return {
         "x": sample.source,
-        "w1": sample.parameter(hidden, width),
-        "b1": sample.parameter(hidden),
+        "w1": sample.parameter(halves * hidden, width),
+        "b1": sample.parameter(halves * hidden),
         "w2": sample.parameter(out, hidden),
         "b2": sample.parameter(out),
         "activation": "gelu",
@@ -43,55 +73,113 @@ def _example(sample: Sample) -> dict[str, Any]:
     }
 
 
-def _keep(inputs: dict[str, Any], seed: int) -> Tensor:
-    hidden = len(inputs["w1"])
-    return feed_forward_keep(inputs["x"], hidden, inputs["activation"], inputs["dropout_p"], seed)
+def _gated_example(sample: Sample) -> dict[str, Any]:
+    width = sample.source.shape[2]
+    hidden, out = 2 * width, 3 * width
+    return {
+        "x": sample.source,
+        "w_gate": sample.parameter(hidden, width),
+        "w_up": sample.parameter(hidden, width),
+        "w_down": sample.parameter(out, hidden),
+        "activation": "gelu_tanh",
+        "dropout_p": sample.dropout_p,
+        "b_gate": sample.parameter(hidden),
+        "b_up": sample.parameter(hidden),
+        "b_down": sample.parameter(out),
+    }
+
+
+def _keep(inputs: dict[str, Any], seed: int, gated: bool = True) -> Tensor:
+    hidden = inputs["w2" if "w2" in inputs else "w_down"].shape[1]
+    options = inputs["activation"], inputs["dropout_p"], seed, gated
+    return feed_forward_keep(inputs["x"], hidden, *options)
+
+
+def _case(
+    operation: Operation, activation: str, dtype: torch.dtype, size: str, **options: Any
+) -> tuple[str, Case]:
+    words = operation.function.__name__, DTYPE_NAMES[dtype], activation, size
+    more = [name if value is True else value for name, value in options.items()]
+    options["activation"] = activation
+    return " ".join((*words, *more)), partial(_run, operation, dtype, size, options)
+
+
+def _in_tf32(name: str, case: Case) -> tuple[str, Case]:
+    return f"{name} tf32", partial(with_tf32, case)
 
 
 def _cases(device: str) -> Cases:
-    def case(activation: str, dtype: torch.dtype, size: str) -> tuple[str, Case]:
-        name = f"feed_forward {DTYPE_NAMES[dtype]} {activation} {size}"
-        return name, partial(_run, activation, dtype, size)
-
+    case = partial(_case, OPERATION)
     for activation, size in product(reference.ACTIVATIONS, ("large", "small")):
         yield case(activation, BF16, size)
     for activation in ("relu", "gelu"):  # the smooth activations share their tiles
         yield case(activation, FP16, "large")
         yield case(activation, BF16, "unfused")
         yield from (case(activation, FP32, size) for size in ("large", "small", "unfused"))
-    name, large = case("gelu", FP32, "large")
-    yield f"{name} tf32", partial(with_tf32, large)
+    yield case("gelu_tanh", BF16, "large", transposed=True)
+    yield _in_tf32(*case("gelu", FP32, "large"))
 
 
-def _run(activation: str, dtype: torch.dtype, size: str, device: str, seed: int) -> list[Verdict]:
-    # A matmul is fused if its sizes are multiples of 16, and else goes to cuBLAS.
-    rows, width, hidden = {
-        "small": (70, 512, 256) if full_size() else (70, 144, 80),
-        "large": (4200, 512, 2048) if full_size() else (130, 144, 144),
-        "unfused": (300 if full_size() else 35, 2056, 136),
-    }[size]
-    random = partial(random_leaf, device, dtype)
-    inputs: dict[str, Any] = {
-        "x": random(rows, width),
-        "w1": random(hidden, width, scale=width**-0.5),
-        "b1": random(hidden),
-        "w2": random(width, hidden, scale=hidden**-0.5),
-        "b2": random(width),
-    }
-    if activation == "relu":
-        bench.round_to_grid(inputs["x"], inputs["w1"], inputs["b1"])
-    inputs |= {"activation": activation, "dropout_p": DROPOUT}
-    # A batch that fills an H100 is too much to interpret. One SM is soon filled.
-    with playing(Gpu(90, 1)) if size == "large" and not full_size() else nullcontext():
-        return OPERATION.measure(inputs, seed)
+def _gated_cases(device: str) -> Cases:
+    case = partial(_case, GATED)
+    yield case("gelu_tanh", BF16, "large")  # the activations share their tiles
+    yield case("relu2", BF16, "large", bias=True)
+    yield case("silu", FP16, "small")
+    yield case("gelu", BF16, "unfused")
+    yield case("quick_gelu", FP32, "small", bias=True)
+    yield _in_tf32(*case("silu", FP32, "large"))
 
 
+def _packed_cases(device: str) -> Cases:
+    case = partial(_case, PACKED)
+    yield case("gelu", BF16, "large")
+    yield case("silu", FP16, "small", packed="up_gate", bias=True, transposed=True)
+    yield case("silu", BF16, "unfused", packed="up_gate", bias=True)
+
+
+def _run(
+    operation: Operation, dtype: torch.dtype, size: str, options: dict[str, Any], device: str,
+    seed: int,
+) -> list[Verdict]:  # fmt: skip
+    shape = (PLAIN_SIZES if operation is OPERATION else GATED_SIZES)[size][not full_size()]
+    draw = Draw(device, dtype, "training", for_check=True)
+    inputs: Any = operation.bench.build(draw, *shape, **options).inputs | {"dropout_p": DROPOUT}
+    w1, b1 = ("w_gate", "b_gate") if operation is GATED else ("w1", "b1")
+    if inputs[b1] is not None:  # a benchmark's is too small for a fault in it to show
+        inputs[b1] = random_leaf(device, dtype, len(inputs[b1]))
+        if options["activation"] == "relu":
+            bench.round_to_grid(inputs["x"], inputs[w1], inputs[b1])
+    # With one SM to fill, a small batch takes the large tiles, and several for each program.
+    one_sm = Gpu(gpu(inputs["x"].device).family, 1)
+    with playing(one_sm) if size == "large" and shape[0] < 1000 else nullcontext():
+        return operation.measure(inputs, seed)
+
+
+_ANY_ROWS = {"x": "more axes, fewer axes, longer 0, empty 0, longer 1, empty 1"}
 OPERATION = Operation(
     function=fastattn.feed_forward,
     bench=bench.FEED_FORWARD,
-    formula=reference.formula,
+    formula=reference.feed_forward,
     example=_example,
-    keep=_keep,
+    keep=partial(_keep, gated=False),
     cases=_cases,
-    also_valid={"x": "more axes, fewer axes, longer 0, empty 0, longer 1, empty 1"},
+    also_valid=_ANY_ROWS,
+)
+GATED = Operation(
+    function=fastattn.gated_feed_forward,
+    bench=bench.GATED,
+    formula=reference.gated_feed_forward,
+    example=_gated_example,
+    keep=_keep,
+    cases=_gated_cases,
+    also_valid=_ANY_ROWS,
+)
+PACKED = Operation(
+    function=packed_feed_forward,
+    bench=bench.PACKED,
+    formula=bench.packed_formula,
+    example=lambda sample: _example(sample, halves=2) | {"packed": "up_gate"},
+    keep=_keep,
+    cases=_packed_cases,
+    also_valid=_ANY_ROWS,
 )

@@ -1,4 +1,4 @@
-"""`add_layer_norm` and `add_rms_norm`."""
+"""`add_layer_norm`, `add_rms_norm`, and the options that layers have besides."""
 
 from functools import partial
 from itertools import product
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 import fastattn
+from fastattn.checks.arguments import check_flag, check_probability
+from fastattn.functional.layer_norm import seeded_add_norm
 from fastattn.reference import layer_norm as reference
 from fastattn.testing.accuracy import Verdict
 from fastattn.testing.bench import layer_norm as bench
@@ -22,7 +24,31 @@ from fastattn.testing.operations.case import (
     random_leaf,
 )
 from fastattn.testing.operations.entry import Operation, Sample
-from fastattn.testing.revealed_masks import add_layer_norm_keep
+from fastattn.testing.revealed_masks import add_layer_norm_keep, drop_path_keep
+
+
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None = None, bias: Tensor | None = None, *,
+    norm: str | None = "layer", eps: float = 1e-5, offset: bool = False, dropout_p: float = 0.0,
+    drop_path: bool = False, scale: float = 1.0, layer_scale: Tensor | None = None,
+    return_sum: bool = False,
+) -> Any:  # fmt: skip
+    """
+    Args:
+        norm: "layer", "rms", or "none" for the sum alone.
+        offset: multiply by 1 + weight, as Gemma does.
+        dropout_p: the share of `x` to drop.
+        drop_path: drop whole slices of the first axis, as stochastic depth does.
+        scale: a constant factor of `x`.
+        return_sum: return the sum too.
+    """
+    check_flag("drop_path", drop_path)
+    check_probability("dropout_p", dropout_p)
+    rate: Any = {"drop_path_p" if drop_path else "dropout_p": dropout_p}
+    return seeded_add_norm(
+        x, residual, weight, bias, norm=norm, eps=eps, offset=offset, scale=scale,
+        layer_scale=layer_scale, return_sum=return_sum, **rate,
+    )  # fmt: skip
 
 
 def _example(sample: Sample) -> dict[str, Any]:
@@ -49,8 +75,16 @@ def _rms_example(sample: Sample) -> dict[str, Any]:
     }
 
 
+def _scaled_example(sample: Sample) -> dict[str, Any]:
+    options = {"norm": "layer", "offset": True, "drop_path": True, "scale": 0.5}
+    return _example(sample) | options | {"layer_scale": sample.parameter(sample.source.shape[2])}
+
+
 def _keep(inputs: dict[str, Any], seed: int) -> Tensor:
-    return add_layer_norm_keep(inputs["x"], inputs["dropout_p"], seed)
+    x, dropout_p = inputs["x"], inputs["dropout_p"]
+    if inputs.get("drop_path"):
+        return drop_path_keep(len(x), dropout_p, x.device, seed).view(-1, *[1] * (x.dim() - 1))
+    return add_layer_norm_keep(x, dropout_p, seed)
 
 
 def _cases(device: str) -> Cases:
@@ -69,9 +103,18 @@ def _rms_cases(device: str) -> Cases:
     yield "add_rms_norm fp16 w9000", partial(_run, RMS, 9000, FP16, FP16, False)
 
 
+def _scaled_cases(device: str) -> Cases:
+    run = partial(_run, SCALED)
+    yield "add_norm bf16 w768 mixed drop-path", partial(run, 768, BF16, FP32, True, drop_path=True)
+    gemma: dict[str, Any] = {"norm": "rms", "offset": True, "scale": 0.25}
+    yield "add_norm fp16 w9000 rms offset scale", partial(run, 9000, FP16, FP16, False, **gemma)
+    alone: dict[str, Any] = {"norm": None, "weight": None, "drop_path": True}
+    yield "add_norm bf16 w100 sum drop-path", partial(run, 100, BF16, BF16, False, **alone)
+
+
 def _run(
     operation: Operation, width: int, dtype: torch.dtype, stream: torch.dtype, pre_norm: bool,
-    device: str, seed: int,
+    device: str, seed: int, **options: Any,
 ) -> list[Verdict]:  # fmt: skip
     # On a GPU each program of backward then takes several tiles.
     rows = (2**22 if full_size() else 2**12) // width + 2
@@ -84,7 +127,9 @@ def _run(
     }
     if operation is OPERATION:
         inputs["bias"] = random_leaf(device, stream, width)
-    return operation.measure(inputs, seed)
+    if operation is SCALED:
+        inputs["layer_scale"] = random_leaf(device, stream, width)
+    return operation.measure(inputs | options, seed)
 
 
 OPERATION = Operation(
@@ -104,4 +149,20 @@ RMS = Operation(
     keep=_keep,
     cases=_rms_cases,
     also_valid={"x": "double", "residual": "double", "weight": "double"},
+)
+SCALED = Operation(
+    function=add_norm,
+    bench=bench.SCALED,
+    formula=lambda drop_path=False, **inputs: reference.formula(**inputs),
+    example=_scaled_example,
+    keep=_keep,
+    cases=_scaled_cases,
+    also_valid={
+        "x": "double",
+        "residual": "double",
+        "weight": "never none",
+        "norm": "never none",
+        "scale": "negative",
+        "layer_scale": "double",
+    },
 )

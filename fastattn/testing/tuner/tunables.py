@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from fastattn.functional import handovers
-from fastattn.kernels import feed_forward, gated_feed_forward
+from fastattn.kernels import feed_forward
 from fastattn.kernels.attention import tiles
 from fastattn.kernels.common.device import Gpu, gpu
-from fastattn.kernels.common.matmul import Tiles
 from fastattn.testing.bench.problem import Pass
 
 TOKENS, HEADS = 32_768, 4  # of a call of attention
@@ -151,8 +150,9 @@ def _feed_forward(target: Gpu) -> Iterator[Tunable]:
         options["activation"] = activation
         return Call(operation, (tokens, width, min(4 * width, 4096)), options, "training", 4096)
 
-    def matmul(name: str, default: Tiles, activation: str, cases: str) -> Tunable:
+    def matmul(name: str, activation: str, cases: str) -> Tunable:
         operation = name.split()[0]
+        default = feed_forward.choose_tiles(name, target, torch.bfloat16, small=False)
         calls = (
             call(operation, activation, 512, 25_000, **DROPOUT),
             call(operation, activation, 768, 8192),
@@ -166,12 +166,9 @@ def _feed_forward(target: Gpu) -> Iterator[Tunable]:
         pattern = rf"{operation} (bf|fp)16 ({cases}) large"
         return Tunable(name, astuple(default), tuple(map(astuple, rivals)), axes, calls, pattern)
 
-    half = target, torch.bfloat16
-    smooth, relu = (feed_forward.choose_tiles(*half, relu, small=False) for relu in (False, True))
-    yield matmul("feed_forward smooth", smooth, "gelu", r"(?!relu )\w+")
-    yield matmul("feed_forward relu", relu, "relu", "relu")
-    gated = gated_feed_forward.choose_tiles(*half, small=False)
-    yield matmul("gated_feed_forward", gated, "silu", r"\w+")
+    yield matmul(feed_forward.SMOOTH, "gelu", r"(?!relu )\w+")
+    yield matmul(feed_forward.RELU, "relu", "relu")
+    yield matmul(feed_forward.GATED, "silu", r"\w+")
     widths = tuple(call("feed_forward", "gelu", depth, 8192) for depth in DEPTHS)
     yield _threshold("handover feed_forward", handovers.WIDE_DEPTH, DEPTHS, widths)
 
