@@ -12,8 +12,7 @@ from torch.autograd import forward_ad
 from fastattn import internals
 from fastattn.ops import flops
 from fastattn.plans.plan import Final, Plan
-from fastattn.plans.shortcuts import Shortcuts
-from fastattn.plans.tensors import TracedTensor
+from fastattn.plans.shortcuts import Shortcuts, is_private
 from fastattn.plans.trace import Trace, this_thread, wants_gradient
 
 MaybeTensor = Tensor | None
@@ -172,8 +171,8 @@ def snapshot(tensor: MaybeTensor) -> MaybeTensor:
 
     An axis that was expanded stays so, and costs nothing.
     """
-    if tensor is None or (type(tensor) is TracedTensor and tensor.storage.argument is None):
-        return tensor  # or the plan made it, and nobody else holds it
+    if tensor is None or is_private(tensor):
+        return tensor
     expanded = [type(step) is int and step == 0 for step in tensor.stride()]
     if not any(expanded):
         return tensor.clone()

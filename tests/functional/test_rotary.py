@@ -273,6 +273,38 @@ def test_a_plan_ends_with_one_stacked_gradient_and_its_column_sums(kernels, form
     assert not {"aten::cat", "aten::sum"} & {event.name for event in profile.events()}
 
 
+@pytest.mark.parametrize("heads", [(1, 1, 1), (7, 7, 7), (12, 3, 3)])
+@pytest.mark.parametrize("stacked", [True, False])
+def test_the_projections_biases_get_their_gradients_from_the_same_launch(kernels, heads, stacked):
+    """A program takes several tiles, whose rows have to stay the same heads."""
+    inputs = layer_operands((61,), dim=40, heads=heads)
+    widths = [40 * count for count in heads]
+    inputs |= {"x": randn(61, 8), "weight": randn(sum(widths), 8), "bias": randn(sum(widths))}
+
+    def planned(x, weight, bias, cos, sin, query_norm, key_norm, **_):
+        sizes = [sum(widths)] if stacked else widths
+        parts = zip(weight.split_with_sizes(sizes), bias.split_with_sizes(sizes), strict=True)
+        options = Rotation(cos, sin), Norms(query_norm, key_norm, 1e-6)
+        return rotated_heads([F.linear(x, *part) for part in parts], *heads[:2], *options)
+
+    def stock(x, weight, bias, **others):
+        return layer_formula(F.linear(x, weight, bias), **others)
+
+    with playing(Gpu(90, 1)):
+        assert_accurate(Plan(planned), stock, inputs)
+    assert kernels.count("rotary_backward") == kernels.count("column_sums") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["rotation", "across heads"])
+def test_one_compiled_graph_serves_a_stack_of_any_length(kernels, form):
+    torch.compiler.reset()
+    compiled = torch.compile(layer_heads, fullgraph=True, backend="aot_eager")
+    for tokens, stance in ((7, "default"), (9, "default"), (11, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            assert_accurate(compiled, layer_formula, layer_operands((tokens,), **FORMS[form]))
+
+
 @pytest.mark.parametrize(("form", "heads"), [("rotation", 5), ("norms and rotation", 5 + 4)])
 def test_a_plan_saves_the_value_once_and_the_projection_only_for_norms(kernels, form, heads):
     call, _ = sublayer(form)

@@ -49,8 +49,8 @@ def rotated_heads(c):
 
 
 def _sizes(c):
-    """The heads, the key heads, their dim, and how much of it turns."""
-    dim = c.one_of("unit", 1, 2, 8) * c.size("dim", 12, 64)
+    """The heads, the key heads, their dim, and how much of it turns. A head has at least a pair."""
+    dim = max(c.one_of("unit", 1, 2, 8) * c.size("dim", 12, 64), 2)
     r = 2 * c.number("pairs", 0, dim // 2) if c.flag("partial") else dim // 2 * 2
     return c.size("heads", 7), c.size("key heads", 3), dim, r
 
