@@ -14,7 +14,6 @@ The programs of a launch are dealt out to the query, the key and the value. The 
 copied, out of a stacked projection or into its gradient.
 """
 
-from dataclasses import dataclass
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -38,7 +37,8 @@ from fastattn.kernels.common.views import (
 from fastattn.plans.shortcuts import offer_column_sums
 
 THREAD_ELEMENTS = 16
-RESIDENT_WARPS = 16  # on an SM, at the 128 registers that backward may take
+REGISTERS = 128  # the limit per thread, in backward
+RESIDENT_WARPS = 65536 // (32 * REGISTERS)  # how many an SM then runs at once
 
 
 class Part(NamedTuple):
@@ -84,38 +84,48 @@ class Job(NamedTuple):
     COLUMNS: Any
 
 
-@dataclass
+NO_JOB = Job._make([None] * len(Job._fields))  # Triton 3.6 can't compare a job itself with None
+
+
 class Tiling:
     """How one part is cut."""
 
-    part: Part
-    options: Options
-    warps: int
-
-    def __post_init__(self) -> None:
-        source: Any = self.part.source
-        self.batch, self.token_rows, self.length, width = self._as_rows(source).shape
-        self.token_rows, self.width = int(self.token_rows), int(width)
-        self.rows = self.batch * self.length * self.token_rows if self.width else 0
+    def __init__(self, part: Part, options: Options, warps: int) -> None:
+        self.part, self.options, self.warps = part, options, warps
+        self.source: Any = part.source
+        batch, token_rows, self.length, width = self._as_rows(self.source).shape
+        self.token_rows, self.width = int(token_rows), int(width)
+        self.rows = batch * self.length * self.token_rows if self.width else 0
         self.columns = max(next_power_of_2(self.width), 2)
-        self.tile_rows = max(32 * self.warps * THREAD_ELEMENTS // self.columns, 1)
+        self.tile_rows = max(32 * warps * THREAD_ELEMENTS // self.columns, 1)
         self.programs = cdiv(self.rows, self.tile_rows)
 
-    def persist(self, most: int) -> None:
-        """Let about `most` programs take several tiles each. They step by whole tokens, so that a
-        row of a tile is always the same head, and can sum its gradient for a bias."""
+    def persist(self, all_features: int) -> tuple[Tensor | None, Tensor | None]:
+        """Keep to this part's share of the programs that run at once, and return the buffers for
+        their sums: for the norm's weight, and for the projection's bias.
+
+        The programs step by whole tokens, so that a row of a tile is always the same head.
+        """
+        resident = gpu(self.source.device).sms * RESIDENT_WARPS // self.warps
+        share = max(resident * self.token_rows * self.width // max(all_features, 1), 1)
         period = max(self.token_rows // gcd(self.token_rows, self.tile_rows), 1)
-        self.programs = cdiv(min(self.programs, max(most, 1)), period) * period
+        self.programs = cdiv(min(self.programs, share), period) * period
+
+        for_weight = for_bias = None
+        if self.part.grad_weight is not None:
+            for_weight = self.source.new_empty((self.programs, self.width), dtype=torch.float32)
+        if (target := self.part.target) is not None and self.token_rows:
+            tokens = self.programs * self.tile_rows // self.token_rows
+            for_bias = offer_column_sums(target, target.dim() - 2, tokens)
+        return for_weight, for_bias
 
     def job(self) -> Job:
         part, options = self.part, self.options
-        source: Any = part.source
         turned = 0 if options.cos is None else int(options.cos.shape[-1])
-        cos, sin = (
-            view(t.unsqueeze(-3)) if turned and t is not None else None for t in options[:2]
-        )
+        tables: Any = options.cos, options.sin
+        cos, sin = (view(table.unsqueeze(-3)) if turned else None for table in tables)
         return Job(
-            source=view(self._as_rows(source)),
+            source=view(self._as_rows(self.source)),
             target=None if part.target is None else view(self._as_rows(part.target)),
             x=None if part.x is None else view(self._as_rows(part.x)),
             weight=vector_argument(part.weight),
@@ -123,12 +133,12 @@ class Tiling:
             sin=sin,
             eps=options.eps if part.normalises else None,
             offset=options.offset or None,
-            length=encode_size(self.length) if source.dim() == 4 else None,
+            length=encode_size(self.length) if self.source.dim() == 4 else None,
             rows=encode_size(self.rows),
             programs=encode_size(self.programs),
             TOKEN_ROWS=constant(max(self.token_rows, 1)),
             WIDTH=constant(self.width),
-            DIM=constant(source.shape[-1]),
+            DIM=constant(self.source.shape[-1]),
             TURNED=constant(turned),
             INTERLEAVED=constant(options.interleaved),
             ROWS=constant(self.tile_rows),
@@ -149,27 +159,14 @@ def forward(query: Part, key: Part, value: Part, options: Options) -> None:
 
 def backward(query: Part, key: Part, value: Part, options: Options) -> None:
     """Fill the targets and the weights' gradients that are given."""
-    tilings: list[Any] = _tilings(query, key, value, options)
+    tilings = _tilings(query, key, value, options)
     features = sum(each.token_rows * each.width for each in tilings if each)
-    weight_partials: list[Any] = [None] * 3
-    bias_partials: list[Any] = [None] * 3
-    for index, each in enumerate(tilings):
-        if each is None:
-            continue
-        source, target = each.part.source, each.part.target
-        resident = gpu(source.device).sms * RESIDENT_WARPS // each.warps
-        each.persist(resident * each.token_rows * each.width // max(features, 1))
-        if each.part.grad_weight is not None:
-            weight_partials[index] = source.new_empty(
-                (each.programs, each.width), dtype=torch.float32
-            )
-        if target is not None and each.token_rows:
-            tokens = each.programs * each.tile_rows // each.token_rows
-            bias_partials[index] = offer_column_sums(target, target.dim() - 2, tokens)
-    _launch(rotary_backward, tilings, *weight_partials[:2], *bias_partials, maxnreg=128)
-    for each, partials in zip(tilings, weight_partials, strict=True):
-        if partials is not None:
-            sum_columns(partials, each.part.grad_weight, None)
+    partials = [each.persist(features) if each else (None, None) for each in tilings]
+    for_weights, for_biases = zip(*partials, strict=True)
+    _launch(rotary_backward, tilings, *for_weights[:2], *for_biases, maxnreg=REGISTERS)
+    for part, sums in zip((query, key, value), for_weights, strict=True):
+        if sums is not None:
+            sum_columns(sums, part.grad_weight, None)
 
 
 def _tilings(query: Part, key: Part, value: Part, options: Options) -> list[Tiling | None]:
@@ -186,18 +183,18 @@ def _tilings(query: Part, key: Part, value: Part, options: Options) -> list[Tili
 
 
 def _launch(kernel: Any, tilings: list[Tiling | None], *partials: Any, **limits: int) -> None:
-    if given := [each for each in tilings if each is not None]:
-        source: Any = given[0].part.source
-        grid, jobs = (sum(each.programs for each in given),), (e and e.job() for e in tilings)
-        launch(kernel, grid, source.device, *jobs, *partials, num_warps=given[0].warps, **limits)
+    if given := [each for each in tilings if each]:
+        grid, device = (sum(each.programs for each in given),), given[0].source.device
+        jobs = (each.job() if each else NO_JOB for each in tilings)
+        launch(kernel, grid, device, *jobs, *partials, num_warps=given[0].warps, **limits)
 
 
 @triton.jit
-def rotary_forward(query: Job, key: Job, value: Job | None) -> None:
+def rotary_forward(query: Job, key: Job, value: Job) -> None:
     program = tl.program_id(0)
     program -= _forward(query, program)
     program -= _forward(key, program)
-    if value is not None:
+    if value.source is not None:
         _forward(value, program)
 
 
@@ -224,9 +221,9 @@ def _forward(job: Job, program: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rotary_backward(
-    query: Job | None,
-    key: Job | None,
-    value: Job | None,
+    query: Job,
+    key: Job,
+    value: Job,
     query_weight_partials: tl.tensor,
     key_weight_partials: tl.tensor,
     query_partials: tl.tensor,
@@ -234,11 +231,11 @@ def rotary_backward(
     value_partials: tl.tensor,
 ) -> None:
     program = tl.program_id(0)
-    if query is not None:
+    if query.source is not None:
         program -= _backward(query, query_weight_partials, query_partials, program)
-    if key is not None:
+    if key.source is not None:
         program -= _backward(key, key_weight_partials, key_partials, program)
-    if value is not None:
+    if value.source is not None:
         _backward(value, None, value_partials, program)
 
 

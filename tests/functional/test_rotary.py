@@ -26,9 +26,9 @@ def turned(x, cos, sin, interleaved):
 
 
 def normed(x, weight, eps, offset=0.0):
-    wide = torch.promote_types(x.dtype, torch.float32)
-    weight = None if weight is None else offset + weight.to(wide)
-    return F.rms_norm(x.to(wide), x.shape[-1:], weight, eps).to(x.dtype)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    unit = wide / (wide.square().mean(-1, keepdim=True) + eps).sqrt()
+    return (unit if weight is None else unit * (offset + weight.to(wide))).to(x.dtype)
 
 
 def formula(query, key, cos, sin, interleaved=False, query_norm=None, key_norm=None, eps=1e-6):

@@ -61,6 +61,7 @@ def test_a_rotation_trades_nothing_between_threads(layer):
     assert (forward.shared, forward.count("SHFL"), backward.count("SHFL")) == (0, 0, 0)
 
 
+@pytest.mark.portable
 def test_a_norm_across_heads_fits():
     assert_lean(dry_launch.compiled(80, layer_pass, 40, 8, 128, 128, False, "across heads"))
 
