@@ -91,8 +91,8 @@ class Tiling:
     """How one part is cut."""
 
     def __init__(self, part: Part, options: Options, warps: int) -> None:
-        self.part, self.options, self.warps = part, options, warps
-        self.source: Any = part.source
+        assert part.source is not None
+        self.part, self.source, self.options, self.warps = part, part.source, options, warps
         batch, token_rows, self.length, width = self._as_rows(self.source).shape
         self.token_rows, self.width = int(token_rows), int(width)
         self.rows = batch * self.length * self.token_rows if self.width else 0

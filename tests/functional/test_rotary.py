@@ -95,6 +95,12 @@ def test_any_strides(kernels, layout):
     check({name: laid_out(tensor, layout) for name, tensor in operands(tables=(2,)).items()})
 
 
+def test_a_table_that_is_only_flagged_as_negated(kernels):
+    inputs = operands()
+    check(inputs)  # which warms the plan
+    check(inputs | {"sin": torch._neg_view(inputs["sin"])})
+
+
 def test_offsets_past_32_bits(kernels):
     inputs = operands(length=3, dtype=torch.float16)
     check(inputs | {"query": far_apart(inputs["query"], 1), "key": far_apart(inputs["key"], 2)})
