@@ -64,7 +64,9 @@ def test_on_the_reference(kind, packed):
 @pytest.mark.parametrize(("packed", "autocast"), [(False, False), (True, True)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_on_the_kernels(kernels, kind, packed, autocast):
-    check(Layer(KINDS[kind]), packed, autocast)
+    with fastattn.explain() as log:
+        check(Layer(KINDS[kind]), packed, autocast)
+    assert not [choice for choice in log if choice.op == "plan" or choice.backend != "triton"]
 
 
 def called(layer, part):

@@ -1,0 +1,56 @@
+"""A block of any parts is one plan, and one graph."""
+
+import pytest
+import torch
+
+import fastattn
+from fastattn.blocks.block import with_rates
+from tests.blocks.layers import KINDS, Layer, arguments, inputs_of
+from tests.plans.helpers import assert_plans_agree, results, traces
+
+
+def call_and_leaves(kind, packed, rates=(0.0, 0.0, 0.0), depth=2):
+    layer = Layer(KINDS[kind])
+    layer.block = with_rates(layer.block, rates * len(layer.block.sublayers))
+    inputs = inputs_of(layer)
+    leaves = [*inputs.values(), *layer.parameters()]
+    return lambda: layer(*arguments(packed, **inputs), depth), leaves
+
+
+@pytest.mark.parametrize(
+    ("kind", "packed", "autocast"),
+    [
+        ("dino", True, True),
+        pytest.param("gemma", False, True, marks=pytest.mark.slow),
+        pytest.param("olmo2", False, False, marks=pytest.mark.slow),
+        pytest.param("glm", False, True, marks=pytest.mark.slow),
+        pytest.param("grouped", True, False, marks=pytest.mark.slow),
+    ],
+)
+def test_with_every_rate_a_plan_agrees_with_the_operations(kernels, kind, packed, autocast):
+    call, leaves = call_and_leaves(kind, packed, rates=(0.1, 0.2, 0.3))
+    assert_plans_agree(call, leaves, autocast)
+
+
+def test_rates_follow_a_schedule_on_one_program(kernels):
+    layer = Layer(KINDS["qwen3"])
+    x, batch = arguments(True, **inputs_of(layer))
+    for step, rate in enumerate((0.1, 0.2)):
+        layer.block = with_rates(layer.block, [rate] * 6)
+        with traces() as programs:
+            layer(x, batch)
+        assert bool(programs) == (step == 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "kind"), [("triton", "qwen3"), ("reference", "glm")])
+def test_a_block_compiles_whole(backend, kind):
+    layer = Layer(KINDS[kind])
+    layer.block = with_rates(layer.block, [0.0, 0.0, 1e-9] * 2)
+    inputs = inputs_of(layer)
+    x, batch = arguments(True, **inputs)
+    leaves = [x := x.detach().requires_grad_(), *layer.parameters()]
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    with fastattn.use_backend(backend):
+        found, expected = (results(lambda f=f: f(x, batch, 2), leaves) for f in (compiled, layer))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
