@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.backend import fall_back, reaches_kernels
+from fastattn.backend import reaches_kernels
 from fastattn.blocks.attention import attention_sublayer
 from fastattn.blocks.batch import Batch, Sequences
 from fastattn.blocks.block import (
@@ -18,7 +18,7 @@ from fastattn.blocks.block import (
     opaque_parts,
     weight_of,
 )
-from fastattn.blocks.linear import operands, project, project_each
+from fastattn.blocks.linear import joined, operands, project, project_each
 from fastattn.blocks.stream import Scaling, Stream, call, fuses, normalize, total
 from fastattn.functional.feed_forward import seeded_feed_forward
 from fastattn.functional.seeds import dropout_seeds
@@ -88,20 +88,23 @@ def _body(
         return attention_sublayer(body, weights, layer, x, batch, seed)
     if isinstance(body, Opaque):
         return call(body, layer, x, batch)
-    if Opaque not in map(type, body) and (done := _fused(body, weights, x, seed)) is not None:
-        return done
+    op = "feed_forward" if body.gate is None else "gated_feed_forward"
+    if Opaque not in map(type, body) and fuses(op, x):
+        return _feed_forward(body, weights, x, seed)
     return _part_by_part(body, weights, layer, x)
 
 
-def _fused(part: Any, weights: Weights, x: Tensor, seed: Tensor | None) -> Tensor | None:
-    if not fuses("feed_forward" if part.gate is None else "gated_feed_forward", x):
-        return None
-    up, down = operands(part.up, weights), operands(part.down, weights)
-    options = part.activation, part.dropout_p, seed
-    if part.gate is None:
-        return seeded_feed_forward(x, up[0], up[1], down[0], down[1], *options)
-    gate = operands(part.gate, weights)
-    return seeded_feed_forward(x, gate[0], gate[1], down[0], down[1], *options, up[0], up[1])
+def _feed_forward(part: Any, weights: Weights, x: Tensor, seed: Tensor | None) -> Tensor:
+    up, down, activation, dropout_p, gate = part
+    gating: dict[str, Any] = {}
+    if gate is None:
+        first = up
+    elif first := joined([gate, up]):
+        gating["packed"] = "gate_up" if gate.rows < up.rows else "up_gate"
+    else:
+        first, (gating["w_up"], gating["b_up"]) = gate, operands(up, weights)
+    (w1, b1), (w2, b2) = operands(first, weights), operands(down, weights)
+    return seeded_feed_forward(x, w1, b1, w2, b2, activation, dropout_p, seed, **gating)
 
 
 def _part_by_part(

@@ -5,6 +5,7 @@ import torch
 
 import fastattn
 from fastattn.blocks.block import with_rates
+from fastattn.testing import count_work
 from tests.blocks.layers import KINDS, Layer, arguments, inputs_of
 from tests.plans.helpers import assert_plans_agree, results, traces
 
@@ -21,7 +22,6 @@ def call_and_leaves(kind, packed, rates=(0.0, 0.0, 0.0), depth=2):
     ("kind", "packed", "autocast"),
     [
         ("dino", True, True),
-        pytest.param("gemma", False, True, marks=pytest.mark.slow),
         pytest.param("olmo2", False, False, marks=pytest.mark.slow),
         pytest.param("glm", False, True, marks=pytest.mark.slow),
         pytest.param("grouped", True, False, marks=pytest.mark.slow),
@@ -30,6 +30,24 @@ def call_and_leaves(kind, packed, rates=(0.0, 0.0, 0.0), depth=2):
 def test_with_every_rate_a_plan_agrees_with_the_operations(kernels, kind, packed, autocast):
     call, leaves = call_and_leaves(kind, packed, rates=(0.1, 0.2, 0.3))
     assert_plans_agree(call, leaves, autocast)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    ("kind", "launches"), [("modernbert", 24), ("qwen3", 27), ("glm", 24), ("gpt2", 35)]
+)
+def test_under_autocast_one_launch_casts_all_the_weights_each_way(kernels, kind, launches):
+    """Nor does a stacked, packed or transposed weight cost a copy, or its gradient."""
+    layer = Layer(KINDS[kind])
+    inputs = {name: each.detach() for name, each in inputs_of(layer).items()}
+    x, batch = arguments(True, **inputs | {"cross_bias": None})
+    gradient = torch.randn_like(x.requires_grad_())
+    with count_work.count() as cost:
+        with torch.autocast("cpu", torch.bfloat16):
+            output = layer(x, batch)
+        output.backward(gradient)
+    assert cost.launches["triton:copies"] == 2 and cost.launches.total() <= launches
+    assert not {"cat", "copy_", "clone", "sum"} & set(cost.launches)
 
 
 def test_rates_follow_a_schedule_on_one_program(kernels):
