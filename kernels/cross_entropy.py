@@ -12,12 +12,21 @@ import triton.language as tl
 from torch import Tensor
 
 from fastattn import internals
-from fastattn.kernels.common.activations import LOG2_E, shifted_exp
+from fastattn.kernels.common.activations import LOG2_E, shifted_exp, tanh
 from fastattn.kernels.common.device import cdiv, launch, next_power_of_2
 from fastattn.kernels.common.matmul import linear_into
 from fastattn.plans.operators import one_step
 
 TILE = 4096  # logits, or tokens, in one step of a program
+
+
+class Terms(NamedTuple):
+    """What shapes a token's loss besides its logits and its target."""
+
+    smoothing: float
+    class_weight: Tensor | None
+    z_loss: float
+    softcap: float | None
 
 
 class Gradients(NamedTuple):
@@ -39,12 +48,10 @@ def losses_and_gradients(
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
-    smoothing: float,
+    terms: Terms,
     ignore_index: int,
     needs: list[bool],
     grad_losses: Tensor | None = None,
-    class_weight: Tensor | None = None,
-    z_loss: float = 0.0,
 ) -> tuple[Tensor, Gradients]:
     """Each token's loss, and the gradients of their sum, weighted by `grad_losses` if given."""
     tokens, vocabulary = x.shape[0], int(weight.shape[0])
@@ -61,6 +68,7 @@ def losses_and_gradients(
     buffer = x.new_empty(min(step, tokens), cdiv(extent, 16) * 16)
     columns = min(next_power_of_2(buffer.shape[1]), TILE)
     rows = TILE // columns
+    smoothing, class_weight, z_loss, softcap = terms
     if class_weight is not None:
         class_weight = class_weight.contiguous()
 
@@ -71,7 +79,7 @@ def losses_and_gradients(
         linear_into(logits, x[chunk], weight, bias)
         launch(
             cross_entropy_rows, (cdiv(count, rows),), x.device, buffer, target, losses, grad_losses,
-            first, count, ignore_index, smoothing or None, class_weight, z_loss or None,
+            first, count, ignore_index, smoothing or None, class_weight, z_loss or None, softcap,
             VOCABULARY=vocabulary, STRIDE=buffer.shape[1], ROWS=rows, COLUMNS=columns,
             DIFFERENTIATE=any(needs), num_warps=8,
         )  # fmt: skip
@@ -167,6 +175,7 @@ def cross_entropy_rows(
     smoothing: tl.tensor,
     class_weight: tl.tensor,
     z_loss: tl.tensor,
+    softcap: tl.tensor,
     VOCABULARY: tl.constexpr,
     STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -189,7 +198,7 @@ def cross_entropy_rows(
         columns = first + tl.arange(0, COLUMNS)[None, :]
         real = columns < VOCABULARY
         tile = tl.load(starts + columns, counts[:, None] & (columns < STRIDE), other=0.0)
-        tile = tile.to(tl.float32)
+        tile, _ = _capped(tile, softcap)
         share = _target_share(columns, target, smoothing, VOCABULARY)
         has_share = real & (share > 0)
         if class_weight is not None:
@@ -218,12 +227,14 @@ def cross_entropy_rows(
         for first in range(0, VOCABULARY, COLUMNS):
             columns = first + tl.arange(0, COLUMNS)[None, :]
             tile = tl.load(starts + columns, counts[:, None] & (columns < STRIDE), other=0.0)
-            predicted = tl.exp2((tile.to(tl.float32) - row_max[:, None]) * LOG2_E) * factor
+            tile, slope = _capped(tile, softcap)
+            predicted = tl.exp2((tile - row_max[:, None]) * LOG2_E) * factor
             share = _target_share(columns, target, smoothing, VOCABULARY)
             if class_weight is not None:
                 share *= _class_weights(class_weight, columns, target, smoothing, VOCABULARY)
+            grad = (predicted - share) * scale[:, None] * slope
             # A matmul may read a row's padding and multiply it by zero, as oneDNN's does with AMX.
-            grad = tl.where(columns < VOCABULARY, (predicted - share) * scale[:, None], 0.0)
+            grad = tl.where(columns < VOCABULARY, grad, 0.0)
             tl.store(starts + columns, grad, exists[:, None] & (columns < STRIDE))
 
 
@@ -266,6 +277,16 @@ def cross_entropy_grad_sum(
         counts += (exists & (target != ignore_index)).to(tl.int32)
     count = tl.maximum(tl.sum(counts), 1)  # with every target ignored, the gradients are zero
     tl.store(grad_sum, tl.div_rn(tl.load(grad_mean), count.to(tl.float32)))
+
+
+@triton.jit
+def _capped(logits: tl.tensor, softcap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The logits in float32, under their cap if they have one, and that function's derivative."""
+    logits, slope = logits.to(tl.float32), 1.0
+    if softcap is not None:
+        squashed = tanh(logits * (1 / softcap))
+        logits, slope = softcap * squashed, (1 - squashed) * (1 + squashed)
+    return logits, slope
 
 
 @triton.jit

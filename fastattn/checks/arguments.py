@@ -1,5 +1,6 @@
 """Checks on tensors, numbers and flags, which every public function makes."""
 
+import math
 from numbers import Real
 from typing import Any, TypeGuard
 
@@ -115,3 +116,10 @@ def check_probability(name: str, value: float) -> None:
         check_number(name, value)
     if not 0 <= value <= 1:
         raise ValueError(f"{name} must be between 0 and 1, got {value}")
+
+
+def check_softcap(softcap: float | None) -> None:
+    if softcap is not None:
+        check_number("softcap", softcap)
+        if not 0 < softcap < math.inf:
+            raise ValueError(f"softcap must be positive and finite, or None, got {softcap}")

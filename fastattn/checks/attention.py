@@ -14,6 +14,7 @@ from fastattn.checks.arguments import (
     check_probability,
     check_same_float_dtype,
     check_shape,
+    check_softcap,
 )
 from fastattn.reference.attention import Window
 from fastattn.reference.tracing import surely
@@ -62,10 +63,7 @@ def check_options(
     check_flag("causal", causal)
     check_probability("dropout_p", dropout_p)
     check_scale(scale)
-    if softcap is not None:
-        check_number("softcap", softcap)
-        if not 0 < softcap < math.inf:
-            raise ValueError(f"softcap must be positive and finite, or None, got {softcap}")
+    check_softcap(softcap)
     if sinks is not None:
         check_same_float_dtype(sinks=sinks)
         check_shape("sinks", sinks, (heads,), "(query heads,)")

@@ -15,6 +15,7 @@ from fastattn.checks.arguments import (
     check_probability,
     check_same_float_dtype,
     check_shape,
+    check_softcap,
     check_tensors,
 )
 from fastattn.checks.values import check_range
@@ -37,6 +38,7 @@ def linear_cross_entropy(
     reduction: str = "mean",
     class_weight: Tensor | None = None,
     z_loss: float = 0.0,
+    softcap: float | None = None,
 ) -> Tensor:
     """`cross_entropy(linear(x, weight, bias), target)`, without ever holding all the logits.
 
@@ -52,27 +54,31 @@ def linear_cross_entropy(
             there, the mean divides by the sum of the targets' weights.
         z_loss: Adds `z_loss * logsumexp(logits) ** 2` for each token that isn't ignored. Class
             weights don't apply to this term, and its mean is over those tokens.
+        softcap: Replaces the logits by `softcap * tanh(logits / softcap)`, after `bias`.
 
     The loss is float32, also for half-precision inputs.
 
     In torch 2.13's `F.linear_cross_entropy`, `weight` is our `class_weight`, and our `weight` and
     `bias` are `linear_weight` and `linear_bias`. It also takes probabilities as targets, and has
-    no z-loss.
+    no z-loss or softcap.
     """
     if isinstance(weight, Tensor):
         # Outside the plan, so that backward frees its float32 sums before it widens the gradient.
         weight = autocast(weight)
     return _linear_cross_entropy(
-        x, weight, target, bias, label_smoothing, ignore_index, reduction, class_weight, z_loss
-    )
+        x, weight, target, bias, label_smoothing, ignore_index, reduction, class_weight, z_loss,
+        softcap,
+    )  # fmt: skip
 
 
 @planned("linear_cross_entropy")
 def _linear_cross_entropy(
     x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, label_smoothing: float,
     ignore_index: int, reduction: str, class_weight: Tensor | None, z_loss: float,
+    softcap: float | None,
 ) -> Tensor:  # fmt: skip
     _check(x, weight, target, bias, label_smoothing, ignore_index, reduction)
+    check_softcap(softcap)
     is_plain = class_weight is None and type(z_loss) in (float, int) and z_loss == 0
     if not is_plain:
         _check_terms(x, weight, class_weight, z_loss)
@@ -93,7 +99,11 @@ def _linear_cross_entropy(
         wanted = [early and t is not None and t.requires_grad for t in (rows, weight, bias)]
         inputs = rows, weight, bias, labels
         options = as_float(label_smoothing), ignore_index, reduction, wanted
-        if is_plain:
+        if softcap is not None:
+            loss, *_ = ops.capped_linear_cross_entropy(
+                *inputs, class_weight, as_float(z_loss), as_float(softcap), *options
+            )
+        elif is_plain:
             loss, *_ = ops.linear_cross_entropy(*inputs, *options)
         else:
             terms = class_weight, as_float(z_loss)
@@ -102,7 +112,7 @@ def _linear_cross_entropy(
         loss = reference.linear_cross_entropy(
             rows, weight, labels, bias, label_smoothing=float(label_smoothing),
             ignore_index=ignore_index, reduction=reduction, class_weight=class_weight,
-            z_loss=float(z_loss),
+            z_loss=float(z_loss), softcap=None if softcap is None else float(softcap),
         )  # fmt: skip
     return loss.view(target.shape) if reduction == "none" else loss
 

@@ -4,7 +4,7 @@ Where it can, forward makes the gradients while it holds each chunk's logits, an
 scales them, which saves one matmul in four. Otherwise backward makes the logits again.
 
 `fastattn::general_linear_cross_entropy` also takes class weights and a z-loss. Its mean still
-divides by the number of targets.
+divides by the number of targets. `fastattn::capped_linear_cross_entropy` takes a softcap too.
 """
 
 from functools import partial
@@ -28,13 +28,12 @@ def _forward(
     *,
     class_weight: MaybeTensor = None,
     z_loss: float = 0.0,
+    softcap: float | None = None,
 ) -> tuple[Tensor, MaybeTensor, MaybeTensor, MaybeTensor]:
-    from fastattn.kernels.cross_entropy import losses_and_gradients, reduced
+    from fastattn.kernels.cross_entropy import Terms, losses_and_gradients, reduced
 
-    target = target.contiguous()
-    losses, grads = losses_and_gradients(
-        x, weight, bias, target, smoothing, ignore_index, early, None, class_weight, z_loss
-    )
+    target, terms = target.contiguous(), Terms(smoothing, class_weight, z_loss, softcap)
+    losses, grads = losses_and_gradients(x, weight, bias, target, terms, ignore_index, early)
     return reduced(losses, target, weight.shape[0], ignore_index, reduction), *grads
 
 
@@ -64,8 +63,9 @@ def _backward(
     *,
     class_weight: MaybeTensor = None,
     z_loss: float = 0.0,
+    softcap: float | None = None,
 ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
-    from fastattn.kernels.cross_entropy import grad_of_sum, losses_and_gradients, scaled
+    from fastattn.kernels.cross_entropy import Terms, grad_of_sum, losses_and_gradients, scaled
 
     target = target.contiguous()
     if reduction == "mean":
@@ -77,8 +77,8 @@ def _backward(
         grads = (scaled(grad, grad_loss, x.dtype) if need else None for grad, need in pairs)
     else:
         _, grads = losses_and_gradients(
-            x, weight, bias, target, smoothing, ignore_index, needs,
-            grad_loss.expand(x.shape[0]).contiguous(), class_weight, z_loss,
+            x, weight, bias, target, Terms(smoothing, class_weight, z_loss, softcap), ignore_index,
+            needs, grad_loss.expand(x.shape[0]).contiguous(),
         )  # fmt: skip
     grad_x, grad_weight, grad_bias = (None if grad is None else grad.to(x.dtype) for grad in grads)
     return grad_x, grad_weight, grad_bias
@@ -119,6 +119,29 @@ def _general_backward(
     )  # fmt: skip
 
 
+def _capped_forward(
+    x: Tensor, weight: Tensor, bias: MaybeTensor, target: Tensor, class_weight: MaybeTensor,
+    z_loss: float, softcap: float, smoothing: float, ignore_index: int, reduction: str,
+    early: list[bool],
+) -> tuple[Tensor, MaybeTensor, MaybeTensor, MaybeTensor]:  # fmt: skip
+    return _forward(
+        x, weight, bias, target, smoothing, ignore_index, reduction, early,
+        class_weight=class_weight, z_loss=z_loss, softcap=softcap,
+    )  # fmt: skip
+
+
+def _capped_backward(
+    grad_loss: Tensor, early_x: MaybeTensor, early_weight: MaybeTensor, early_bias: MaybeTensor,
+    x: Tensor, weight: Tensor, bias: MaybeTensor, target: Tensor, class_weight: MaybeTensor,
+    z_loss: float, softcap: float, smoothing: float, ignore_index: int, reduction: str,
+    needs: list[bool],
+) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:  # fmt: skip
+    return _backward(
+        grad_loss, early_x, early_weight, early_bias, x, weight, bias, target, smoothing,
+        ignore_index, reduction, needs, class_weight=class_weight, z_loss=z_loss, softcap=softcap,
+    )  # fmt: skip
+
+
 _register = partial(
     register,
     forward_fake=_forward_fake,
@@ -130,4 +153,7 @@ _register = partial(
 linear_cross_entropy = _register("linear_cross_entropy", forward=_forward, backward=_backward)
 general_linear_cross_entropy = _register(
     "general_linear_cross_entropy", forward=_general_forward, backward=_general_backward
+)
+capped_linear_cross_entropy = _register(
+    "capped_linear_cross_entropy", forward=_capped_forward, backward=_capped_backward
 )

@@ -2,7 +2,7 @@
 
 import numbers
 from collections import defaultdict
-from math import prod
+from math import isinf, prod
 from typing import Any
 
 # A polynomial: each product of atoms, with its coefficient. An atom is the name of a symbol, or the
@@ -153,6 +153,8 @@ class Size:
 
     def __gt__(self, other: Any) -> bool:
         greater = self.value > value_of(other)
+        if type(other) is float and isinf(other):  # as in a check that a number is finite
+            return greater
         margin = _terms_of(self - other if greater else other - self + 1)
         if any(margin) and not self._is_evident(margin):
             self.facts.guard(f"{self} {'>' if greater else '<='} {other}")

@@ -23,11 +23,12 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of x, the weig
 
 
 class Terms(NamedTuple):
-    """What a token's loss has besides its target's log-probability."""
+    """What shapes a token's loss besides its logits and its target."""
 
     smoothing: float
     class_weight: Tensor | None
     z_loss: float
+    softcap: float | None
 
 
 def linear_cross_entropy(
@@ -41,6 +42,7 @@ def linear_cross_entropy(
     reduction: str = "mean",
     class_weight: Tensor | None = None,
     z_loss: float = 0.0,
+    softcap: float | None = None,
 ) -> Tensor:
     """The reference's `linear_cross_entropy`, which holds only one chunk's logits.
 
@@ -61,11 +63,11 @@ def linear_cross_entropy(
     if is_whole and not label_smoothing:  # which torch would do in place
         return whole.linear_cross_entropy(
             x, weight, target, bias, ignore_index=ignore_index, reduction=reduction,
-            class_weight=class_weight, z_loss=z_loss,
+            class_weight=class_weight, z_loss=z_loss, softcap=softcap,
         )  # fmt: skip
     counted = target != ignore_index
     inputs = x, weight, bias, torch.where(counted, target, 0), counted
-    terms = Terms(label_smoothing, class_weight, z_loss)
+    terms = Terms(label_smoothing, class_weight, z_loss, softcap)
     if wanted and not (is_whole or is_exporting() or is_transformed()):
         loss = _Loss.apply(*inputs, *terms, reduction != "none", early)
     else:
@@ -80,12 +82,13 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, counted: Tensor,
-        smoothing: float, class_weight: Tensor | None, z_loss: float, summed: bool, early: bool,
+        smoothing: float, class_weight: Tensor | None, z_loss: float, softcap: float | None,
+        summed: bool, early: bool,
     ) -> Tensor:  # fmt: skip
-        ctx.early, ctx.smoothing, ctx.z_loss = early, smoothing, z_loss
+        ctx.early, ctx.smoothing, ctx.z_loss, ctx.softcap = early, smoothing, z_loss, softcap
         ctx.needs = tuple(t is not None and t.requires_grad for t in (x, weight, bias))
         needs = ctx.needs if ctx.early else (False, False, False)
-        terms = Terms(smoothing, class_weight, z_loss)
+        terms = Terms(smoothing, class_weight, z_loss, softcap)
         losses, grads = _sweep(x, weight, bias, target, counted, terms, None, needs)
         ctx.save_for_backward(x, weight, bias, target, counted, class_weight, *grads)
         return losses.sum() if summed else losses
@@ -97,9 +100,9 @@ class _Loss(torch.autograd.Function):
             scale = torch.where(counted.any(), grad_loss, 0.0).view(1)  # a mean of nothing is 0 / 0
             grads: Any = [None if grad is None else grad * scale for grad in early]
         else:  # autograd can differentiate this again
-            terms = Terms(ctx.smoothing, class_weight, ctx.z_loss)
+            terms = Terms(ctx.smoothing, class_weight, ctx.z_loss, ctx.softcap)
             grads = _sweep(x, weight, bias, target, counted, terms, grad_loss, ctx.needs)[1]
-        return *(None if grad is None else grad.to(x.dtype) for grad in grads), *(None,) * 7
+        return *(None if grad is None else grad.to(x.dtype) for grad in grads), *(None,) * 8
 
 
 def _chunk_rows(weight: Tensor) -> int:
@@ -109,11 +112,14 @@ def _chunk_rows(weight: Tensor) -> int:
 
 def _losses(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, counted: Tensor, terms: Terms
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Each token's loss, its log-probabilities, and for a z-loss its logsumexp."""
-    smoothing, class_weight, z_loss = terms
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Each token's loss, its log-probabilities, a z-loss's logsumexp, and a softcap's tanh."""
+    smoothing, class_weight, z_loss, softcap = terms
     wide = torch.promote_types(x.dtype, torch.float32)
-    logits = F.linear(x, weight, bias)
+    logits, squashed = F.linear(x, weight, bias), None
+    if softcap is not None:
+        squashed = torch.tanh(logits.to(wide) / softcap)
+        logits = softcap * squashed
     lse = logits.to(wide).logsumexp(-1) if z_loss else None
     log_probs = logits.log_softmax(-1, dtype=wide)
     del logits
@@ -125,7 +131,7 @@ def _losses(
         losses = (1 - smoothing) * losses - smoothing / weight.shape[0] * spread
     if lse is not None:
         losses = losses + z_loss * lse.square()
-    return torch.where(counted, losses, 0.0), log_probs, lse
+    return torch.where(counted, losses, 0.0), log_probs, lse, squashed
 
 
 def _factors(
@@ -135,7 +141,7 @@ def _factors(
 
     `scale` is each token's gradient, as a column.
     """
-    smoothing, class_weight, z_loss = terms
+    smoothing, class_weight, z_loss, _ = terms
     of_probs, of_all, of_target = scale, scale * (-smoothing / vocabulary), scale * (smoothing - 1)
     if class_weight is not None:
         of_target = of_target * class_weight[target, None]
@@ -159,7 +165,7 @@ def _sweep(
     grad_bias = weight.new_zeros((), dtype=wide) if needs[2] else None
     for start, end in spans(x.shape[0], _chunk_rows(weight)):
         rows, words, share = x[start:end], target[start:end], shares[start:end, None]
-        loss, grad, lse = _losses(rows, weight, bias, words, counted[start:end], terms)
+        loss, grad, lse, squashed = _losses(rows, weight, bias, words, counted[start:end], terms)
         losses = _filled(losses, start, end, loss)
         if not any(needs):
             continue
@@ -168,7 +174,10 @@ def _sweep(
         of_probs, of_all, of_target = _factors(share, words, lse, terms, weight.shape[0])
         grad = torch.addcmul(of_all, grad, of_probs)
         del of_all
-        grad = grad.scatter_add(1, words[:, None], of_target).to(x.dtype)
+        grad = grad.scatter_add(1, words[:, None], of_target)
+        if squashed is not None:
+            grad = grad * (1 - squashed.square())
+        grad = grad.to(x.dtype)
         if grad_x is not None:
             grad_x = _filled(grad_x, start, end, grad @ weight)
         if grad_weight is not None and x.dtype == wide:
@@ -177,7 +186,7 @@ def _sweep(
             grad_weight = grad_weight + (grad.T @ rows).to(wide)
         if grad_bias is not None:
             grad_bias = grad_bias + grad.sum(0, dtype=wide)
-        del grad
+        del grad, squashed
     return losses, (grad_x, grad_weight, grad_bias)
 
 

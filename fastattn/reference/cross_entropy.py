@@ -16,9 +16,12 @@ def linear_cross_entropy(
     reduction: str = "mean",
     class_weight: Tensor | None = None,
     z_loss: float = 0.0,
+    softcap: float | None = None,
 ) -> Tensor:
     """The definition, on (tokens, width) `x`. As under autocast, the loss is at least float32."""
     logits = F.linear(x, weight, bias).to(torch.promote_types(x.dtype, torch.float32))
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
     loss = F.cross_entropy(
         logits,
         target,

@@ -17,9 +17,11 @@ from tests.plans.helpers import assert_plans_agree, op_by_op, traces
 fused = fastattn.linear_cross_entropy
 
 
-def formula(x, weight, target, bias=None, class_weight=None, z_loss=0.0, **options):
+def formula(x, weight, target, bias=None, class_weight=None, z_loss=0.0, softcap=None, **options):
     logits = F.linear(x, weight, bias)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
     logits, labels = logits.flatten(0, -2), target.flatten().long()
     weights = None if class_weight is None else class_weight.to(logits.dtype)
     loss = F.cross_entropy(logits, labels, weights, **options)
@@ -72,6 +74,8 @@ TERMS = {
     "smoothed weights": lambda: {"class_weight": class_weights(), "label_smoothing": 0.3},
     "z_loss": lambda: {"z_loss": 0.2},
     "all": lambda: {"class_weight": class_weights().half(), "label_smoothing": 0.3, "z_loss": 0.2},
+    "softcap": lambda: {"softcap": 2},
+    "all, capped": lambda: TERMS["all"]() | {"softcap": 1.5},
 }
 
 
@@ -95,6 +99,16 @@ def test_the_z_loss_of_known_logits(backend):
     target = torch.tensor([0, -100, 3], device=DEVICE)
     loss = fused(x, weight, target, class_weight=class_weights(4) + 2, z_loss=0.5)
     assert float(loss) == pytest.approx(math.log(4) + 0.5 * (1 + math.log(4)) ** 2)
+
+
+def test_the_softcap_of_known_logits(backend):
+    """It comes after the bias, so a word that the bias rules out keeps a logit of -softcap."""
+    x, weight = (torch.ones(rows, 1, device=DEVICE) for rows in (1, 2))
+    bias = torch.tensor([1.0, -math.inf], device=DEVICE, requires_grad=True)
+    loss = fused(x, weight, torch.tensor([1], device=DEVICE), bias, softcap=2.0)
+    assert loss.item() == pytest.approx(math.log1p(math.exp(2 * math.tanh(1) + 2)))
+    slope = -math.expm1(-loss.item()) / math.cosh(1) ** 2
+    assert torch.autograd.grad(loss, bias)[0].tolist() == pytest.approx([slope, 0], rel=1e-5)
 
 
 def test_a_mean_over_targets_of_weight_zero_is_nan_as_in_torch(backend):
@@ -342,7 +356,14 @@ def test_opcheck_of_the_general_operator(kernels):
     torch.library.opcheck(torch.ops.fastattn.general_linear_cross_entropy.default, arguments)
 
 
-@pytest.mark.parametrize("terms", [dict, TERMS["all"]], ids=["plain", "general"])
+def test_opcheck_of_the_capped_operator(kernels):
+    arguments = (*problem(5).values(), None, 0.0, 2.0, 0.1, -100, "mean", [True] * 3)
+    torch.library.opcheck(torch.ops.fastattn.capped_linear_cross_entropy.default, arguments)
+
+
+@pytest.mark.parametrize(
+    "terms", [dict, TERMS["all"], TERMS["softcap"]], ids=["plain", "general", "capped"]
+)
 def test_one_compiled_graph_serves_every_length(kernels, terms):
     torch.compiler.reset()
     compiled = torch.compile(fused, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -390,6 +411,7 @@ def test_lengths_share_their_kernels():
         ({"class_weight": randn(37)}, ValueError, "class_weight gets no gradient"),
         ({"class_weight": class_weights(16)}, ValueError, r"class_weight must have shape \(vocab"),
         ({"z_loss": -1e-4}, ValueError, "z_loss must be 0 or more"),
+        ({"softcap": 0}, ValueError, "softcap must be positive"),
         ({"reduction": "max"}, ValueError, "reduction must be 'mean', 'sum' or 'none'"),
     ],
 )

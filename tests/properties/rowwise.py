@@ -149,6 +149,7 @@ def linear_cross_entropy(c):
         inputs["z_loss"] = c.one_of("z_loss", 0.0, 0.0, 1e-4, 0.5)
         if c.flag("class_weight"):
             inputs |= c.varied({"class_weight": 3 * torch.rand(vocabulary, device=DEVICE)})
+        inputs["softcap"] = c.one_of("softcap", None, None, 1.5, 30)
         assert_accurate(fastattn.linear_cross_entropy, test_cross_entropy.formula, inputs)
 
 

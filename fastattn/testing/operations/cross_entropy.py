@@ -37,6 +37,7 @@ def _example(sample: Sample) -> dict[str, Any]:
         "reduction": "mean",
         "class_weight": (torch.arange(vocabulary, device=x.device) + 1) / 4,
         "z_loss": 0.01,
+        "softcap": 2.0,
     }
 
 
@@ -49,11 +50,13 @@ def _cases(device: str) -> Cases:
     for vocabulary, reduction in ((100, "mean"), (8201, "none")):
         name = f"linear_cross_entropy bf16 v{vocabulary} {reduction} class-weights z-loss"
         yield name, partial(_run, vocabulary, BF16, reduction, general=True)
+        name = f"linear_cross_entropy bf16 v{vocabulary} {reduction} softcap"
+        yield name, partial(_run, vocabulary, BF16, reduction, softcap=2.0)
 
 
 def _run(
     vocabulary: int, dtype: torch.dtype, reduction: str, device: str, seed: int,
-    general: bool = False,
+    general: bool = False, softcap: float | None = None,
 ) -> list[Verdict]:  # fmt: skip
     # On a GPU the larger vocabulary takes several chunks of tokens.
     tokens, width = (4500, 512) if full_size() else (9, 32)
@@ -66,6 +69,7 @@ def _run(
         "target": target,
         "label_smoothing": 0.1,
         "reduction": reduction,
+        "softcap": softcap,
     }
     if general:
         inputs |= {"class_weight": 3 * torch.rand(vocabulary, device=device), "z_loss": 0.01}
