@@ -6,7 +6,7 @@
     contenders = {OURS: calling(our_function), STOCK: calling(stock_function)}
     test_operation = suite(Workload("operation", build, contenders, targets={STOCK: 1.5}))
 
-Problems, contenders and figures are those of `fastattn.testing.bench`, as in `fastattn bench`.
+Problems, contenders and figures are those of `fastattn.bench`, as in `fastattn bench`.
 """
 
 import os
@@ -27,9 +27,8 @@ from torch import Tensor
 
 import fastattn
 from fastattn import tuning
-from fastattn.testing import timing
-from fastattn.testing.accuracy import judge
-from fastattn.testing.bench.contenders import (
+from fastattn.bench import timing
+from fastattn.bench.contenders import (
     COMPILED,
     FLEX,
     KERNELS,
@@ -42,8 +41,9 @@ from fastattn.testing.bench.contenders import (
     make_step,
     reason,
 )
-from fastattn.testing.bench.figures import ceiling_share, ceilings, figures
-from fastattn.testing.bench.problem import Draw, Pass, Problem, padding_mask, spread
+from fastattn.bench.figures import ceiling_share, ceilings, figures
+from fastattn.bench.problem import Draw, Pass, Problem, padding_mask, spread
+from fastattn.testing.accuracy import judge
 from fastattn.testing.machine import describe, prepare
 
 MACHINE = prepare()

@@ -22,10 +22,10 @@ import torch
 from benchmarks import harness, rows, summary
 from benchmarks.run_file import UNFINISHED, RunFile
 from benchmarks.summary import OURS, STOCK
+from fastattn.bench.tuner.search import OutOfTime, Search, default_jobs
+from fastattn.bench.tuner.tunables import all_tunables
 from fastattn.cli.check import GPU_BYTES_A_JOB
 from fastattn.cli.terminal import positive
-from fastattn.testing.tuner.search import OutOfTime, Search, default_jobs
-from fastattn.testing.tuner.tunables import all_tunables
 from fastattn.testing.workers import Lost, Workers, end_group
 
 ROOT, GPU = Path(__file__).parents[1], torch.device("cuda", 0)

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import harness
 from benchmarks.run_file import RunFile
-from fastattn.testing.bench.contenders import Unavailable, installed
+from fastattn.bench.contenders import Unavailable, installed
 
 SUITES = sorted(path.stem for path in Path(__file__).parent.glob("test_*.py"))
 _all = [w for name in SUITES for w in vars(import_module(f"benchmarks.{name}"))[name].workloads]

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fastattn.bench.contenders import compiled
+from fastattn.bench.operations.cross_entropy import chunked_loss
 from fastattn.models.search import BeamSearch, parent_rows
 from fastattn.models.seq2seq import STEPS_BETWEEN_SYNCS
 from fastattn.models.transformer import sinusoids
-from fastattn.testing.bench.contenders import compiled
-from fastattn.testing.bench.cross_entropy import chunked_loss
 
 
 def stock_encoder(config, **options):

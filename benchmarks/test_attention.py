@@ -8,9 +8,9 @@ from functools import partial
 import fastattn
 from benchmarks.harness import Workload, draw, size, suite
 from benchmarks.summary import BEST
-from fastattn.testing.bench.attention import ATTENTION, VARLEN
-from fastattn.testing.bench.attention_rivals import BACKENDS, FLASH_MODULES
-from fastattn.testing.bench.contenders import COMPILED, FLEX, KERNELS, OURS, STOCK, calling
+from fastattn.bench.contenders import COMPILED, FLEX, KERNELS, OURS, STOCK, calling
+from fastattn.bench.operations.attention import ATTENTION, VARLEN
+from fastattn.bench.operations.attention_rivals import BACKENDS, FLASH_MODULES
 
 
 def kernels(**inputs):

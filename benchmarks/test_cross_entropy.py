@@ -4,8 +4,8 @@ from functools import partial
 
 import fastattn
 from benchmarks.harness import Workload, draw, size, suite
-from fastattn.testing.bench.contenders import OURS, STOCK, calling, rounded
-from fastattn.testing.bench.cross_entropy import CROSS_ENTROPY
+from fastattn.bench.contenders import OURS, STOCK, calling, rounded
+from fastattn.bench.operations.cross_entropy import CROSS_ENTROPY
 
 
 def build():

@@ -4,8 +4,8 @@ from functools import partial
 
 import fastattn
 from benchmarks.harness import Workload, draw, size, suite
-from fastattn.testing.bench.contenders import COMPILED, OURS, STOCK, calling
-from fastattn.testing.bench.feed_forward import FEED_FORWARD, GATED
+from fastattn.bench.contenders import COMPILED, OURS, STOCK, calling
+from fastattn.bench.operations.feed_forward import FEED_FORWARD, GATED
 
 CONTENDERS = {OURS: calling(fastattn.feed_forward), **FEED_FORWARD.rivals}
 

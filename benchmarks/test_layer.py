@@ -6,8 +6,8 @@ import torch
 
 import fastattn
 from benchmarks.harness import DEVICE, Workload, random, right_padding, size, suite
-from fastattn.testing.bench.contenders import COMPILED, OURS, STOCK, compiled
-from fastattn.testing.bench.problem import Problem
+from fastattn.bench.contenders import COMPILED, OURS, STOCK, compiled
+from fastattn.bench.problem import Problem
 
 WIDTH, HEADS, HIDDEN = size((512, 8, 2048), (32, 1, 32))
 ENCODER, DECODER, MULTIHEAD = (

@@ -5,8 +5,8 @@ from functools import partial
 import fastattn
 from benchmarks.harness import Workload, draw, size, suite
 from benchmarks.summary import COPY
-from fastattn.testing.bench.contenders import OURS, calling
-from fastattn.testing.bench.layer_norm import LAYER_NORM, RMS_NORM
+from fastattn.bench.contenders import OURS, calling
+from fastattn.bench.operations.layer_norm import LAYER_NORM, RMS_NORM
 
 CONTENDERS = {OURS: calling(fastattn.add_layer_norm), **LAYER_NORM.rivals}
 

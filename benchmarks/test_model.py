@@ -18,9 +18,9 @@ from benchmarks.harness import (
 )
 from benchmarks.stock_model import StockTransformer, stock_encoder
 from benchmarks.summary import CAPTURED, MEMORY, OURS, OVER, STOCK
+from fastattn.bench.contenders import CHUNKED_LOSS, COMPILED, compiled
+from fastattn.bench.problem import Problem
 from fastattn.models import Seq2SeqTransformer, Seq2SeqTransformerConfig
-from fastattn.testing.bench.contenders import CHUNKED_LOSS, COMPILED, compiled
-from fastattn.testing.bench.problem import Problem
 
 TINY = {"d_model": 32, "nhead": 2, "dim_feedforward": 32}
 TINY |= {"num_encoder_layers": 1, "num_decoder_layers": 1}

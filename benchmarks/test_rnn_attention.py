@@ -6,10 +6,10 @@ import torch
 
 import fastattn
 from benchmarks.harness import DEVICE, Workload, draw, size, suite
+from fastattn.bench.contenders import COMPILED, OURS, STOCK, calling, eager_and_compiled
+from fastattn.bench.operations import additive_attention as bench
+from fastattn.bench.problem import Problem
 from fastattn.functional.local_attention import local_attention
-from fastattn.testing.bench import additive_attention as bench
-from fastattn.testing.bench.contenders import COMPILED, OURS, STOCK, calling, eager_and_compiled
-from fastattn.testing.bench.problem import Problem
 
 
 def score_then_mask(query, key, value, score_weight, centres, half_window):

@@ -5,8 +5,8 @@ from functools import partial
 import fastattn
 from benchmarks.harness import Workload, draw, size, suite
 from benchmarks.summary import COPY
-from fastattn.testing.bench.contenders import OURS, calling
-from fastattn.testing.bench.rotary import ROTARY
+from fastattn.bench.contenders import OURS, calling
+from fastattn.bench.operations.rotary import ROTARY
 
 CONTENDERS = {OURS: calling(fastattn.apply_rotary), **ROTARY.rivals}
 

@@ -10,8 +10,8 @@ import torch
 import fastattn
 from benchmarks import families
 from benchmarks.harness import DEVICE, Workload, size, suite
-from fastattn.testing.bench.contenders import COMPILED, OURS, STOCK, compiled, installed
-from fastattn.testing.bench.problem import Problem
+from fastattn.bench.contenders import COMPILED, OURS, STOCK, compiled, installed
+from fastattn.bench.problem import Problem
 
 # How many of Multi30k's validation sentences (Elliott et al., 2016) have 0, 1, 2 ... tokens: the
 # English ones by BERT's tokenizer, and the German ones by T5's.

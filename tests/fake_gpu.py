@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from fastattn.testing import timing
+from fastattn.bench import timing
 
 EVENT_MS = 2.0
 PEAK_BYTES = 3_000_000

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from fastattn.backend import use_backend
+from fastattn.bench import cpu_time
 from fastattn.cli import sentences
 from fastattn.cli.sentences import Batch
 from fastattn.cli.translator import Translator, convert, ours_and_stock
-from fastattn.testing import cpu_time
 
 STEP_ROUNDS, HOST_ROUNDS = 3, 9
 HOST_ARCH = 90

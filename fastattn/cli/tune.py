@@ -16,8 +16,8 @@ from fastattn.testing.machine import describe, prepare
 from fastattn.testing.workers import Workers
 
 if TYPE_CHECKING:
-    from fastattn.testing.tuner.search import Contest, Search, Trial
-    from fastattn.testing.tuner.tunables import Tunable
+    from fastattn.bench.tuner.search import Contest, Search, Trial
+    from fastattn.bench.tuner.tunables import Tunable
 
 SUMMARY = "Time tiles and handovers on this GPU, and keep those that are faster."
 
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("there is no NVIDIA GPU here, so there is nothing to time or to keep")
     if machine.obstacle:
         raise UsageError(f"no kernel can run here, because {machine.obstacle}")
-    from fastattn.testing.tuner.search import Search, default_jobs  # imports Triton
+    from fastattn.bench.tuner.search import Search, default_jobs  # imports Triton
 
     device, facts = torch.device(machine.device, 0), describe(machine)
     console.print(", ".join(f"{name} {facts[name]}" for name in ("gpu", "triton", "fastattn")))
@@ -74,7 +74,7 @@ def _reset(console: Console) -> int:
 
 
 def _selected(options: argparse.Namespace, device: torch.device) -> "list[Tunable]":
-    from fastattn.testing.tuner.tunables import all_tunables
+    from fastattn.bench.tuner.tunables import all_tunables
 
     everything, words = all_tunables(device, options.rehearse), set(options.only.split())
     tunables = [each for each in everything if words <= set(each.name.split())]
@@ -91,7 +91,7 @@ def _selected(options: argparse.Namespace, device: torch.device) -> "list[Tunabl
 
 def _settings_read_by(name: str, device: torch.device) -> set[str]:
     """On short sentences, on a long one among them, and with no padding."""
-    from fastattn.testing.tuner.trials import settings_read
+    from fastattn.bench.tuner.trials import settings_read
 
     model, short = pretrained.load(name), sorted(sentences.BUILT_IN, key=len)[:2]
     long = " ".join(sentences.BUILT_IN)
@@ -103,7 +103,7 @@ def _settings_read_by(name: str, device: torch.device) -> set[str]:
 
 def _tune(search: "Search", tunables: "list[Tunable]", rehearses: bool, console: Console) -> bool:
     """Saves each winner at once. Returns whether every value in use passed its checks."""
-    from fastattn.testing.tuner.search import OutOfTime
+    from fastattn.bench.tuner.search import OutOfTime
 
     is_sound, done = True, set()
     columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"

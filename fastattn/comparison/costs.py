@@ -11,9 +11,10 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from fastattn import internals
+from fastattn.bench import timing
 from fastattn.comparison.call import Call
 from fastattn.internals import TorchDispatchMode
-from fastattn.testing import count_work, timing
+from fastattn.testing import count_work
 from fastattn.testing.launches import recorded_launches
 from fastattn.testing.strict_interpreter import skipping
 

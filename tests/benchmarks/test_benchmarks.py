@@ -15,11 +15,10 @@ import torch
 from benchmarks import harness, run_file
 from benchmarks.harness import Workload
 from benchmarks.summary import BEST, COPY, KERNELS, MEMORY, OURS, STOCK, summarize
-from fastattn.testing import timing
-from fastattn.testing.bench import contenders
-from fastattn.testing.bench.contenders import calling
-from fastattn.testing.bench.figures import ceiling_share
-from fastattn.testing.bench.problem import Problem
+from fastattn.bench import contenders, timing
+from fastattn.bench.contenders import calling
+from fastattn.bench.figures import ceiling_share
+from fastattn.bench.problem import Problem
 from fastattn.testing.machine import Machine
 from tests import fake_gpu
 

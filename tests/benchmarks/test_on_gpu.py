@@ -12,9 +12,9 @@ from benchmarks import harness, on_gpu, rows
 from benchmarks.harness import Workload
 from benchmarks.run_file import RunFile
 from benchmarks.summary import OURS, STOCK, summarize
-from fastattn.testing.bench.contenders import COMPILED, calling
-from fastattn.testing.bench.problem import Problem
-from fastattn.testing.tuner import trials, tunables
+from fastattn.bench.contenders import COMPILED, calling
+from fastattn.bench.problem import Problem
+from fastattn.bench.tuner import trials, tunables
 from tests.benchmarks.test_benchmarks import ROOT, without_a_gpu
 from tests.fake_workers import Hang, InProcess
 

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from fastattn.bench import figures
+from fastattn.bench.operations import BENCHES, attention
+from fastattn.bench.problem import Draw
 from fastattn.cli import bench, main
 from fastattn.cli.bench import flags, plot, trials
 from fastattn.kernels import layer_norm
 from fastattn.reference.attention import unfused_attention
 from fastattn.testing import count_work
-from fastattn.testing.bench import attention, figures
-from fastattn.testing.bench.problem import Draw
 from fastattn.testing.launches import recorded_launches
 from fastattn.testing.machine import Machine
 from fastattn.testing.operations import ALL_OPERATIONS, OPERATIONS
@@ -166,7 +167,7 @@ def test_a_rival_that_refuses_or_is_wrong_is_not_timed_and_is_not_our_failure(
     def refuses(**_):
         raise RuntimeError("no kernel for this call\nand a long story")
 
-    rivals = OPERATIONS["add_layer_norm"].bench.rivals
+    rivals = BENCHES["add_layer_norm"].rivals
     monkeypatch.setitem(rivals, "compiled", lambda x, **_: lambda: x * 1)
     monkeypatch.setitem(rivals, "liger", refuses)
     status, output = run(f"{NORM} --json run.json")

@@ -13,9 +13,10 @@ from types import NoneType
 from typing import Any, NamedTuple, get_type_hints
 
 from fastattn.backend import KERNEL_DTYPES
+from fastattn.bench.operations import BENCHES
+from fastattn.bench.problem import Arguments, Pass
 from fastattn.cli.terminal import positive, probability
 from fastattn.reference.attention import Window
-from fastattn.testing.bench.problem import Arguments, Pass
 from fastattn.testing.operations.entry import Operation
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in KERNEL_DTYPES}
@@ -51,7 +52,7 @@ class _Option(NamedTuple):
 
 
 def parse(operation: Operation, words: Sequence[str]) -> Request:
-    bench, name = operation.bench, operation.function.__name__
+    bench = BENCHES[name := operation.function.__name__]
     _, *parameters = inspect.signature(bench.build).parameters.values()
     axes = {p.name: p.default for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
     # `build` takes dropout_p only to pass it on, so the function's own account of it stands.
@@ -86,7 +87,7 @@ def parse(operation: Operation, words: Sequence[str]) -> Request:
 def _add_common_flags(
     parser: argparse.ArgumentParser, operation: Operation, axes: dict[str, int], sizes: list[str]
 ) -> None:
-    bench, add = operation.bench, parser.add_argument
+    bench, add = BENCHES[operation.function.__name__], parser.add_argument
     repeated = partial(add, action="append")
     parser.epilog = "--shape, --dtype, --pass and --against may each be repeated."
     usual = ",".join(map(str, axes.values()))

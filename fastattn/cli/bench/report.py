@@ -7,10 +7,10 @@ from functools import partial
 from rich.table import Table
 from rich.text import Text
 
+from fastattn.bench.contenders import KERNELS, OURS
 from fastattn.cli.bench.flags import Point, Request, spelled
 from fastattn.cli.bench.trials import Row
 from fastattn.cli.terminal import UsageError, new_console
-from fastattn.testing.bench.contenders import KERNELS, OURS
 from fastattn.testing.machine import Machine
 from fastattn.testing.tables import outcome, table
 

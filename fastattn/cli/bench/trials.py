@@ -9,13 +9,8 @@ from typing import Any
 import torch
 
 from fastattn.backend import Backend, Choice, explain, use_backend
-from fastattn.cli.bench.flags import DTYPES, Point, spelled
-from fastattn.cli.terminal import UsageError, working
-from fastattn.internals import FakeTensorMode, pytree
-from fastattn.testing import timing
-from fastattn.testing.accuracy import Verdict
-from fastattn.testing.bench import figures
-from fastattn.testing.bench.contenders import (
+from fastattn.bench import figures, timing
+from fastattn.bench.contenders import (
     KERNELS,
     OURS,
     STOCK,
@@ -26,8 +21,13 @@ from fastattn.testing.bench.contenders import (
     reason,
     rounded,
 )
-from fastattn.testing.bench.counts import counts
-from fastattn.testing.bench.problem import Draw, Problem
+from fastattn.bench.counts import counts
+from fastattn.bench.operations import BENCHES
+from fastattn.bench.problem import Draw, Problem
+from fastattn.cli.bench.flags import DTYPES, Point, spelled
+from fastattn.cli.terminal import UsageError, working
+from fastattn.internals import FakeTensorMode, pytree
+from fastattn.testing.accuracy import Verdict
 from fastattn.testing.machine import Machine
 from fastattn.testing.operations.entry import Operation
 from fastattn.testing.tables import worst
@@ -39,7 +39,7 @@ Row = dict[str, Any]
 
 class Trials:
     def __init__(self, operation: Operation, machine: Machine, rivals: list[str], seed: int):
-        self.operation, self.bench = operation, operation.bench
+        self.operation, self.bench = operation, BENCHES[operation.function.__name__]
         self.machine, self.rivals, self.seed = machine, rivals, seed
         self.contenders = dict.fromkeys((OURS, KERNELS), calling(operation.function))
         self.contenders |= self.bench.rivals

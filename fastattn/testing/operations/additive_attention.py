@@ -13,7 +13,6 @@ from fastattn.functional.recurrent_attention import Windows, recurrent_attention
 from fastattn.reference import additive_attention as reference
 from fastattn.reference.local_attention import local_attention as local_formula
 from fastattn.testing.accuracy import Verdict, measure
-from fastattn.testing.bench import additive_attention as bench
 from fastattn.testing.operations.case import (
     BF16,
     DTYPE_NAMES,
@@ -108,7 +107,6 @@ def _steps(
 
 OPERATION = Operation(
     function=fastattn.additive_attention,
-    bench=bench.ADDITIVE,
     formula=_formula,
     example=_example,
     cases=_cases,

@@ -14,7 +14,6 @@ from fastattn.kernels.attention import tiles
 from fastattn.kernels.common.device import gpu
 from fastattn.reference import attention as reference
 from fastattn.testing.accuracy import Verdict
-from fastattn.testing.bench import attention as bench
 from fastattn.testing.operations.case import (
     BF16,
     DROPOUT,
@@ -249,7 +248,6 @@ def _run_packed(
 
 OPERATION = Operation(
     function=fastattn.attention,
-    bench=bench.ATTENTION,
     formula=reference.unfused_attention,
     example=_example,
     keep=keep,
@@ -265,7 +263,6 @@ OPERATION = Operation(
 )
 VARLEN = Operation(
     function=fastattn.varlen_attention,
-    bench=bench.VARLEN,
     formula=partial(reference.varlen_attention, attend=reference.unfused_attention),
     example=_varlen_example,
     keep=_varlen_keep,

@@ -11,7 +11,6 @@ from torch import Tensor
 import fastattn
 from fastattn.reference import cross_entropy as reference
 from fastattn.testing.accuracy import Verdict, measure
-from fastattn.testing.bench import cross_entropy as bench
 from fastattn.testing.operations.case import (
     BF16,
     DTYPE_NAMES,
@@ -86,7 +85,6 @@ def _run(
 
 OPERATION = Operation(
     function=fastattn.linear_cross_entropy,
-    bench=bench.CROSS_ENTROPY,
     formula=reference.linear_cross_entropy,
     example=_example,
     cases=_cases,

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fastattn.testing.accuracy import Verdict, measure
-from fastattn.testing.bench.problem import Bench
 from fastattn.testing.operations.case import Cases
 
 
@@ -36,7 +35,6 @@ class Operation:
         keep: The dropout mask that the kernels draw for these arguments after this seed.
         cases: Those of `fastattn check` on a device: one for each tile setting. A function that
             launches only another's kernels has none.
-        bench: Its inputs at any size, its work and its rivals, for `fastattn bench` and the suites.
         also_valid: By argument, the spoilers of the bad-input sweep that leave the example valid.
         also_valid_on_gpu: The same for values that only the CPU checks, to spare a host sync.
     """
@@ -46,7 +44,6 @@ class Operation:
     example: Callable[[Sample], dict[str, Any]]
     keep: Callable[[dict[str, Any], int], Tensor] | None = None
     cases: Callable[[str], Cases] | None
-    bench: Bench
     also_valid: dict[str, str] = field(default_factory=dict)
     also_valid_on_gpu: dict[str, str] = field(default_factory=dict)
 

@@ -1,5 +1,6 @@
 """`feed_forward`, `gated_feed_forward`, and the latter on one packed weight, as layers call it."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
@@ -14,8 +15,6 @@ from fastattn.functional.feed_forward import seeded_feed_forward
 from fastattn.kernels.common.device import Gpu, gpu, playing
 from fastattn.reference import feed_forward as reference
 from fastattn.testing.accuracy import Verdict
-from fastattn.testing.bench import feed_forward as bench
-from fastattn.testing.bench.problem import Draw
 from fastattn.testing.operations.case import (
     BF16,
     DROPOUT,
@@ -137,18 +136,49 @@ def _packed_cases(device: str) -> Cases:
     yield case("silu", BF16, "unfused", packed="up_gate", bias=True)
 
 
+def random_inputs(
+    operation: Operation, random: Callable[..., Tensor], shape: tuple[int, int, int], *, bias: bool,
+    transposed: bool, first_bias: float = 1.0,
+) -> dict[str, Any]:  # fmt: skip
+    """`shape` is (rows, width, hidden). `first_bias` scales the bias before the activation."""
+    rows, width, hidden = shape
+    maps = {"1": (hidden * (2 if operation is PACKED else 1), width), "2": (width, hidden)}
+    if operation is GATED:
+        maps = {"_gate": (hidden, width), "_up": (hidden, width), "_down": (width, hidden)}
+    inputs: dict[str, Any] = {"x": random(rows, width)}
+    for name, (outs, ins) in maps.items():
+        weight = random(outs, ins, scale=ins**-0.5)
+        if transposed:
+            weight = weight.detach().t().contiguous().t().requires_grad_(weight.requires_grad)
+        scale = first_bias if name in ("1", "_gate") else 1.0
+        inputs |= {f"w{name}": weight, f"b{name}": random(outs, scale=scale) if bias else None}
+    return inputs
+
+
+@torch.no_grad()
+def round_for_relu(inputs: dict[str, Any]) -> None:
+    """Rounding may flip the sign of a ReLU's input near zero, and with it a whole term of the
+    gradient. On this grid every sum is exact, and with a bias lies half a step from zero or more.
+    """
+    if inputs.get("activation") != "relu":
+        return
+    x, weight, bias, *_ = inputs.values()
+    x.round_()
+    weight.mul_(32).round_().div_(32)
+    if bias is not None:
+        bias.mul_(8).round_().div_(8).clamp_(-1, 1).add_(1 / 64)
+
+
 def _run(
     operation: Operation, dtype: torch.dtype, size: str, options: dict[str, Any], device: str,
     seed: int,
 ) -> list[Verdict]:  # fmt: skip
     shape = (PLAIN_SIZES if operation is OPERATION else GATED_SIZES)[size][not full_size()]
-    draw = Draw(device, dtype, "training", for_check=True)
-    inputs: Any = operation.bench.build(draw, *shape, **options).inputs | {"dropout_p": DROPOUT}
-    w1, b1 = ("w_gate", "b_gate") if operation is GATED else ("w1", "b1")
-    if inputs[b1] is not None:  # a benchmark's is too small for a fault in it to show
-        inputs[b1] = random_leaf(device, dtype, len(inputs[b1]))
-        if options["activation"] == "relu":
-            bench.round_to_grid(inputs["x"], inputs[w1], inputs[b1])
+    options = {"dropout_p": DROPOUT} | options
+    storage = {"bias": options.pop("bias", operation is OPERATION)}
+    storage["transposed"] = options.pop("transposed", False)
+    inputs = random_inputs(operation, partial(random_leaf, device, dtype), shape, **storage)
+    round_for_relu(inputs := inputs | options)
     # With one SM to fill, a small batch takes the large tiles, and several for each program.
     one_sm = Gpu(gpu(inputs["x"].device).family, 1)
     with playing(one_sm) if size == "large" and shape[0] < 1000 else nullcontext():
@@ -158,7 +188,6 @@ def _run(
 _ANY_ROWS = {"x": "more axes, fewer axes, longer 0, empty 0, longer 1, empty 1"}
 OPERATION = Operation(
     function=fastattn.feed_forward,
-    bench=bench.FEED_FORWARD,
     formula=reference.feed_forward,
     example=_example,
     keep=partial(_keep, gated=False),
@@ -167,7 +196,6 @@ OPERATION = Operation(
 )
 GATED = Operation(
     function=fastattn.gated_feed_forward,
-    bench=bench.GATED,
     formula=reference.gated_feed_forward,
     example=_gated_example,
     keep=_keep,
@@ -176,8 +204,7 @@ GATED = Operation(
 )
 PACKED = Operation(
     function=packed_feed_forward,
-    bench=bench.PACKED,
-    formula=bench.packed_formula,
+    formula=partial(reference.feed_forward, packed="gate_up", activation="silu"),
     example=lambda sample: _example(sample, halves=2) | {"packed": "up_gate"},
     keep=_keep,
     cases=_packed_cases,

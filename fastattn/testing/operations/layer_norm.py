@@ -12,7 +12,6 @@ from fastattn.checks.arguments import check_flag, check_probability
 from fastattn.functional.layer_norm import seeded_add_norm
 from fastattn.reference import layer_norm as reference
 from fastattn.testing.accuracy import Verdict
-from fastattn.testing.bench import layer_norm as bench
 from fastattn.testing.operations.case import (
     BF16,
     DROPOUT,
@@ -134,7 +133,6 @@ def _run(
 
 OPERATION = Operation(
     function=fastattn.add_layer_norm,
-    bench=bench.LAYER_NORM,
     formula=reference.formula,
     example=_example,
     keep=_keep,
@@ -143,7 +141,6 @@ OPERATION = Operation(
 )
 RMS = Operation(
     function=fastattn.add_rms_norm,
-    bench=bench.RMS_NORM,
     formula=reference.rms_formula,
     example=_rms_example,
     keep=_keep,
@@ -152,7 +149,6 @@ RMS = Operation(
 )
 SCALED = Operation(
     function=add_norm,
-    bench=bench.SCALED,
     formula=lambda drop_path=False, **inputs: reference.formula(**inputs),
     example=_scaled_example,
     keep=_keep,

@@ -10,7 +10,6 @@ import fastattn
 from fastattn.functional.rotary import Norms, Rotation, rotated_heads
 from fastattn.reference import rotary as reference
 from fastattn.testing.accuracy import Verdict, measure
-from fastattn.testing.bench import rotary as bench
 from fastattn.testing.operations.case import BF16, FP16, FP32, Cases, full_size, random_leaf
 from fastattn.testing.operations.entry import Operation, Sample
 
@@ -92,7 +91,6 @@ def _run_stacked(dim: int, across_heads: bool, device: str, seed: int) -> list[V
 
 OPERATION = Operation(
     function=fastattn.apply_rotary,
-    bench=bench.ROTARY,
     formula=reference.apply_rotary,
     example=_example,
     cases=_cases,

@@ -6,7 +6,6 @@ from torch import Tensor
 
 import fastattn
 from fastattn.reference.attention import unfused_attention
-from fastattn.testing.bench import attention as bench
 from fastattn.testing.operations.attention import keep, projected
 from fastattn.testing.operations.entry import Operation, Sample
 
@@ -33,7 +32,6 @@ def _example(sample: Sample) -> dict[str, Any]:
 
 OPERATION = Operation(
     function=fastattn.scaled_dot_product_attention,
-    bench=bench.DROP_IN,
     formula=_formula,
     example=_example,
     keep=keep,

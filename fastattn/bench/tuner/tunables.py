@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from fastattn.bench.problem import Pass
 from fastattn.functional import handovers
 from fastattn.kernels import feed_forward
 from fastattn.kernels.attention import tiles
 from fastattn.kernels.common.device import Gpu, gpu
-from fastattn.testing.bench.problem import Pass
 
 TOKENS, HEADS = 32_768, 4  # of a call of attention
 DROPOUT = {"dropout_p": 0.1}

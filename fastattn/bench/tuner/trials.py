@@ -10,15 +10,16 @@ from triton.runtime.errors import OutOfResources
 
 from fastattn import tuning
 from fastattn.backend import use_backend
+from fastattn.bench import timing
+from fastattn.bench.contenders import leaves_of, make_step
+from fastattn.bench.operations import BENCHES
+from fastattn.bench.problem import Arguments, Draw
+from fastattn.bench.tuner.tunables import Call, Tunable
 from fastattn.functional.attention import stacked_attention
 from fastattn.kernels.common.device import Gpu, gpu, playing
-from fastattn.testing import timing
 from fastattn.testing.accuracy import Verdict
-from fastattn.testing.bench.contenders import leaves_of, make_step
-from fastattn.testing.bench.problem import Arguments, Draw
 from fastattn.testing.operations import OPERATIONS
 from fastattn.testing.operations.case import Case
-from fastattn.testing.tuner.tunables import Call, Tunable
 
 TOO_LARGE = "too large for an SM"
 SECONDS_A_CALL = 0.01
@@ -110,7 +111,7 @@ def _one_sm(device: str) -> AbstractContextManager[None]:
 def _inputs(call: Call, device: str, for_check: bool) -> Arguments:
     draw = Draw(device, call.dtype, "training" if for_check else call.which, for_check)
     shape = (call.checked_batch if for_check else call.shape[0], *call.shape[1:])
-    problem = OPERATIONS[call.operation].bench.build(draw, *shape, **call.options)
+    problem = BENCHES[call.operation].build(draw, *shape, **call.options)
     return problem.inputs | {"dropout_p": problem.dropout_p}
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from fastattn.bench.contenders import calling, eager_and_compiled
+from fastattn.bench.problem import Bench, Draw, Problem
 from fastattn.reference import rotary as reference
-from fastattn.testing.bench.contenders import calling, eager_and_compiled
-from fastattn.testing.bench.problem import Bench, Draw, Problem
 
 
 def build(

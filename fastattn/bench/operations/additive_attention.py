@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn.testing.bench.contenders import calling, eager_and_compiled
-from fastattn.testing.bench.problem import Bench, Draw, Problem, nbytes, padding_mask, ragged
+from fastattn.bench.contenders import calling, eager_and_compiled
+from fastattn.bench.problem import Bench, Draw, Problem, nbytes, padding_mask, ragged
 
 
 def build(

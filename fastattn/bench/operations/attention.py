@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn.bench.contenders import FLEX, Contender, eager_and_compiled
+from fastattn.bench.operations import attention_rivals as rivals
+from fastattn.bench.problem import Bench, Draw, Problem, padding_mask, ragged
 from fastattn.checks.attention import check_window
 from fastattn.reference.attention import Window
-from fastattn.testing.bench import attention_rivals as rivals
-from fastattn.testing.bench.contenders import FLEX, Contender, eager_and_compiled
-from fastattn.testing.bench.problem import Bench, Draw, Problem, padding_mask, ragged
 
 MOST_DOCUMENTS = 4096
 

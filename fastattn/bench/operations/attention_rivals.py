@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastattn import internals
+from fastattn.bench.contenders import Contender, compiled, installed, refuse
 from fastattn.reference.attention import Window, additive_mask
-from fastattn.testing.bench.contenders import Contender, compiled, installed, refuse
 
 Forward = Callable[[], Any]
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fastattn import tuning
-from fastattn.testing.tuner import trials
-from fastattn.testing.tuner.tunables import Tunable
+from fastattn.bench.tuner import trials
+from fastattn.bench.tuner.tunables import Tunable
 from fastattn.testing.workers import Lost, Workers
 
 MARGIN = 1.03  # a smaller ratio of two times is taken for noise

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastattn.reference import cross_entropy as reference
-from fastattn.testing.bench.contenders import (
+from fastattn.bench.contenders import (
     CHUNKED_LOSS,
     calling,
     eager_and_compiled,
     installed,
     refuse,
 )
-from fastattn.testing.bench.problem import Bench, Draw, Problem, nbytes
+from fastattn.bench.problem import Bench, Draw, Problem, nbytes
+from fastattn.reference import cross_entropy as reference
 
 
 def build(

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from fastattn.testing import timing
-from fastattn.testing.bench.problem import Problem
+from fastattn.bench import timing
+from fastattn.bench.problem import Problem
 
 CEILING_SIDE = 8192
 

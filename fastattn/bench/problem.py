@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fastattn.testing.bench.contenders import Contender
+from fastattn.bench.contenders import Contender
 
 Pass = Literal["forward", "backward", "training"]  # training is both of the others
 PASSES: tuple[Pass, ...] = "forward", "backward", "training"

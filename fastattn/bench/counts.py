@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastattn import internals
+from fastattn.bench.contenders import Unavailable
 from fastattn.testing import count_work
-from fastattn.testing.bench.contenders import Unavailable
 from fastattn.testing.launches import observed_launches
 from fastattn.testing.strict_interpreter import skipping
 

@@ -8,13 +8,13 @@ import torch
 
 import fastattn
 from fastattn import cli, tuning
+from fastattn.bench import timing
+from fastattn.bench.tuner import search, trials, tunables
 from fastattn.cli import tune
 from fastattn.kernels.attention import call as attention_call
 from fastattn.kernels.attention import tiles
-from fastattn.testing import timing
 from fastattn.testing.launches import observed_launches
 from fastattn.testing.machine import Machine
-from fastattn.testing.tuner import search, trials, tunables
 from tests.fake_workers import InProcess
 
 pytestmark = pytest.mark.interpreter

@@ -8,9 +8,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn.bench.contenders import calling, eager_and_compiled, installed, refuse
+from fastattn.bench.problem import Bench, Draw, Problem
 from fastattn.reference import layer_norm as reference
-from fastattn.testing.bench.contenders import calling, eager_and_compiled, installed, refuse
-from fastattn.testing.bench.problem import Bench, Draw, Problem
 
 
 def build(
