@@ -7,13 +7,13 @@ scales them, which saves one matmul in four. Otherwise backward makes the logits
 divides by the number of targets. `fastattn::capped_linear_cross_entropy` takes a softcap too.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastattn.ops.registration import MaybeTensor, gradient_buffers, register
+from fastattn.ops.special_cases import register_case
 
 
 def _forward(
@@ -21,14 +21,13 @@ def _forward(
     weight: Tensor,
     bias: MaybeTensor,
     target: Tensor,
+    class_weight: MaybeTensor,
+    z_loss: float,
+    softcap: float | None,
     smoothing: float,
     ignore_index: int,
     reduction: str,
     early: list[bool],
-    *,
-    class_weight: MaybeTensor = None,
-    z_loss: float = 0.0,
-    softcap: float | None = None,
 ) -> tuple[Tensor, MaybeTensor, MaybeTensor, MaybeTensor]:
     from fastattn.kernels.cross_entropy import Terms, losses_and_gradients, reduced
 
@@ -56,14 +55,13 @@ def _backward(
     weight: Tensor,
     bias: MaybeTensor,
     target: Tensor,
+    class_weight: MaybeTensor,
+    z_loss: float,
+    softcap: float | None,
     smoothing: float,
     ignore_index: int,
     reduction: str,
     needs: list[bool],
-    *,
-    class_weight: MaybeTensor = None,
-    z_loss: float = 0.0,
-    softcap: float | None = None,
 ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
     from fastattn.kernels.cross_entropy import Terms, grad_of_sum, losses_and_gradients, scaled
 
@@ -98,62 +96,33 @@ def _backward_flops(grad_loss: Tensor, *rest: Any) -> int:
     return 0 if _suffice(early, needs) else _flops(x, weight, needs)
 
 
-def _general_forward(
-    x: Tensor, weight: Tensor, bias: MaybeTensor, target: Tensor, class_weight: MaybeTensor,
-    z_loss: float, smoothing: float, ignore_index: int, reduction: str, early: list[bool],
-) -> tuple[Tensor, MaybeTensor, MaybeTensor, MaybeTensor]:  # fmt: skip
-    return _forward(
-        x, weight, bias, target, smoothing, ignore_index, reduction, early,
-        class_weight=class_weight, z_loss=z_loss,
-    )  # fmt: skip
+_GENERAL: dict[str, Any] = {
+    "forward": _forward,
+    "forward_fake": _forward_fake,
+    "backward": _backward,
+    "backward_fake": lambda *arguments: gradient_buffers(arguments[4:7], needs=arguments[-1]),
+    "save": lambda outputs, *inputs: (*outputs[1:], *inputs[:-1]),
+    "forward_flops": lambda x, weight, *rest: _flops(x, weight, needs=rest[-1]),
+    "backward_flops": _backward_flops,
+}
 
 
-def _general_backward(
-    grad_loss: Tensor, early_x: MaybeTensor, early_weight: MaybeTensor, early_bias: MaybeTensor,
-    x: Tensor, weight: Tensor, bias: MaybeTensor, target: Tensor, class_weight: MaybeTensor,
-    z_loss: float, smoothing: float, ignore_index: int, reduction: str, needs: list[bool],
-) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:  # fmt: skip
-    return _backward(
-        grad_loss, early_x, early_weight, early_bias, x, weight, bias, target, smoothing,
-        ignore_index, reduction, needs, class_weight=class_weight, z_loss=z_loss,
-    )  # fmt: skip
+def _schemas(terms: str) -> tuple[str, str]:
+    inputs = f"Tensor x, Tensor weight, Tensor? bias, Tensor target, {terms}"
+    inputs += ", SymInt ignore_index, str reduction"
+    early = "Tensor? early_x, Tensor? early_weight, Tensor? early_bias"
+    return (
+        f"({inputs}, bool[] early) -> (Tensor, Tensor?, Tensor?, Tensor?)",
+        f"(Tensor grad_loss, {early}, {inputs}, bool[] needs) -> (Tensor?, Tensor?, Tensor?)",
+    )
 
 
-def _capped_forward(
-    x: Tensor, weight: Tensor, bias: MaybeTensor, target: Tensor, class_weight: MaybeTensor,
-    z_loss: float, softcap: float, smoothing: float, ignore_index: int, reduction: str,
-    early: list[bool],
-) -> tuple[Tensor, MaybeTensor, MaybeTensor, MaybeTensor]:  # fmt: skip
-    return _forward(
-        x, weight, bias, target, smoothing, ignore_index, reduction, early,
-        class_weight=class_weight, z_loss=z_loss, softcap=softcap,
-    )  # fmt: skip
-
-
-def _capped_backward(
-    grad_loss: Tensor, early_x: MaybeTensor, early_weight: MaybeTensor, early_bias: MaybeTensor,
-    x: Tensor, weight: Tensor, bias: MaybeTensor, target: Tensor, class_weight: MaybeTensor,
-    z_loss: float, softcap: float, smoothing: float, ignore_index: int, reduction: str,
-    needs: list[bool],
-) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:  # fmt: skip
-    return _backward(
-        grad_loss, early_x, early_weight, early_bias, x, weight, bias, target, smoothing,
-        ignore_index, reduction, needs, class_weight=class_weight, z_loss=z_loss, softcap=softcap,
-    )  # fmt: skip
-
-
-_register = partial(
-    register,
-    forward_fake=_forward_fake,
-    backward_fake=lambda *arguments: gradient_buffers(arguments[4:7], needs=arguments[-1]),
-    save=lambda outputs, *inputs: (*outputs[1:], *inputs[:-1]),
-    forward_flops=lambda x, weight, *rest: _flops(x, weight, needs=rest[-1]),
-    backward_flops=_backward_flops,
+capped_linear_cross_entropy = register("capped_linear_cross_entropy", **_GENERAL)
+general_linear_cross_entropy = register_case(
+    "general_linear_cross_entropy",
+    _GENERAL,
+    _schemas("Tensor? class_weight, float z_loss, float smoothing"),
 )
-linear_cross_entropy = _register("linear_cross_entropy", forward=_forward, backward=_backward)
-general_linear_cross_entropy = _register(
-    "general_linear_cross_entropy", forward=_general_forward, backward=_general_backward
-)
-capped_linear_cross_entropy = _register(
-    "capped_linear_cross_entropy", forward=_capped_forward, backward=_capped_backward
+linear_cross_entropy = register_case(
+    "linear_cross_entropy", _GENERAL, _schemas("float smoothing"), z_loss=0.0
 )
