@@ -1,8 +1,8 @@
 """A run's results file, which is rewritten before and after each benchmark.
 
-    python3 -m benchmarks.run_file RESULTS.json --check LOG
+    python -m benchmarks.run_file RESULTS.json --check LOG
 
-records what `fastattn check` wrote to LOG. This needs nothing but the standard library.
+records what `fastattn check` wrote to LOG.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from typing import Any
 
 from benchmarks import summary
 from benchmarks.summary import KERNELS, OURS
+from fastattn.files import write_whole
 
 UNFINISHED = "unfinished"  # the outcome of a row from its start to its end
 NOT_RUN = "not run"  # the outcome of `fastattn check`, until one is recorded
@@ -72,9 +73,7 @@ class RunFile:
         self.run.pop("rows")  # they are the longest part, so they go last
         self.run["rows"] = list(self.rows.values())
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.path.with_suffix(".draft")
-        draft.write_text(json.dumps(self.run, indent=1) + "\n")
-        draft.replace(self.path)
+        write_whole(self.path, f"{json.dumps(self.run, indent=1)}\n".encode())
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -29,6 +29,7 @@ import torch
 
 import fastattn
 from fastattn.backend import logger, note
+from fastattn.files import write_whole
 from fastattn.internals import constant_for_dynamo
 from fastattn.plans.plan import forget
 
@@ -87,9 +88,7 @@ def save(device: torch.device, settings: Settings) -> Path:
     file = path(device)
     content = _header(gpu_name(device)) | {"settings": settings, "sha256": _digest(settings)}
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_suffix(f".{os.getpid()}.draft")
-    draft.write_text(json.dumps(content, indent=1) + "\n")
-    draft.replace(file)
+    write_whole(file, f"{json.dumps(content, indent=1)}\n".encode())
     reload()
     return file
 

@@ -11,7 +11,7 @@ import fastattn
 PACKAGE = Path(fastattn.__file__).parent
 # A part may import those before it.
 ORDER = (
-    "stored internals checkpoints backend casting reference plans tuning checks kernels ops "
+    "stored files internals checkpoints backend casting reference plans tuning checks kernels ops "
     "functional blocks nn models integrations conversion plot testing bench comparison cli"
 ).split()
 KEPT_APART = {

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.checks.arguments import check_flag
+from fastattn.internals import pytree
 
 
 class Pass(NamedTuple):
@@ -92,19 +93,20 @@ def seed_all(seed: int) -> None:
 
 def tensors_in(tree: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     """Each tensor with its path, such as "output.logits"."""
-    if isinstance(tree, Tensor):
-        yield name, tree
-        return
-    if isinstance(tree, tuple) and hasattr(tree, "_asdict"):
-        tree = tree._asdict()
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, (Mapping, type)):
-        tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
-    if isinstance(tree, Mapping):
-        for key, item in tree.items():
-            yield from tensors_in(item, f"{name}.{key}" if name else str(key))
-    elif isinstance(tree, (tuple, list)):
-        for index, item in enumerate(tree):
-            yield from tensors_in(item, f"{name}[{index}]")
+    for keys, leaf in pytree.tree_leaves_with_path(tree, is_leaf=lambda node: not _is_plain(node)):
+        path = name + "".join(f".{k.key}" if hasattr(k, "key") else str(k) for k in keys)
+        if isinstance(leaf, Tensor):
+            yield path.removeprefix("."), leaf
+        elif isinstance(leaf, (Mapping, tuple, list)):  # of a class that pytree may not know
+            yield from tensors_in(dict(leaf) if isinstance(leaf, Mapping) else list(leaf), path)
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            fields = {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
+            yield from tensors_in(fields, path)
+
+
+def _is_plain(node: Any) -> bool:
+    """Other classes may be registered with pytree too, as transformers' caches are for export."""
+    return type(node) in (tuple, list, dict) or pytree.is_namedtuple_instance(node)
 
 
 def device_of(model: nn.Module, call: Call) -> torch.device:

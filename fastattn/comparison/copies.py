@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from fastattn.comparison.call import tensors_in
 from fastattn.comparison.survey import hookable
+from fastattn.internals import pytree
 
 
 class SharedModule(TypeError):
@@ -99,10 +100,13 @@ def protecting(model: nn.Module) -> Iterator[None]:
 
 
 def _call_wide(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return forward(*map(_wide, args), **{name: _wide(value) for name, value in kwargs.items()})
+    return forward(*_wide(args), **{name: _wide(value) for name, value in kwargs.items()})
 
 
-def _wide(value: Any) -> Any:
-    if type(value) is tuple:  # as an LSTM's state
-        return tuple(map(_wide, value))
-    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+def _wide(tree: Any) -> Any:
+    """Also inside tuples, as an LSTM's state. A list or a dict may be shared, so it stays."""
+
+    def widen(leaf: Any) -> Any:
+        return leaf.double() if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
+
+    return pytree.tree_map(widen, tree, is_leaf=lambda node: type(node) is not tuple)

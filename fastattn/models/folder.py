@@ -17,9 +17,7 @@ process dies before config.json follows, `read` finds the one that they replace,
 import hashlib
 import json
 import os
-import shutil
 import sys
-import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -29,6 +27,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from fastattn.files import staged
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 FORMAT, FORMAT_VERSION = "fastattn", 1
@@ -49,8 +49,8 @@ def write(folder: Path, settings: dict[str, Any], tensors: dict[str, Tensor]) ->
             replaces = _sha256(data)
         metadata = {"format": "pt", "config": text, "replaces": replaces}
         files = {folder / WEIGHTS: save(tensors, metadata), config: text.encode()}
-        staged = {path: cleanup.enter_context(_staged(path, data)) for path, data in files.items()}
-        for path, temporary in staged.items():
+        ready = {path: cleanup.enter_context(staged(path, data)) for path, data in files.items()}
+        for path, temporary in ready.items():
             os.replace(temporary, path)
             sync()  # so that a power cut can't keep the second rename and lose the first
 
@@ -143,27 +143,6 @@ def _digest(tensors: dict[str, Tensor]) -> str:
 
 def _sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
-
-
-@contextmanager
-def _staged(path: Path, data: bytes) -> Iterator[Path]:
-    """A file beside `path` that holds `data` on the disk, and is gone after the block."""
-    for stale in path.parent.glob(f".{path.name}.*.partial"):  # of a save that was killed
-        stale.unlink(missing_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        try:
-            with temporary.open("xb") as file:
-                if path.exists():
-                    shutil.copymode(path, temporary)
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        yield temporary
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 @contextmanager

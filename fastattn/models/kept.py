@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fastattn import backend, internals
 from fastattn.casting import autocast_dtype
+from fastattn.internals import pytree
 from fastattn.models.search import Search
 from fastattn.nn.decoding.cache import KeyValueCache
 
@@ -134,16 +135,13 @@ def _state(search: Search) -> tuple[dict[str, Tensor], KeyValueCache | None]:
 
 def _walk(value: Any, path: str) -> Iterator[tuple[str, Tensor | KeyValueCache]]:
     """Whatever a search holds apart from the model, so that no list of it can fall out of date."""
-    if isinstance(value, (nn.Module, nn.Parameter)):
-        return
-    if isinstance(value, (Tensor, KeyValueCache)):
-        yield path, value
-    elif isinstance(value, (list, tuple)):
-        for index, item in enumerate(value):
-            yield from _walk(item, f"{path}.{index}")
-    elif type(value).__module__.startswith("fastattn."):
-        for name, item in getattr(value, "__dict__", {}).items():
-            yield from _walk(item, f"{path}.{name}")
+    for keys, leaf in pytree.tree_leaves_with_path(value):
+        if isinstance(leaf, (nn.Module, nn.Parameter)):
+            continue
+        if isinstance(leaf, (Tensor, KeyValueCache)):
+            yield path + pytree.keystr(keys), leaf
+        elif type(leaf).__module__.startswith("fastattn."):
+            yield from _walk(getattr(leaf, "__dict__", {}), path + pytree.keystr(keys))
 
 
 def _layouts(tensors: dict[str, Tensor]) -> dict[str, tuple]:

@@ -74,13 +74,11 @@ def _truncate_to_tf32(values: np.ndarray) -> np.ndarray:
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (tuple, list)):
-        for item in value:
-            yield from _tensors(item)
-    elif hasattr(value, "block_shape"):  # a host-side tensor descriptor
-        yield value.base
+    for leaf in internals.pytree.tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif hasattr(leaf, "block_shape"):  # a host-side tensor descriptor
+            yield leaf.base
 
 
 def _on_grid(offsets: np.ndarray, axes: list[tuple[int, int]]) -> bool:

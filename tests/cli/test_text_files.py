@@ -45,7 +45,12 @@ def test_short_files(read, encoding, mark):
         "你好。\n",
         "$5 ~ %",
     ):
-        assert read((mark + text).encode(encoding)) == text.splitlines()
+        data = (mark + text).encode(encoding)
+        if mark or ord(text[0]) < 256 or encoding in ("utf-8", "utf-32-be"):
+            assert read(data) == text.splitlines()
+        else:  # nothing at its start tells the encoding
+            with pytest.raises(ValueError, match="save it as UTF-8"):
+                read(data)
 
 
 @pytest.mark.parametrize(
@@ -101,18 +106,14 @@ def archived(kind):
 
 
 BAD_FILES = {
-    r", line 3: byte 0xe4 is not valid UTF-8, .*Windows-1252": "a\r\n\r\nMädchen".encode("cp1252"),
-    r", .*isn't UTF-16 or UTF-32. It is damaged": "a\nb".encode("utf-16")[:-1],
+    r", line 3: byte 0xe4 is not valid UTF-8\. .*Windows-1252": "a\r\n\r\nMädchen".encode("cp1252"),
+    ", line 2: byte 0x62 is not valid UTF-16-LE. It is damaged": "a\nb".encode("utf-16")[:-1],
     ", line 19: byte 0xff": "Mädchen\nHunde spielen\n".encode() * 9
     + b"a"
     + "Katze\n".encode("utf-16"),
     ", line 1: byte 0xe4": "Ein Mädchen läuft.\n".encode("cp1252") * 2 + b"ok\n\0",
     ", line 2: a NUL byte": b"some words\nand then \0 more",
     ": the gzip data is damaged or cut short": gzip.compress(TEXT.encode())[:-9],
-    r" is an archive \(bzip2": bz2.compress(TEXT.encode()),
-    r" is an archive \(xz": lzma.compress(TEXT.encode()),
-    r" is an archive \(zip": archived("zip"),
-    r" is an archive \(tar": archived("tar"),
 }
 
 
@@ -120,3 +121,13 @@ BAD_FILES = {
 def test_errors_name_the_file_and_the_cause(read, message):
     with pytest.raises(ValueError, match=r"val\.de" + message):
         read(BAD_FILES[message])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [bz2.compress(TEXT.encode()), lzma.compress(TEXT.encode()), archived("zip"), archived("tar")],
+    ids=["bzip2", "xz", "zip", "tar"],
+)
+def test_an_archive_is_refused(read, data):
+    with pytest.raises(ValueError, match=r"val\.de, .*an archive.*unpack it"):
+        read(data)

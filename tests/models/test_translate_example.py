@@ -50,7 +50,7 @@ class Stalling(io.FileIO):
 
 usual = pathlib.Path.open
 pathlib.Path.open = lambda path, mode="r", *rest, **more: (
-    Stalling(path, "w") if mode == "wb" else usual(path, mode, *rest, **more)
+    Stalling(path, "w") if mode == "xb" else usual(path, mode, *rest, **more)
 )
 translate.main(sys.argv[1:])
 """
@@ -215,7 +215,8 @@ def test_a_run_killed_in_the_middle_of_a_save_resumes_from_the_last_whole_one(ru
         finally:
             process.kill()
     assert process.returncode == -signal.SIGKILL
-    assert 0 < written == Path("killed.partial").stat().st_size < Path("killed").stat().st_size
+    (draft,) = Path().glob(".killed.*.partial")
+    assert 0 < written == draft.stat().st_size < Path("killed").stat().st_size
     assert example("translation.checkpoint").load(Path("killed")).training["step"] == 4
 
     for name in ("killed", "straight"):
@@ -223,7 +224,7 @@ def test_a_run_killed_in_the_middle_of_a_save_resumes_from_the_last_whole_one(ru
     killed, straight = (safetensors.load_file(name) for name in ("killed", "straight"))
     assert straight["optimizer.embedding.weight.step"] == 8
     torch.testing.assert_close(killed, straight, rtol=0, atol=0)
-    assert not Path("killed.partial").exists()
+    assert not draft.exists()
 
 
 def test_an_interrupted_save_leaves_the_last_checkpoint(run):
@@ -292,7 +293,7 @@ def test_batches_hold_every_sentence_once_within_the_budget(example):
         ("translate newer en", "format version 3"),
         ("translate trained en --output en", "en is also an input"),
         ("train en de en/new", "can't write en/new in the folder"),
-        ("train en new.partial new", "new.partial is also an input"),
+        ("train en new.lock new", "new.lock is also an input"),
         ("train en de new --valid en short", "en has 4 lines but short has 1"),
         ("train en de new --valid long long", "every pair of long and long"),
         ("train en de new --epochs 1.5", "--epochs: invalid int value: '1.5'"),
@@ -334,7 +335,7 @@ def test_a_mistake_gets_its_cause_and_harms_no_file(command, message, run, capsy
     Path("short").write_text("der Hund\n")
     Path("long").write_text("the dog " * 200)
     Path("empty").touch()
-    shutil.copy("de", "new.partial" if "new.partial" in command else "copy")
+    shutil.copy("de", "new.lock" if "new.lock" in command else "copy")
     Path("blank").write_text("\n \n")
     Path("latin").write_text("\n".join(TARGETS), "cp1252")
     Path("cut").write_bytes(Path("trained").read_bytes()[:-9])
