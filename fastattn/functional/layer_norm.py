@@ -93,23 +93,7 @@ def add_layer_norm(
     The result has the sum's dtype, or float32 where autocast gives that to torch's LayerNorm.
     """
     check_flag("return_sum", return_sum)
-    return seeded_add_layer_norm(x, residual, weight, bias, eps, dropout_p, return_sum, None)
-
-
-@planned("add_layer_norm")
-def seeded_add_layer_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    dropout_p: float,
-    return_sum: bool,
-    seed: Tensor | None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """`add_layer_norm`, with one of `dropout_seeds` or None. Internal."""
-    options: Any = {"eps": eps, "dropout_p": dropout_p, "return_sum": return_sum, "seed": seed}
-    return _add_norm(x, residual, weight, bias, norm="layer", **options)
+    return _layer_norm("layer", x, residual, weight, bias, eps, dropout_p, return_sum)
 
 
 @overload
@@ -170,22 +154,7 @@ def add_rms_norm(
     The result has the sum's dtype, or float32 where autocast gives that to torch's RMSNorm.
     """
     check_flag("return_sum", return_sum)
-    return seeded_add_rms_norm(x, residual, weight, eps, dropout_p, return_sum, None)
-
-
-@planned("add_rms_norm")
-def seeded_add_rms_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    eps: float | None,
-    dropout_p: float,
-    return_sum: bool,
-    seed: Tensor | None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """`add_rms_norm`, with one of `dropout_seeds` or None. Internal."""
-    options: Any = {"eps": eps, "dropout_p": dropout_p, "return_sum": return_sum, "seed": seed}
-    return _add_norm(x, residual, weight, norm="rms", **options)
+    return _rms_norm("rms", x, residual, weight, None, eps, dropout_p, return_sum)
 
 
 def _add_norm(
@@ -256,7 +225,19 @@ def _add_norm(
     return result, x if total is None else total
 
 
+def _by_position(
+    norm: str, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    eps: float | None, dropout_p: float, return_sum: bool,
+) -> Any:  # fmt: skip
+    """A plan recognises such a call sooner than one with keywords."""
+    return _add_norm(
+        x, residual, weight, bias, norm=norm, eps=eps, dropout_p=dropout_p, return_sum=return_sum
+    )
+
+
 seeded_add_norm = planned("add_norm")(_add_norm)
+_layer_norm = planned("add_layer_norm")(_by_position)
+_rms_norm = planned("add_rms_norm")(_by_position)
 
 
 def _limit(x: Tensor, **others: Tensor | None) -> str | None:

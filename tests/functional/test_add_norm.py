@@ -194,6 +194,20 @@ def test_a_plan_repeats_an_offset_norm_for_the_next_sum(kernels):
     assert plan.programs[0].obstacle is None
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", ["layer", None])
+def test_compiled(backend, norm):
+    def layer(x, sequences=None, **inputs):
+        return seeded_add_norm(x, sequences=Sequences(x.shape[1], 1), **inputs)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    options = {"scale": 0.5, "drop_path_p": 0.4}
+    check(operands(2, 5, 24, norm=norm), compiled, sequences=Sequences(5, 1), **options)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(operands(4, 7, 24, norm=norm), compiled, sequences=Sequences(7, 1), **options)
+
+
 @pytest.mark.parametrize("norm", ["rms", None])
 def test_opcheck(kernels, norm):
     x, residual, layer_scale = randn(6, 8), randn(6, 8), randn(8)

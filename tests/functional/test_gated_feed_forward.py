@@ -263,6 +263,14 @@ def test_opcheck_on_packed_and_transposed_weights(kernels):
     torch.library.opcheck(torch.ops.fastattn.general_feed_forward, (*tensors, *options))
 
 
+@pytest.mark.slow
+def test_compiled_on_a_packed_and_transposed_weight(kernels):
+    torch.compiler.reset()
+    compiled = torch.compile(packed_feed_forward, fullgraph=True, dynamic=True, backend="aot_eager")
+    inputs = packed_operands((2, 3))
+    check_packed(inputs | {"w1": laid_out(inputs["w1"], "transposed")}, compiled, dropout_p=0.2)
+
+
 class GatedLayer(torch.nn.Module):
     """Half of a T5 layer."""
 

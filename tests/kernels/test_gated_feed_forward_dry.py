@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fastattn import gated_feed_forward
+from fastattn.functional.feed_forward import seeded_feed_forward
 from fastattn.testing import dry_launch
 from tests.helpers import ARCHITECTURES
 from tests.kernels.test_feed_forward_dry import check_matmuls, unmultiplied
@@ -22,6 +23,14 @@ def training_pass(rows, activation="gelu_tanh", dropout_p=0.1, dtype=torch.bfloa
         torch.autograd.grad(output, inputs, torch.empty_like(output))
 
 
+def packed_pass():
+    shapes = [(4096, 512), (2048, 512), (2048,), (512, 1024), (512,)]
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    with mock.patch.multiple(torch, mm=unmultiplied, addmm=lambda *_, out: out):
+        output = seeded_feed_forward(*inputs, "silu", 0.0, None, packed="up_gate")
+        torch.autograd.grad(output, inputs, torch.empty_like(output))
+
+
 def every_length():
     for rows in range(1, 131):
         training_pass(rows, "silu", 0.0, torch.float16)
@@ -34,6 +43,13 @@ def test_it_fits_without_spills(arch):
     assert not any(each.stack for each in kernels), dry_launch.report(kernels)
     if arch == 90:
         assert all(each.programs_per_sm(arch) == 2 for each in kernels), dry_launch.report(kernels)
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_a_packed_weight_with_biases_fits_the_register_allowance(arch):
+    kernels = dry_launch.compiled(arch, packed_pass)
+    check_matmuls(kernels, arch)
+    assert all(each.stack <= 16 for each in kernels), dry_launch.report(kernels)
 
 
 @pytest.mark.portable
