@@ -73,9 +73,19 @@ def gated_feed_forward(
 
     The tensors share one dtype, or are cast to one by autocast. The result is (..., out).
     """
+    if b_gate is b_up is b_down is None:  # a plan recognises a shorter call sooner
+        return _gated(x, w_gate, w_up, w_down, activation, dropout_p)
+    return _gated(x, w_gate, w_up, w_down, activation, dropout_p, b_gate, b_up, b_down)
+
+
+@planned("gated_feed_forward")
+def _gated(
+    x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, activation: str, dropout_p: float,
+    b_gate: Tensor | None = None, b_up: Tensor | None = None, b_down: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     if w_up is None:
         raise TypeError("w_up must be a tensor, got NoneType")
-    return _gated(x, w_gate, b_gate, w_down, b_down, activation, dropout_p, None, w_up, b_up)
+    return _feed_forward(x, w_gate, b_gate, w_down, b_down, activation, dropout_p, None, w_up, b_up)
 
 
 def _feed_forward(
@@ -132,7 +142,6 @@ def _feed_forward(
 
 
 seeded_feed_forward = planned("feed_forward")(_feed_forward)
-_gated = planned("gated_feed_forward")(_feed_forward)
 
 
 def _as_linear_takes(x: Tensor) -> Tensor:

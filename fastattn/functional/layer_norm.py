@@ -93,7 +93,7 @@ def add_layer_norm(
     The result has the sum's dtype, or float32 where autocast gives that to torch's LayerNorm.
     """
     check_flag("return_sum", return_sum)
-    return _layer_norm("layer", x, residual, weight, bias, eps, dropout_p, return_sum)
+    return _layer_norm(x, residual, weight, bias, eps, dropout_p, return_sum)
 
 
 @overload
@@ -154,7 +154,7 @@ def add_rms_norm(
     The result has the sum's dtype, or float32 where autocast gives that to torch's RMSNorm.
     """
     check_flag("return_sum", return_sum)
-    return _rms_norm("rms", x, residual, weight, None, eps, dropout_p, return_sum)
+    return _rms_norm(x, residual, weight, eps, dropout_p, return_sum)
 
 
 def _add_norm(
@@ -225,19 +225,26 @@ def _add_norm(
     return result, x if total is None else total
 
 
-def _by_position(
-    norm: str, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    eps: float | None, dropout_p: float, return_sum: bool,
+seeded_add_norm = planned("add_norm")(_add_norm)
+
+
+# The public functions have plans of their own, as a call without keywords is recognised sooner.
+@planned("add_layer_norm")
+def _layer_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float,
+    p: float, return_sum: bool,
 ) -> Any:  # fmt: skip
-    """A plan recognises such a call sooner than one with keywords."""
     return _add_norm(
-        x, residual, weight, bias, norm=norm, eps=eps, dropout_p=dropout_p, return_sum=return_sum
+        x, residual, weight, bias, norm="layer", eps=eps, dropout_p=p, return_sum=return_sum
     )
 
 
-seeded_add_norm = planned("add_norm")(_add_norm)
-_layer_norm = planned("add_layer_norm")(_by_position)
-_rms_norm = planned("add_rms_norm")(_by_position)
+@planned("add_rms_norm")
+def _rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float | None, p: float,
+    return_sum: bool,
+) -> Any:  # fmt: skip
+    return _add_norm(x, residual, weight, norm="rms", eps=eps, dropout_p=p, return_sum=return_sum)
 
 
 def _limit(x: Tensor, **others: Tensor | None) -> str | None:
