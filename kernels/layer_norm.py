@@ -120,6 +120,7 @@ def forward(
     earlier: Any = shortcuts.norm_of(residual)
     if earlier is not None:
         residual, earlier = earlier.total, Norm(*earlier[1:]).argument()
+    dropout, scales = branch.arguments()
     launch(
         layer_norm_forward,
         (cdiv(row_count, tiles.rows),),
@@ -128,10 +129,14 @@ def forward(
         matrix_argument(residual),
         earlier,
         None if norm is None else norm.argument(),
-        *branch.arguments(),
+        dropout,
+        scales,
         shortcuts.offer_rounded(into[0]),
         *into,
         row_count,
+        REPEATS=earlier is not None,
+        NORMALISES=norm is not None,
+        SCALES=scales is not None,
         WIDENS=any(t is not None and t.dtype != x.dtype for t in (residual, branch.layer_scale)),
         WIDTH=width,
         ROWS=tiles.rows,
@@ -182,6 +187,7 @@ def backward(
     partials = None
     if count := sums_weight + sums_bias + sums_scale:
         partials = like.new_empty((programs, count * width), dtype=torch.float32)
+    dropout, scales = branch.arguments()
     launch(
         layer_norm_backward,
         (programs, blocks),
@@ -190,12 +196,14 @@ def backward(
         terms,
         matrix_argument(grad_sum),
         matrix_argument(x) if sums_scale else None,
-        *branch.arguments(),
+        dropout,
+        scales,
         grad_x,
         grad_residual,
         partials,
         shortcuts.offer_column_sums(grad_x, like.dim() - 1, programs),
         row_count,
+        SCALES=scales is not None,
         SUMS_WEIGHT=sums_weight,
         SUMS_BIAS=sums_bias,
         maxnreg=tiles.registers,
@@ -218,12 +226,18 @@ def layer_norm_forward(
     total: tl.tensor,
     statistics: tl.tensor,
     row_count: tl.tensor,
+    REPEATS: tl.constexpr,
+    NORMALISES: tl.constexpr,
+    SCALES: tl.constexpr,
     WIDENS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """With an `earlier` norm, `residual` is the sum that it saved, and it is repeated here."""
+    """With an `earlier` norm, `residual` is the sum that it saved, and it is repeated here.
+
+    The first three flags say which tuples are given: Triton 3.6 can't compare one that holds None.
+    """
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, COLUMNS)
     inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
@@ -232,12 +246,12 @@ def layer_norm_forward(
     values = load_tile(x, rows, columns, inside).to(tl.float32)
     if residual is not None:
         skipped = load_tile(residual, rows, columns, inside).to(tl.float32)
-        if earlier is not None:
+        if REPEATS:
             skipped = tl.where(inside, _normalise(earlier, skipped, rows, WIDTH)[0], 0.0)
     if dropout is not None:
         keep = keep_for_rows(load_seed(dropout), 0, rows, 0, COLUMNS)
         values = tl.where(keep, values * dropout.scale, 0.0)
-    if scales is not None:
+    if SCALES:
         values *= _row_factors(scales, rows, row_count)
         if scales.learned is not None:
             values *= _parameter(scales.learned, rows, columns, WIDTH)
@@ -249,7 +263,7 @@ def layer_norm_forward(
     if total is not None:
         tl.store(total + offsets, values, inside)
 
-    if norm is not None:
+    if NORMALISES:
         result, mean, inverse_std = _normalise(norm, values.to(tl.float32), rows, WIDTH)
     if normed is not None:
         tl.store(normed + offsets, result, inside)
@@ -302,6 +316,7 @@ def layer_norm_backward(
     partials: tl.tensor,
     x_partials: tl.tensor,
     row_count: tl.tensor,
+    SCALES: tl.constexpr,
     SUMS_WEIGHT: tl.constexpr,
     SUMS_BIAS: tl.constexpr,
     RMS: tl.constexpr,
@@ -361,7 +376,7 @@ def layer_norm_backward(
             if dropout is not None:
                 keep = keep_for_rows(seeded, 0, rows, first_column, COLUMNS)
                 grad = tl.where(keep, grad * dropout.scale, 0.0)
-            if scales is not None:
+            if SCALES:
                 grad *= _row_factors(scales, rows, row_count)
                 if SUMS_SCALE:
                     scale_sums += grad * load_tile(x, rows, columns, inside).to(tl.float32)

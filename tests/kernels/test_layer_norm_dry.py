@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from fastattn.functional.layer_norm import add_layer_norm, add_rms_norm, seeded_add_norm
+from fastattn.plans.plan import Plan
 from fastattn.testing import dry_launch
 from tests.helpers import ARCHITECTURES
 
@@ -36,6 +38,19 @@ def scaled_at_many_sizes(norm, width):
         options = {"offset": bool(norm), "scale": 0.5, "dropout_p": 0.1, "drop_path_p": 0.1}
         result = seeded_add_norm(*leaves, norm=norm, layer_scale=layer_scale, **options)
         torch.autograd.grad(result, [*leaves, layer_scale], torch.empty_like(result))
+
+
+def tuples_that_hold_none():
+    """A norm without a bias, which the next launch repeats, and scales without stochastic depth."""
+
+    def layers(x, weight, matrix):
+        normed = seeded_add_norm(x, x, weight, norm="rms")
+        return seeded_add_norm(F.linear(normed, matrix), normed, norm=None, scale=0.5)
+
+    leaves = [empty(*shape, dtype=torch.float32) for shape in ((4, 64), (64,), (64, 64))]
+    with torch.autocast("cpu", torch.bfloat16):
+        total = Plan(layers, "layers")(*leaves)
+    torch.autograd.grad(total, leaves, torch.empty_like(total))
 
 
 def every_length():
@@ -76,6 +91,12 @@ def test_the_widest_rows_fit_without_spills():
 @pytest.mark.portable
 def test_every_length_shares_its_kernels():
     assert [kernel.launches for kernel in dry_launch.compiled(90, every_length)] == [200] * 3
+
+
+@pytest.mark.portable
+def test_arguments_that_hold_none_compile():
+    names = [kernel.name for kernel in dry_launch.compiled(90, tuples_that_hold_none)]
+    assert names.count("layer_norm_forward") == names.count("layer_norm_backward") == 2
 
 
 def test_more_programs_than_a_grids_second_axis_holds():
