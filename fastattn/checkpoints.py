@@ -6,7 +6,7 @@ ours. But each checkpoint has an object that is the same in both passes, and lie
 
 import sys
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -14,12 +14,20 @@ from torch.utils import checkpoint
 
 from fastattn import internals
 
+Choice = TypeVar("Choice")
+
 _FUNCTIONS = frozenset(("forward", "backward", "checkpoint", "unpack_hook"))
 
 
 class Checkpoint(NamedTuple):
     state: Any
     recomputes: bool
+
+
+class _Saver(NamedTuple):
+    state: Any
+    recomputes: bool
+    saved: int  # tensors so far, in this pass
 
 
 def may_be_running() -> bool:
@@ -40,18 +48,37 @@ def running() -> list[Checkpoint]:
             found.append(each)
         frame = frame.f_back
     # The composable checkpoint is only a pair of module hooks, and leaves nothing on the stack.
-    state = _state_of_hooks()
-    if state is not None and not any(state is each.state for each in found):
-        found.insert(0, Checkpoint(state, recomputes=False))
+    saver = _saver()
+    if saver and not saver.recomputes and not any(saver.state is each.state for each in found):
+        found.insert(0, Checkpoint(saver.state, recomputes=False))
     return found[::-1]
 
 
-def _state_of_hooks() -> Any:
-    pack, _ = internals.saved_tensors_hooks(False) or (None, None)
+def as_at_first(choice: Choice) -> Choice:
+    """`choice`, which decides what a call saves. In a recomputation it is the first pass's instead,
+    since a non-reentrant checkpoint takes the same tensors twice, in the same order."""
+    if (saver := _saver()) is None:
+        return choice
+    choices = vars(saver.state).setdefault("fastattn_choices", {})
+    if saver.recomputes:
+        return choices.get(saver.saved, choice)
+    choices[saver.saved] = choice
+    return choice
+
+
+def _saver() -> _Saver | None:
+    """The non-reentrant checkpoint whose hook gets the next tensor that is saved."""
+    pack: Any = (internals.saved_tensors_hooks(False) or (None,))[0]
+    pack = getattr(pack, "__wrapped__", pack)
     code = getattr(pack, "__code__", None)
-    if code is None or code.co_filename != checkpoint.__file__ or "frame" not in code.co_freevars:
+    if code is None or code.co_filename != checkpoint.__file__ or not pack.__closure__:
         return None
-    return pack.__closure__[code.co_freevars.index("frame")].cell_contents  # type: ignore[index]
+    cells = dict(zip(code.co_freevars, pack.__closure__, strict=True))
+    if "frame" in cells:
+        state = cells["frame"].cell_contents
+        return _Saver(state, False, len(state.weak_holders))
+    state = cells["target_frame_ref"].cell_contents()
+    return _Saver(state, True, state.recomp_counter[cells["gid"].cell_contents])
 
 
 def _checkpoint(frame: FrameType) -> Checkpoint | None:

@@ -14,6 +14,7 @@ symbolic, so one trace serves every shape that takes the same decisions.
     inputs    stand-ins for a call's arguments, and the function that recognises the next such call
     shortcuts what a plan fuses across operations: casts, column sums and residual gradients
     tape      the backward pass of a trace, and the one autograd node that runs both
+    saved     what saved-tensor hooks give back, laid out as it was
     plan      finds or makes the program for a call
 
 Code that is known to have no plan raises `OpByOp` with the reason, and the function then runs as

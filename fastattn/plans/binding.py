@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastattn import backend, internals
 from fastattn.internals import TensorGuards
-from fastattn.plans.plan import Plan, _may_replay, _settings
+from fastattn.plans.plan import Plan, _counters, _may_replay, _settings
 
 
 class Binding(NamedTuple):
@@ -51,8 +51,9 @@ def bind(plan: Plan, arguments: tuple, fresh: int) -> Binding | None:
 
 
 def may_bind() -> bool:
-    """False where a differentiable plan would run op by op."""
-    return _may_replay(differentiable=True)
+    """False where a differentiable plan would run op by op, and under saved-tensor hooks: what
+    such calls save depends on the calls before them, which a checkpoint doesn't repeat."""
+    return bool(_counters or not internals.saved_tensors_hooks(False)) and _may_replay(True)
 
 
 def settings(device_type: str) -> tuple:

@@ -23,7 +23,7 @@ class Fixed:
 
 
 class Private(tuple):
-    """Tensors that a plan made and nobody else can reach. They get no guards, and no layout."""
+    """Tensors whose layouts the plan knows, as it made them. They get no guards, and no layout."""
 
 
 _CONSTANTS = (type(None), bool, int, float, str, Fixed)

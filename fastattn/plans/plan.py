@@ -10,9 +10,10 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from fastattn import backend, internals
+from fastattn import backend, checkpoints, internals
 from fastattn.plans import memory, operators  # noqa: F401  (operators teaches the traced tensors)
 from fastattn.plans.inputs import Inputs, Private, device_of
+from fastattn.plans.saved import laid_out, layout_of
 from fastattn.plans.shortcuts import Shortcuts
 from fastattn.plans.tape import Tape
 from fastattn.plans.tensors import TracedTensor
@@ -23,7 +24,8 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 # Past so many programs, as when a float changes on every call, only one new call in so many is
-# traced. It takes the place of the program that has gone unused for the longest.
+# traced. It takes the place of the program that has gone unused for the longest. Under saved-tensor
+# hooks each is traced: a checkpoint's two passes must save alike.
 MOST_PROGRAMS = 128
 MISSES_FOR_A_TRACE = 100
 # How a trace ends on bad input, or where a stand-in lacks something that a tensor has.
@@ -107,7 +109,8 @@ class Plan(Generic[Arguments, Result]):
                     self.programs = program, *(other for other in programs if other is not program)
                 return program, parameters
         self._misses += 1
-        if len(programs) >= MOST_PROGRAMS and self._misses % MISSES_FOR_A_TRACE:
+        is_rationed = len(programs) >= MOST_PROGRAMS and not internals.saved_tensors_hooks(False)
+        if is_rationed and self._misses % MISSES_FOR_A_TRACE:
             return None, None
         if (device := device_of(arguments)) is None:
             return None, None
@@ -237,7 +240,7 @@ class _Passes(NamedTuple):
     backward: Plan
     constant_outputs: list[int]
     needs_anchor: bool  # whether some input that wants a gradient isn't among the saved tensors
-    exposed: int  # see `Tape`
+    exposed: list[int]  # see `Tape`
 
 
 class _Node(torch.autograd.Function):
@@ -248,6 +251,7 @@ class _Node(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if passes.constant_outputs:
             ctx.mark_non_differentiable(*[outputs[index] for index in passes.constant_outputs])
+        ctx.layouts = list(map(layout_of, kept)) if internals.saved_tensors_hooks(False) else None
         if passes.needs_anchor:  # an empty output, by which a second backward finds this node
             outputs.append(anchor := tensors[0].new_empty(0, dtype=torch.float32))
             kept.append(anchor)
@@ -258,7 +262,10 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple:
         passes, saved = ctx.passes, ctx.saved_tensors
         end = -1 if passes.needs_anchor else None
-        kept = saved[: passes.exposed], Private(saved[passes.exposed : end])
+        if ctx.layouts is None:
+            kept = Private(saved[:end]), [saved[index] for index in passes.exposed]
+        else:
+            kept = Private(map(laid_out, saved, ctx.layouts)), []
         run = passes.backward.function if _watcher() else passes.backward
         if torch.is_grad_enabled():  # create_graph=True
             run = partial(run, ctx.sizes, *kept, incoming[:end])
@@ -303,7 +310,7 @@ def forget() -> None:
 
 @contextmanager
 def counting() -> Iterator[None]:
-    """Replay plans even under a dispatch mode and saved-tensor hooks, which then count them."""
+    """Replay plans even under a dispatch mode, which then counts them."""
     _counters.append(None)
     try:
         yield
@@ -326,20 +333,24 @@ def _may_replay(differentiable: bool) -> bool:
         return False
     if this_thread.trace is not None:  # the trace of an outer function follows this one
         return False
-    return not (_has_function_mode() or (differentiable and _watcher()))
+    return not (_tool() if differentiable else _has_function_mode())
 
 
 def _why_no_program(arguments: tuple) -> str | None:
     """None inside the trace of an outer function."""
     if this_thread.trace is not None:
         return None
-    if _has_function_mode():
-        return "a torch function mode is active"
-    if watcher := _watcher():
-        return watcher
+    if tool := _tool():
+        return tool
     if device_of(arguments) is None:
         return "an argument is of a subclass, or a tensor is empty, negated or on another device"
     return f"its calls have needed more than {MOST_PROGRAMS} plans"
+
+
+def _tool() -> str | None:
+    """What makes a differentiable call run op by op, and so save other tensors than its plan."""
+    tool = "a torch function mode is active" if _has_function_mode() else _watcher()
+    return checkpoints.as_at_first(tool) if internals.saved_tensors_hooks(False) else tool
 
 
 def _has_function_mode() -> bool:
@@ -349,12 +360,9 @@ def _has_function_mode() -> bool:
 
 
 def _watcher() -> str | None:
-    """The tool that has to see each operator. Checkpointing is one, by its saved-tensor hooks:
-    it wants the same tensors saved twice, whichever tools are active the second time."""
+    """The tool that has to see each operator. A selective checkpoint's policy is one."""
     if internals.dispatch_mode_count():
         return None if _counters else "a dispatch mode is active"
-    if internals.saved_tensors_hooks(False):
-        return None if _counters else "saved-tensor hooks are active, as under checkpointing"
     if internals.has_functorch_transform() or internals.has_dual_level():
         return "torch.func or forward-mode autograd is active"
     if internals.is_jit_tracing():

@@ -39,16 +39,20 @@ class Tape:
                 sources.append(repr(leaf))
 
         mapped(note, [node.saved for node in self._nodes])
-        # The `exposed` ones come first. The caller holds those too, and could give them new data.
+        self.kept = list(kept.values())
+        # The caller holds these too, and could give them new data.
         known = {tensor.storage for tensor in inputs + outputs}
-        self.kept = sorted(kept.values(), key=lambda tensor: tensor.storage not in known)
-        self.exposed = len(known & kept.keys())
+        self.exposed = [index for index, storage in enumerate(kept) if storage in known]
         self.symbols = sorted(set(re.findall(r"\bn\d+", " ".join(sources))))
 
-    def backward(self, sizes: tuple, exposed: tuple, private: Any, incoming: tuple) -> tuple:
-        """The inputs' gradients, given the `symbols`, the `kept` tensors and the outputs'."""
+    def backward(self, sizes: tuple, private: Any, exposed: list, incoming: tuple) -> tuple:
+        """The inputs' gradients, given the `symbols`, the `kept` tensors and the outputs'.
+
+        The `exposed` ones come a second time, with guards, unless their layouts are sure.
+        """
         symbols = dict(zip(self.symbols, sizes, strict=True))
-        kept = *exposed, *private
+        guarded = dict(zip(self.exposed, exposed, strict=False))
+        kept = [guarded.get(index, tensor) for index, tensor in enumerate(private)]
         tensors = {ours.storage: real for ours, real in zip(self.kept, kept, strict=True)}
 
         def restored(leaf: Any) -> Any:
@@ -64,7 +68,7 @@ class Tape:
 
         for index, (ours, real) in enumerate(zip(self.kept, kept, strict=True)):
             shape, strides = mapped(restored, (ours.shape, ours.strides))
-            if index >= self.exposed:
+            if index not in guarded:
                 if isinstance(real, TracedTensor):
                     real.storage.shape, real.storage.strides = shape, strides
             elif (real.shape, real.dtype, real.device) != (shape, ours.dtype, ours.device) or (

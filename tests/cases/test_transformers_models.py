@@ -23,6 +23,7 @@ from tests.integrations.tiny import (
     packed_stacks,
     stacks_with_padding,
 )
+from tests.plans.helpers import op_by_op
 
 transformers = tiny.transformers
 
@@ -415,14 +416,14 @@ def test_a_layers_input_and_output_change_in_place(backend, family, setting):
 
 
 def saved_bytes(model, inputs, autocast):
-    """Beside the parameters, as saved-tensor hooks see it. They make a layer run op by op."""
+    """Beside the parameters, with each layer run op by op."""
     storages = {}
 
     def note(tensor):
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with op_by_op(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         with torch.autocast(tiny.DEVICE.type, torch.bfloat16, enabled=autocast):
             model(**inputs)
     for parameter in model.parameters():

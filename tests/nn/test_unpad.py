@@ -17,6 +17,7 @@ from fastattn.testing import count_work
 from fastattn.testing.accuracy import assert_accurate
 from tests.helpers import DEVICE, randn
 from tests.nn.helpers import STACKS, WIDTH, arguments, build, causal_mask, floats, padding, twins
+from tests.plans.helpers import op_by_op
 
 
 def drawn(*rows):
@@ -280,7 +281,7 @@ def test_each_dropout_has_its_own_aligned_seed_from_one_draw_a_layer(kernels, un
     planned = ours(**inputs)
     torch.manual_seed(1)
     with (
-        torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t),  # so, op by op
+        op_by_op(),
         mock.patch.object(torch, "randint", wraps=torch.randint) as draws,
         mock.patch.object(attention, "attention", wraps=attention.attention) as attentions,
         mock.patch.object(layer_norm, "add_layer_norm", wraps=layer_norm.add_layer_norm) as norms,

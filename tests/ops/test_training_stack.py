@@ -249,7 +249,7 @@ def test_an_overflow_reaches_the_grad_scaler(kernels, name):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(kernels, name, reentrant):
     model = subject(name)
-    expected = eager(name, planned=reentrant)
+    expected = eager(name, planned=reentrant or name not in RECURRENT)  # see `may_bind`
     assert_identical(step(model, partial(checkpoint, model, use_reentrant=reentrant)), expected)
 
 
