@@ -110,26 +110,29 @@ def forward(
 
 def hidden_again(kept: Tensor, up: MaybeTensor, epilogue: Epilogue) -> Tensor:
     """Recompute the hidden matrix, for a backward pass that doesn't launch the backward kernel."""
-    if epilogue.kind == RELU:
-        return kept
-    hidden = kept.new_empty(kept.shape)
-    _launch_forward(kept, (), epilogue, hidden, kept=(None, up))
+    return kept if epilogue.kind == RELU else epilogue_alone(kept, up, epilogue)
+
+
+def epilogue_alone(pre: Tensor, up: MaybeTensor, epilogue: Epilogue) -> Tensor:
+    """The hidden matrix, from the results of the first linear maps."""
+    hidden = pre.new_empty(pre.shape)
+    _launch_forward(pre, (), epilogue, hidden, kept=(None, up))
     return hidden
 
 
 def backward(
-    grad_output: Tensor, w2: Tensor, kept: Tensor, up: MaybeTensor, epilogue: Epilogue, *,
+    grad_output: Tensor, w2: MaybeTensor, kept: Tensor, up: MaybeTensor, epilogue: Epilogue, *,
     grad_linears: Sequence[MaybeTensor], grad_biases: Sequence[MaybeTensor], needs_hidden: bool,
 ) -> MaybeTensor:  # fmt: skip
     """Fill the gradients that are given, and return the hidden matrix if it is needed.
 
     `grad_linears` are those of the results of `w1` and `w_up`, and at least one is given.
-    `grad_biases` are those of `b1`, `b_up` and `b2`.
+    `grad_biases` are those of `b1`, `b_up` and `b2`. Without `w2`, the output is the hidden matrix.
     """
     (row_count, width), relu = kept.shape, epilogue.kind == RELU
     grad_pre, grad_up = epilogue.unpacked(grad_linears, 1)
-    left, rights = grad_output, tuple[Tensor, ...]([w2])
-    if not (epilogue.may_fuse and fuses(grad_output, w2)):
+    left, rights = grad_output, tuple[Tensor, ...]([] if w2 is None else [w2])
+    if w2 is not None and not (epilogue.may_fuse and fuses(grad_output, w2)):
         left, rights = grad_up if grad_pre is None else grad_pre, ()
         torch.mm(grad_output, w2, out=left)
     recomputed = kept.new_empty(kept.shape) if needs_hidden and not relu else None
@@ -156,7 +159,7 @@ def backward(
         *epilogue.unpacked(sums[:2], 1),
         sums[2],
         row_count,
-        w2.shape[0],
+        grad_output.shape[1],
         sum(sizes),
         GRAD_STRIDE=2 * width if epilogue.packed else width,
         **constants,

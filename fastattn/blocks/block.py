@@ -1,6 +1,6 @@
 """A layer as data. It holds no tensor: a weight is its name in the layer, such as "norm1.bias"."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,16 @@ class Opaque(NamedTuple):
     tokenwise: bool = False  # whether it is known to treat packed tokens as it does a batch
 
 
+class LowRank(NamedTuple):
+    """LoRA's term, `scale * linear(linear(dropout(x), a), b)`. Its dtype may be float32."""
+
+    a: str
+    b: str
+    scale: float = 1.0
+    dropout_p: float = 0.0
+    start: int = 0  # among the outputs of a weight that is stacked from several
+
+
 class Linear(NamedTuple):
     weight: str
     bias: str | None = None
@@ -28,6 +38,7 @@ class Linear(NamedTuple):
     # has just so many.
     rows: tuple[int, int] | None = None
     transposed: bool = False  # whether the weight is (in, out)
+    low_rank: tuple[LowRank, ...] = ()  # added to the result. `rows` applies to each B too.
 
 
 class Norm(NamedTuple):
@@ -118,17 +129,20 @@ class Block(NamedTuple):
     def named(self, name: str) -> "Block":
         """With the layer's own name in front of each opaque module's."""
 
-        def renamed(part: Any) -> Any:
-            if isinstance(part, Opaque):
-                return part._replace(module=f"{name}.{part.module}")
-            if type(part) is tuple:
-                return tuple(map(renamed, part))
-            return type(part)(*map(renamed, part)) if isinstance(part, _COMPOUNDS) else part
-
-        return renamed(self)
+        return _replaced(self, Opaque, lambda part: part._replace(module=f"{name}.{part.module}"))
 
 
-_COMPOUNDS = Block, Sublayer, Attention, FeedForward
+_COMPOUNDS = Block, Sublayer, Attention, FeedForward, Linear
+
+
+def _replaced(part: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """With `function` applied to each part of this kind, in the order of `parts_of`."""
+    if isinstance(part, kind):
+        return function(part)
+    if type(part) is not tuple and not isinstance(part, _COMPOUNDS):
+        return part
+    fields = [_replaced(field, kind, function) for field in part]
+    return tuple(fields) if type(part) is tuple else type(part)(*fields)
 
 
 def parts_of(part: Any) -> list[Any]:
@@ -145,12 +159,18 @@ def opaque_parts(part: object) -> list[Opaque]:
     return [each for each in parts_of(part) if isinstance(each, Opaque)]
 
 
+def low_rank_terms(part: object) -> list[LowRank]:
+    return [each for each in parts_of(part) if isinstance(each, LowRank)]
+
+
 def weight_names(part: object) -> list[str]:
     """Each name comes once."""
     names: list[str | None] = []
     for each in parts_of(part):
         if isinstance(each, (Linear, Norm)):
             names += each.weight, each.bias
+        elif isinstance(each, LowRank):
+            names += each.a, each.b
         elif isinstance(each, Attention):
             names += each.learned_key
         elif isinstance(each, Sublayer):
@@ -165,12 +185,13 @@ def weight_of(name: str | None, weights: Weights) -> Tensor | None:
 def rates_of(part: Any) -> tuple[float, ...]:
     """An attention's dropout rate, or each sublayer's `body.dropout_p`, `dropout` and `drop_path`.
 
-    An opaque part's is 0.
+    An opaque part's is 0. Those of the low-rank terms follow.
     """
     if isinstance(part, Attention):
         rates = [part.dropout_p]
     else:
         rates = [rate for each in part.sublayers for rate in _rates(each)]
+    rates += [term.dropout_p for term in low_rank_terms(part)]
     # A plan takes no NumPy number. What is no number at all gets its error from the operation.
     return tuple(float(rate) if isinstance(rate, np.floating) else rate for rate in rates)
 
@@ -178,6 +199,11 @@ def rates_of(part: Any) -> tuple[float, ...]:
 def with_rates(part: Any, rates: Iterable[Any]) -> Any:
     """The same part with other `rates_of`. An opaque part stays as it is."""
     rest = iter(rates)
+    part = _with_own_rates(part, rest)
+    return _replaced(part, LowRank, lambda term: term._replace(dropout_p=next(rest)))
+
+
+def _with_own_rates(part: Any, rest: Iterator[Any]) -> Any:
     if isinstance(part, Attention):
         return part._replace(dropout_p=next(rest))
     sublayers = []

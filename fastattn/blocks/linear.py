@@ -10,12 +10,20 @@ from torch import Tensor, nn
 
 from fastattn.blocks.block import Linear, Opaque, Weights, weight_of
 from fastattn.blocks.stream import call
+from fastattn.casting import autocast
+from fastattn.functional.low_rank import Term, add_low_rank
 
 
 def project(part: Linear | Opaque, weights: Weights, layer: nn.Module | None, x: Tensor) -> Tensor:
     if isinstance(part, Opaque):
         return call(part, layer, x)
-    return F.linear(x, *operands(part, weights))
+    if not part.low_rank:
+        return F.linear(x, *operands(part, weights))
+    x, terms = autocast(x), []
+    for term in part.low_rank:
+        a: Any = weights[term.a]
+        terms.append(Term(a, _rows(weights[term.b], part.rows), *term[2:]))
+    return add_low_rank(F.linear(x, *operands(part, weights)), x, terms)
 
 
 def project_each(
@@ -41,6 +49,8 @@ def project_each(
 
     if all(x is inputs[0] for x in inputs) and (whole := joined(parts)):
         return split(project(whole, weights, layer, inputs[0]), inputs[0].dim() - 1)
+    if any(part.low_rank for part in parts):
+        return [project(part, weights, layer, x) for part, x in zip(parts, inputs, strict=True)]
     matrices = each(_weight, {part.weight for part in parts})
     biases = each(_bias, {part.bias for part in parts})
     return [F.linear(*three) for three in zip(inputs, matrices, biases, strict=True)]
@@ -53,9 +63,10 @@ def operands(part: Linear, weights: Weights) -> tuple[Any, Any]:
 
 def joined(parts: Sequence[Any]) -> Linear | None:
     """The one part that has all their outputs, if they are adjacent rows of a weight."""
-    if (span := _span(parts)) is None or any(part[:2] != parts[0][:2] for part in parts):
+    if (span := _span(parts)) is None:
         return None
-    return parts[0]._replace(rows=span)
+    whole = parts[0]._replace(rows=span)
+    return whole if all(part._replace(rows=span) == whole for part in parts) else None
 
 
 def narrowed(part: Linear | Opaque, start: int, stop: int) -> Linear | Opaque:
@@ -63,7 +74,7 @@ def narrowed(part: Linear | Opaque, start: int, stop: int) -> Linear | Opaque:
     if isinstance(part, Opaque):
         return part._replace(call=partial(_call_narrowed, part.call, start, stop))
     first = 0 if part.rows is None else part.rows[0]
-    return Linear(part.weight, part.bias, (first + start, first + stop), part.transposed)
+    return part._replace(rows=(first + start, first + stop))
 
 
 def _span(parts: Sequence[Any]) -> tuple[int, int] | None:

@@ -126,7 +126,7 @@ def _constants(weights: Weights, *parts: Linear | Norm | Opaque) -> list:
     records = torch.is_grad_enabled()
     for part in parts:
         if isinstance(part, Opaque) or (
-            isinstance(part, Linear) and (part.rows or part.transposed)
+            isinstance(part, Linear) and (part.rows or part.transposed or part.low_rank)
         ):
             return []
         tensors += weight_of(part.weight, weights), weight_of(part.bias, weights)

@@ -1,6 +1,7 @@
 """Autocast in a plan. Casts that are asked for together share a launch, and so do their gradients'.
 
-The residual stream and the norms' parameters keep their dtypes, as in stock.
+The residual stream and the norms' parameters keep their dtypes, as in stock. The low-rank kernels
+round their factors as they load them.
 """
 
 from fastattn.blocks.batch import Batch
@@ -12,7 +13,7 @@ from fastattn.casting import autocast
 
 def cast_ahead(block: Block, weights: Weights, batch: Batch) -> tuple[Weights, Batch]:
     """All that the block's matmuls will take, as they will take it."""
-    linears = tuple(part for part in parts_of(block) if isinstance(part, Linear))
+    linears = tuple(p._replace(low_rank=()) for p in parts_of(block) if isinstance(p, Linear))
     names = weight_names(linears) + [name for each in block.attentions for name in each.learned_key]
     casts = {
         name: autocast(weights[name]) for name in names if not isinstance(weights[name], Stack)

@@ -15,12 +15,14 @@ from fastattn.blocks.block import (
     FeedForward,
     Opaque,
     Weights,
+    low_rank_terms,
     opaque_parts,
     weight_of,
 )
 from fastattn.blocks.linear import joined, operands, project, project_each
 from fastattn.blocks.stream import Scaling, Stream, call, fuses, normalize, total
-from fastattn.functional.feed_forward import seeded_feed_forward
+from fastattn.casting import autocast
+from fastattn.functional.feed_forward import seeded_activation, seeded_feed_forward
 from fastattn.functional.seeds import dropout_seeds
 from fastattn.plans.operators import one_step
 from fastattn.reference import layer_norm as reference
@@ -90,7 +92,7 @@ def _body(
         return call(body, layer, x, batch)
     op = "feed_forward" if body.gate is None else "gated_feed_forward"
     if Opaque not in map(type, body) and fuses(op, x):
-        return _feed_forward(body, weights, x, seed)
+        return (_adapted if low_rank_terms(body) else _feed_forward)(body, weights, x, seed)
     return _part_by_part(body, weights, layer, x)
 
 
@@ -105,6 +107,15 @@ def _feed_forward(part: Any, weights: Weights, x: Tensor, seed: Tensor | None) -
         first, (gating["w_up"], gating["b_up"]) = gate, operands(up, weights)
     (w1, b1), (w2, b2) = operands(first, weights), operands(down, weights)
     return seeded_feed_forward(x, w1, b1, w2, b2, activation, dropout_p, seed, **gating)
+
+
+def _adapted(part: Any, weights: Weights, x: Tensor, seed: Tensor | None) -> Tensor:
+    """A low-rank term comes between a matmul and the activation, which so has its own launch."""
+    up, down, activation, dropout_p, gate = part
+    x = autocast(x)
+    pre, *gated = project_each([up] if gate is None else [gate, up], weights, None, (x, x))
+    hidden = seeded_activation(pre, gated[0] if gated else None, activation, dropout_p, seed)
+    return project(down, weights, None, hidden)
 
 
 def _part_by_part(

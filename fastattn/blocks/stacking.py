@@ -54,12 +54,16 @@ def _stacked(parts: tuple[Any, ...], weights: Weights) -> Linear | None:
         stack = (_TracedStack if isinstance(matrices[0], TracedTensor) else Stack)(matrices)
     name = "+".join(part.weight for part in parts)
     weights[name] = stack
+    terms, start = [], 0
+    for part, matrix in zip(parts, matrices, strict=True):
+        terms += [term._replace(start=start) for term in part.low_rank]
+        start += matrix.shape[0]
     if not (given := [bias for bias in biases if bias is not None]):
-        return Linear(name)
+        return Linear(name, low_rank=tuple(terms))
     pairs = zip(matrices, biases, strict=True)
     filled = [given[0].new_zeros(m.shape[:1]) if bias is None else bias for m, bias in pairs]
     weights[f"{name} bias"] = torch.cat(filled)
-    return Linear(name, f"{name} bias")
+    return Linear(name, f"{name} bias", low_rank=tuple(terms))
 
 
 class Stack:

@@ -17,6 +17,7 @@ from fastattn.checks.arguments import (
 from fastattn.functional import handovers
 from fastattn.functional.seeds import dropout_seed
 from fastattn.ops import feed_forward as ops
+from fastattn.ops.activation import activation as activate
 from fastattn.plans.floats import as_float
 from fastattn.plans.plan import planned
 from fastattn.reference import feed_forward as reference
@@ -142,6 +143,21 @@ def _feed_forward(
 
 
 seeded_feed_forward = planned("feed_forward")(_feed_forward)
+
+
+@planned("activation")
+def seeded_activation(
+    pre: Tensor, up: Tensor | None, activation: str, dropout_p: float, seed: Tensor | None
+) -> Tensor:
+    """`dropout(activation(pre) * up)` on the kernels, of linear maps' results. Internal."""
+    _check_activation(activation)
+    check_probability("dropout_p", dropout_p)
+    check_shape("up", up, pre.shape, "pre.shape")
+    check_same_float_dtype(pre=pre, up=up)
+    note("feed_forward" if up is None else "gated_feed_forward", "triton", "beside low-rank terms")
+    rows = [None if each is None else each.reshape(-1, pre.shape[-1]) for each in (pre, up)]
+    options = dropout_seed(dropout_p, pre, seed), as_float(dropout_p), activation
+    return activate(*rows, *options)[0].view(pre.shape)
 
 
 def _as_linear_takes(x: Tensor) -> Tensor:

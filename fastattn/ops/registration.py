@@ -28,6 +28,7 @@ SCHEMA_TYPES: dict[Any, str] = {
     str: "str",
     str | None: "str?",
     list[bool]: "bool[]",
+    list[int]: "SymInt[]",
 }
 # Any other tensor goes through the dispatcher, which unwraps it. The result of a collective that is
 # still under way is such a wrapper, and a kernel would get address zero for it.
@@ -45,6 +46,8 @@ def register(
     forward_flops: Callable[..., int],
     backward_flops: Callable[..., int],
     differentiable_outputs: int = 1,
+    adds_first: bool = False,
+    is_cheap: bool = False,
 ) -> Callable[..., tuple]:
     """Define `fastattn::<name>` and `fastattn::<name>_backward`, and return the function to call.
 
@@ -59,6 +62,10 @@ def register(
 
     `save` passes a caller's mask or lengths through `snapshot`. The fakes and the FLOP formulas
     take the arguments of `forward` and of `backward`. Those two are traced into plans.
+
+    With `adds_first`, the first input is a summand of the output. Its gradient is the output's own,
+    so `backward` returns None for it. If the output `is_cheap` to make from what the operator saves
+    anyway, a plan makes it again for any other step that would save it.
     """
     saved_hints = list(schema_types(backward).values())[differentiable_outputs:-2]
     schemas = _schema(forward), _schema(backward)
@@ -77,6 +84,9 @@ def register(
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[t for t in output[differentiable_outputs:] if t is not None])
 
+    def completed(gradients: tuple, incoming: Any, needs: Any) -> tuple:
+        return (incoming[0], *gradients[1:]) if adds_first and needs[0] else gradients
+
     def differentiate(run: Callable[..., tuple], ctx: Any, *incoming: Tensor | None) -> tuple:
         incoming = incoming[:differentiable_outputs]
         needs = ctx.needs_input_grad
@@ -90,7 +100,8 @@ def register(
             gradients = Final.apply(name, partial(run, *arguments), *arguments)
         else:
             gradients = run(*arguments)
-        return *gradients, *(None,) * (len(needs) - differentiable_inputs)
+        others = (None,) * (len(needs) - differentiable_inputs)
+        return *completed(gradients, incoming, needs), *others
 
     torch.library.register_autograd(
         forward_op,
@@ -122,8 +133,13 @@ def register(
             outputs = forward(*inputs)
             saved = save(outputs, *inputs) if any(needs) else ()
         results = outputs[:differentiable_outputs]
-        trace.differentiate(lambda g, *s: run_backward(*g, *s), sources, results, *saved, needs)
+        trace.differentiate(traced_backward, sources, results, *saved, needs)
+        if is_cheap and saved and not any(each is results[0] for each in saved):
+            trace.recomputable[results[0].storage] = lambda *given: forward(*given)[0], inputs
         return outputs
+
+    def traced_backward(incoming: list, *saved: Any) -> tuple:
+        return completed(run_backward(*incoming, *saved), incoming, saved[-1])
 
     # Eager calls skip the dispatcher, which costs about as much as a launch.
     methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}

@@ -13,9 +13,10 @@ def _comparison(compare: Callable[[Any, Any], bool], sign: str) -> Any:
     def method(self: "Float", other: Any) -> Any:
         if not isinstance(other, (int, float, Float)):
             return NotImplemented
-        other = float(other)
-        holds = compare(self.value, other)
-        self.facts.guard(f"{'' if holds else 'not '}{self} {sign} {_literal(other)}")
+        is_traced = type(other) is Float
+        holds = compare(self.value, other.value if is_traced else float(other))
+        source = repr(other) if is_traced else _literal(float(other))
+        self.facts.guard(f"{'' if holds else 'not '}{self} {sign} {source}")
         return holds
 
     return method

@@ -21,6 +21,7 @@ class Tape:
         self, trace: Trace, inputs: list[TracedTensor], outputs: list[TracedTensor]
     ) -> None:
         self._inputs, self._outputs = inputs, outputs
+        self._recomputable = trace.recomputable
         self._nodes, reached = [], set(outputs)
         for node in reversed(trace.nodes):
             if not reached.isdisjoint(node.outputs):
@@ -32,7 +33,10 @@ class Tape:
 
         def note(leaf: Any) -> None:
             if isinstance(leaf, TracedTensor):
-                kept[leaf.storage] = TracedTensor(trace, leaf.storage, leaf.dtype)
+                if leaf.storage in self._recomputable:
+                    mapped(note, self._recomputable[leaf.storage][1])
+                else:
+                    kept[leaf.storage] = TracedTensor(trace, leaf.storage, leaf.dtype)
                 layout = leaf.shape, leaf.strides, leaf.offset, leaf.storage.shape
                 sources.append(repr((layout, leaf.storage.strides)))
             elif isinstance(leaf, (Size, Float)):
@@ -60,7 +64,9 @@ class Tape:
                 return eval(repr(leaf), {}, symbols)
             if not isinstance(leaf, TracedTensor):
                 return leaf
-            real = tensors[leaf.storage]
+            if (real := tensors.get(leaf.storage)) is None:
+                function, arguments = self._recomputable[leaf.storage]
+                real = tensors[leaf.storage] = function(*mapped(restored, arguments))
             if leaf.is_whole() and isinstance(real, torch.Tensor):
                 return real
             shape, strides, offset = mapped(restored, (leaf.shape, leaf.strides, leaf.offset))

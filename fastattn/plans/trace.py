@@ -42,6 +42,8 @@ class Trace:
         self.facts = Facts()
         self.steps: list[Callable[[Writer], None]] = []
         self.nodes: list[Node] = []
+        # By storage: a function and its arguments, which backward calls in place of keeping that.
+        self.recomputable: dict[Any, tuple[Callable[..., Any], tuple]] = {}
         self.assumptions: dict[tuple, tuple] = {}  # each a function, its arguments and its result
         self.uncompiled: list[Any] = []  # launches, whose kernels compile together at the end
         self.contexts: dict[tuple, None] = {}  # (manager, *arguments), open around all the steps
