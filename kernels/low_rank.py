@@ -259,7 +259,7 @@ def low_rank_gradient(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Grid axis 0 runs over each term's tiles of columns, and axis 1 over the rows of `partials`."""
+    """Grid axis 0 has each term's tiles of columns, and axis 1 the rows of `partials`."""
     DTYPE: tl.constexpr = narrow.dtype.element_ty
     turned = Matrix(wide.start, wide.column_stride, wide.row_stride)
     first, ranks = tl.program_id(0) * COLUMNS, tl.arange(0, PADDED)

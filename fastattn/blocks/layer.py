@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from itertools import repeat
+from itertools import groupby, repeat
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
 
-from fastattn.backend import reaches_kernels
+from fastattn.backend import listeners, reaches_kernels
 from fastattn.blocks.batch import Batch
 from fastattn.blocks.block import (
     Attention,
@@ -51,6 +51,14 @@ class Described(Generic[Part]):
         if not self.opaque and not torch.compiler.is_compiling():
             self.rates = rates_of(part)
             self.key = _key(with_rates(part, repeat(0.0)), type(module).__name__)
+        self._runs: list[Described[Block]] = []
+
+    def runs(self, module: nn.Module) -> "list[Described[Block]]":
+        """A block's runs of sublayers that have an opaque part, and of those that have none."""
+        if not self._runs and isinstance(self.part, Block):
+            groups = groupby(self.part.sublayers, lambda sublayer: bool(opaque_parts(sublayer)))
+            self._runs = [Described(module, Block(tuple(group))) for _, group in groups]
+        return self._runs
 
     def __reduce__(self) -> tuple:
         return tuple, ()  # a copy of the module, or a pickle, starts afresh
@@ -103,19 +111,41 @@ def run_layer(
     layer: nn.Module, described: Described[Block], stream: Stream, batch: Batch, name: str = "",
     followed: bool = False,
 ) -> Stream:  # fmt: skip
-    """As one plan where that can be, and else op by op.
+    """As one plan where that can be. A sublayer that has an opaque part runs op by op, between the
+    plans of the others.
 
     `name` is the layer's in its stack, and `followed` says that the stream goes on to another.
     """
     weights = described.weights(layer)
     if described.key is not None and batch.cache is None:
         return _planned_block(described.key, described.rates, weights, stream, batch, followed)
+    if batch.cache is not None or torch.compiler.is_compiling() or not reaches_kernels(stream[0]):
+        return _op_by_op(layer, described, weights, stream, batch, name)
+    runs = described.runs(layer)
+    for run in runs:
+        own = {each: weights[each] for each in run.names}
+        if run.key is None:
+            stream = _op_by_op(layer, run, own, stream, batch, name)
+            continue
+        given = batch
+        if batch.memory is not None and not any(each.cross for each in run.part.attentions):
+            stream, given = stream._replace(memory=None), batch._replace(memory=None)
+        stream = _planned_block(
+            run.key, run.rates, own, stream, given, followed and run is runs[-1]
+        )
+    return stream
+
+
+def _op_by_op(
+    layer: nn.Module, described: Described[Block], weights: Weights, stream: Stream, batch: Batch,
+    name: str,
+) -> Stream:  # fmt: skip
     check_weights(type(layer).__name__, weights, stream.residual)
     block = described.part.named(name) if described.opaque and name else described.part
     if reaches_kernels(stream.residual):
         if batch.cache is None:
             block, weights = stack_projections(block, weights)
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and listeners:
             note_op_by_op(type(layer).__name__, _why_unplanned(described))
     return run_block(block, weights, layer, stream, batch)
 

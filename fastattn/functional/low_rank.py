@@ -31,7 +31,7 @@ class Term(NamedTuple):
 def add_low_rank(base: Tensor, x: Tensor, terms: Sequence[Term]) -> Tensor:
     """`base`, which is a linear map of `x`, plus each `scale * linear(linear(dropout(x), a), b)`.
 
-    Each term has its own mask. Its factors have the dtype of `x`, or float32, or any under autocast.
+    Each term has its own mask. Without autocast, its factors are in float32 or as `x` is.
     """
     for term in terms:
         _check(base, x, term)
@@ -46,10 +46,10 @@ def add_low_rank(base: Tensor, x: Tensor, terms: Sequence[Term]) -> Tensor:
         return total.to(base.dtype)
     rounds, x = cast_dtype(x) is not None, autocast(x)
     for group in _alike(terms):
-        a, b, scales, rates, starts = zip(*group, strict=True)
-        factors = [torch.cat(each) if len(each) > 1 else each[0] for each in (a, b)]
+        all_a, all_b, scales, rates, starts = zip(*group, strict=True)
+        factors = [torch.cat(each) if len(each) > 1 else each[0] for each in (all_a, all_b)]
         options = dropout_seed(rates[0], x), as_float(rates[0]), as_float(scales[0])
-        widths = [each.shape[0] for each in b]
+        widths = [each.shape[0] for each in all_b]
         base = ops.add_low_rank(base, x, *factors, *options, list(starts), widths, rounds)[0]
     return base
 

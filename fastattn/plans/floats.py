@@ -13,9 +13,9 @@ def _comparison(compare: Callable[[Any, Any], bool], sign: str) -> Any:
     def method(self: "Float", other: Any) -> Any:
         if not isinstance(other, (int, float, Float)):
             return NotImplemented
-        is_traced = type(other) is Float
-        holds = compare(self.value, other.value if is_traced else float(other))
-        source = repr(other) if is_traced else _literal(float(other))
+        value = other.value if isinstance(other, Float) else float(other)
+        source = repr(other) if isinstance(other, Float) else _literal(value)
+        holds = compare(self.value, value)
         self.facts.guard(f"{'' if holds else 'not '}{self} {sign} {source}")
         return holds
 

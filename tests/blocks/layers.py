@@ -5,7 +5,16 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastattn.blocks.batch import Batch, Sequences
-from fastattn.blocks.block import Attention, Block, FeedForward, Linear, Norm, Rotary, Sublayer
+from fastattn.blocks.block import (
+    Attention,
+    Block,
+    FeedForward,
+    Linear,
+    LowRank,
+    Norm,
+    Rotary,
+    Sublayer,
+)
 from fastattn.blocks.layer import described, run_layer
 from fastattn.blocks.stream import Stream, total
 from fastattn.checks.layers import Masks
@@ -29,6 +38,12 @@ class Layer(nn.Module):
         shape = (inputs, outputs) if transposed else (outputs, inputs)
         weight = self._parameter(randn(*shape, scale=inputs**-0.5))
         return Linear(weight, self.vector(outputs) if bias else None, transposed=transposed)
+
+    def adapted(self, part, *ranks):
+        outputs, inputs = self._parameters[part.weight].shape[:: -1 if part.transposed else 1]
+        factors = [(randn(r, inputs, scale=0.2), randn(outputs, r, scale=0.3)) for r in ranks]
+        terms = [LowRank(*map(self._parameter, pair), scale=0.5) for pair in factors]
+        return part._replace(low_rank=tuple(terms))
 
     def packed(self, *sizes, **options):
         whole = self.linear(WIDTH, sum(sizes), **options)
@@ -136,7 +151,30 @@ def grouped(make):
     yield Sublayer(make.rms_norm(), make.attention([q, k, v], key_heads=1, cross=True))
 
 
-KINDS = {f.__name__: f for f in (modernbert, qwen3, gemma, olmo2, glm, gpt2, dino, grouped)}
+def lora(make):
+    """K has no adapter, and V has two."""
+    attention = make.separate(2, 2, (True, True, True))
+    q, k, v = attention.projections
+    projections = make.adapted(q, 4), k, make.adapted(v, 4, 2)
+    attention = attention._replace(projections=projections, out=make.adapted(attention.out, 4))
+    yield Sublayer(make.layer_norm(), attention)
+    up, down, *_ = make.feed_forward("gelu", bias=True)
+    yield Sublayer(make.layer_norm(), FeedForward(up, make.adapted(down, 4), "gelu"))
+
+
+def packed_lora(make):
+    qkv = make.adapted(make.linear(WIDTH, 6 * DIM, transposed=True), 4)
+    yield pre_norm(make.rms_norm(), make.attention([qkv], cross=True))
+    both = make.adapted(make.linear(WIDTH, 2 * HIDDEN), 4)
+    up, gate = (both._replace(rows=(start, start + HIDDEN)) for start in (0, HIDDEN))
+    down = make.adapted(make.linear(HIDDEN, WIDTH), 4)
+    yield pre_norm(make.rms_norm(), FeedForward(up, down, "silu", gate=gate))
+
+
+KINDS = {
+    f.__name__: f
+    for f in (modernbert, qwen3, gemma, olmo2, glm, gpt2, dino, grouped, lora, packed_lora)
+}
 
 
 def inputs_of(layer, rotated=DIM):
@@ -172,7 +210,10 @@ def formula(block, weights, x, cos, sin, memory=None, cross_bias=None):
 
     def linear(part, x):
         weight = weights[part.weight].T if part.transposed else weights[part.weight]
-        return F.linear(x, weight, weights.get(part.bias))[..., slice(*part.rows or (None,))]
+        y = F.linear(x, weight, weights.get(part.bias))
+        for term in part.low_rank:
+            y = y + term.scale * F.linear(F.linear(x, weights[term.a]), weights[term.b])
+        return y[..., slice(*part.rows or (None,))]
 
     def norm(part, x):
         if part is None:

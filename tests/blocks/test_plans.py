@@ -1,10 +1,15 @@
 """A block of any parts is one plan, and one graph."""
 
+from itertools import chain, repeat
+from unittest import mock
+
 import pytest
 import torch
 
 import fastattn
-from fastattn.blocks.block import with_rates
+from fastattn.blocks import layer as blocks
+from fastattn.blocks.block import Block, Opaque, with_rates
+from fastattn.plans.tensors import is_traced
 from fastattn.testing import count_work
 from tests.blocks.layers import KINDS, Layer, arguments, inputs_of
 from tests.plans.helpers import assert_plans_agree, results, traces
@@ -12,7 +17,9 @@ from tests.plans.helpers import assert_plans_agree, results, traces
 
 def call_and_leaves(kind, packed, rates=(0.0, 0.0, 0.0), depth=2):
     layer = Layer(KINDS[kind])
-    layer.block = with_rates(layer.block, rates * len(layer.block.sublayers))
+    layer.block = with_rates(
+        layer.block, chain(rates * len(layer.block.sublayers), repeat(rates[0]))
+    )
     inputs = inputs_of(layer)
     leaves = [*inputs.values(), *layer.parameters()]
     return lambda: layer(*arguments(packed, **inputs), depth), leaves
@@ -22,6 +29,8 @@ def call_and_leaves(kind, packed, rates=(0.0, 0.0, 0.0), depth=2):
     ("kind", "packed", "autocast"),
     [
         ("dino", True, True),
+        ("lora", True, True),
+        pytest.param("packed_lora", False, False, marks=pytest.mark.slow),
         pytest.param("olmo2", False, False, marks=pytest.mark.slow),
         pytest.param("glm", False, True, marks=pytest.mark.slow),
         pytest.param("grouped", True, False, marks=pytest.mark.slow),
@@ -50,21 +59,45 @@ def test_under_autocast_one_launch_casts_all_the_weights_each_way(kernels, kind,
     assert not {"cat", "copy_", "clone", "sum"} & set(cost.launches)
 
 
-def test_rates_follow_a_schedule_on_one_program(kernels):
-    layer = Layer(KINDS["qwen3"])
+@pytest.mark.parametrize("kind", ["qwen3", "lora"])
+def test_rates_follow_a_schedule_on_one_program(kernels, kind):
+    layer = Layer(KINDS[kind])
     x, batch = arguments(True, **inputs_of(layer))
     for step, rate in enumerate((0.1, 0.2)):
-        layer.block = with_rates(layer.block, [rate] * 6)
+        layer.block = with_rates(layer.block, repeat(rate))
         with traces() as programs:
             layer(x, batch)
         assert bool(programs) == (step == 0)
 
 
+@pytest.mark.parametrize(("kind", "which"), [("qwen3", 0), ("gpt2", 1)])
+def test_an_opaque_part_costs_only_its_own_sublayer(kernels, kind, which):
+    layer = Layer(KINDS[kind])
+    inputs, sublayers = inputs_of(layer), list(layer.block.sublayers)
+    leaves = [*inputs.values(), *layer.parameters()]
+
+    def call():
+        return layer(*arguments(True, **inputs), 2)
+
+    expected = results(call, leaves)
+    identity = Opaque("dropout", "identity", "it is a test's", lambda _, x: x)
+    sublayers[which] = sublayers[which]._replace(dropout=identity)
+    layer.block = Block(tuple(sublayers))
+    with mock.patch.object(blocks, "run_block", wraps=blocks.run_block) as runs:
+        torch.testing.assert_close(results(call, leaves), expected, rtol=1e-4, atol=1e-4)
+    unplanned = [each.args[0] for each in runs.call_args_list if each.args[2] is layer]
+    assert [[part.dropout for part in block.sublayers] for block in unplanned] == [[identity]] * 2
+    traced = [each for each in runs.call_args_list if each.args[2] is None]
+    assert traced and all(is_traced(each.args[3].residual) for each in traced)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("backend", "kind"), [("triton", "qwen3"), ("reference", "glm")])
+@pytest.mark.parametrize(
+    ("backend", "kind"), [("triton", "qwen3"), ("reference", "glm"), ("triton", "lora")]
+)
 def test_a_block_compiles_whole(backend, kind):
     layer = Layer(KINDS[kind])
-    layer.block = with_rates(layer.block, [0.0, 0.0, 1e-9] * 2)
+    layer.block = with_rates(layer.block, chain([0.0, 0.0, 1e-9] * 2, repeat(0.0)))
     inputs = inputs_of(layer)
     x, batch = arguments(True, **inputs)
     leaves = [x := x.detach().requires_grad_(), *layer.parameters()]

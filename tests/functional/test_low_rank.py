@@ -1,7 +1,5 @@
 """`add_low_rank`, and the activation that runs between adapted linear maps."""
 
-from itertools import accumulate
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -105,12 +103,9 @@ def test_each_term_has_its_own_mask_at_its_rate(kernels):
 
 
 def test_unlike_terms_and_autocast_agree_with_the_reference(backend):
-    ranks, widths = (2, 5, 2), (16, 8, 8)
+    sizes = (2, 16, 0), (5, 8, 16), (2, 8, 24)
     x, base = randn(7, 16), randn(7, 32)
-    starts = accumulate(widths, initial=0)
-    terms = [
-        Term(randn(r, 16), randn(w, r), 0.5, 0.0, at) for r, w, at in zip(ranks, widths, starts)
-    ]
+    terms = [Term(randn(r, 16), randn(w, r), 0.5, 0.0, start) for r, w, start in sizes]
     expected = base + torch.cat([x @ a.T @ b.T for a, b, *_ in terms], 1) / 2
     torch.testing.assert_close(add_low_rank(base, x, terms), expected)
     with torch.autocast(DEVICE.type, BRAIN):

@@ -154,11 +154,10 @@ def why_op_by_op(call):
 def test_explain_says_why_a_layer_runs_op_by_op(kernels):
     layer, x = build(fastattn.nn, LAYER), randn(2, 5, WIDTH)
     assert why_op_by_op(lambda: layer(x)) == []
-    (reason,) = why_op_by_op(lambda: checkpoint(layer, x, use_reentrant=False))
-    assert reason.startswith(LAYER) and "checkpointing" in reason
+    assert why_op_by_op(lambda: checkpoint(layer, x, use_reentrant=False)) == []
     with torch.autograd.set_detect_anomaly(True):
         (reason,) = why_op_by_op(lambda: layer(x))
-    assert "anomaly" in reason
+    assert reason.startswith(LAYER) and "anomaly" in reason
     layer.linear1.register_forward_hook(lambda *_: None)
     (reason,) = why_op_by_op(lambda: layer(x))
     assert "linear1" in reason and "hook" in reason

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import fastattn
+from fastattn.internals import TorchDispatchMode
 from fastattn.plans import plan
 from tests.helpers import DEVICE, randn
 from tests.plans.helpers import op_by_op, results
@@ -26,6 +26,11 @@ def layer_and_leaves():
 
 def op_by_op_reasons(choices):
     return [choice.reason for choice in choices if choice.op == "plan"]
+
+
+class Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
 
 
 def misaligned(tensor):
@@ -68,7 +73,7 @@ def test_a_checkpoints_second_pass_saves_what_its_first_did(kernels, watched):
     layer, leaves = layer_and_leaves()
 
     def tool(which):
-        return FlopCounterMode(display=False) if watched == which else nullcontext()
+        return Watching() if watched == which else nullcontext()
 
     def twice(x):
         x = layer(x)
