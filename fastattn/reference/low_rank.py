@@ -3,8 +3,6 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastattn.casting import cast_dtype
-
 
 def low_rank(
     x: Tensor, a: Tensor, b: Tensor, scale: float, dropout_p: float = 0.0,
@@ -14,7 +12,7 @@ def low_rank(
 
     Dropout is torch's own, unless `keep` gives its mask: bool, and shaped as `x`.
     """
-    x = x if cast_dtype(x) else x.to(a.dtype)
+    x = x.to(a.dtype)
     if keep is not None:
         x = x * keep * (1 / (1 - dropout_p) if dropout_p < 1 else 0.0)
     elif dropout_p > 0:
