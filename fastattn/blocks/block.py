@@ -29,6 +29,7 @@ class LowRank(NamedTuple):
     scale: float = 1.0
     dropout_p: float = 0.0
     start: int = 0  # among the outputs of a weight that is stacked from several
+    transposed: bool = False  # whether they are (in, rank) and (rank, out)
 
 
 class Linear(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.blocks.block import Linear, Opaque, Weights, weight_of
+from fastattn.blocks.block import Linear, LowRank, Opaque, Weights, weight_of
 from fastattn.blocks.stream import call
 from fastattn.casting import autocast
 from fastattn.functional.low_rank import Term, add_low_rank
@@ -19,10 +19,7 @@ def project(part: Linear | Opaque, weights: Weights, layer: nn.Module | None, x:
         return call(part, layer, x)
     if not part.low_rank:
         return F.linear(x, *operands(part, weights))
-    x, terms = autocast(x), []
-    for term in part.low_rank:
-        a: Any = weights[term.a]
-        terms.append(Term(a, _rows(weights[term.b], part.rows), *term[2:]))
+    x, terms = autocast(x), [_term(each, part.rows, weights) for each in part.low_rank]
     return add_low_rank(F.linear(x, *operands(part, weights)), x, terms)
 
 
@@ -85,6 +82,14 @@ def _span(parts: Sequence[Any]) -> tuple[int, int] | None:
     if any(one[1] != other[0] for one, other in pairwise(spans)):
         return None
     return spans[0][0], spans[-1][1]
+
+
+def _term(term: LowRank, rows: tuple[int, int] | None, weights: Weights) -> Term:
+    a: Any = weights[term.a]
+    b: Any = weights[term.b]
+    if term.transposed:
+        a, b = a.t(), b.t()
+    return Term(a, _rows(b, rows), term.scale, term.dropout_p, term.start)
 
 
 def _weight(part: Linear, weights: Weights) -> Any:

@@ -167,7 +167,7 @@ def test_a_custom_activation_leaves_the_rest_fused_and_so_does_a_hook_until_remo
             layer(randn(1, 4, WIDTH))
         return [choice.op for choice in log if choice.backend == "triton"]
 
-    rest = ["plan", "attention", "add_layer_norm", "add_layer_norm"]
+    rest = ["attention", "add_layer_norm", "plan", "add_layer_norm"]
     assert fused(build(fastattn.nn, LAYER, activation=F.mish)) == rest
     layer = build(fastattn.nn, LAYER)
     with layer.linear1.register_forward_hook(double_output):
