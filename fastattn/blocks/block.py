@@ -125,7 +125,7 @@ class Block(NamedTuple):
     @property
     def drops(self) -> bool:
         """Whether a fused part has dropout or stochastic depth."""
-        return any(rate for each in self.sublayers for rate in _rates(each))
+        return any(map(any, map(_rates, self.sublayers)))
 
     def named(self, name: str) -> "Block":
         """With the layer's own name in front of each opaque module's."""
@@ -217,7 +217,11 @@ def _with_own_rates(part: Any, rest: Iterator[Any]) -> Any:
     return Block(tuple(sublayers))
 
 
-def _rates(sublayer: Sublayer) -> list[float]:
-    body = sublayer.body
-    rates = body if isinstance(body, Opaque) else body.dropout_p, sublayer.dropout
-    return [*(0.0 if isinstance(rate, Opaque) else rate for rate in rates), sublayer.drop_path]
+def _rates(sublayer: Sublayer) -> tuple[float, float, float]:
+    body, dropout = sublayer.body, sublayer.dropout
+    inner = body if isinstance(body, Opaque) else body.dropout_p
+    return (
+        0.0 if isinstance(inner, Opaque) else inner,
+        0.0 if isinstance(dropout, Opaque) else dropout,
+        sublayer.drop_path,
+    )

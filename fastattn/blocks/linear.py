@@ -30,10 +30,9 @@ def project_each(
 
     Otherwise they split the weight once, so that its gradient is one `cat`.
     """
-    inputs = inputs[: len(parts)]
     if len(parts) == 1 or (span := _span(parts)) is None:
-        return [project(part, weights, layer, x) for part, x in zip(parts, inputs, strict=True)]
-    spans = sorted(part.rows for part in parts)
+        return [project(part, weights, layer, x) for part, x in zip(parts, inputs, strict=False)]
+    spans, inputs = sorted(part.rows for part in parts), inputs[: len(parts)]
 
     def split(packed: Tensor, axis: int) -> list[Tensor]:
         pieces = packed.split_with_sizes([stop - start for start, stop in spans], axis)
@@ -55,7 +54,8 @@ def project_each(
 
 def operands(part: Linear, weights: Weights) -> tuple[Any, Any]:
     """The weight and the bias, as `F.linear` takes them."""
-    return _rows(_weight(part, weights), part.rows), _rows(_bias(part, weights), part.rows)
+    weight, bias, rows = _weight(part, weights), weight_of(part.bias, weights), part.rows
+    return (weight, bias) if rows is None else (_rows(weight, rows), _rows(bias, rows))
 
 
 def joined(parts: Sequence[Any]) -> Linear | None:
@@ -76,8 +76,9 @@ def narrowed(part: Linear | Opaque, start: int, stop: int) -> Linear | Opaque:
 
 def _span(parts: Sequence[Any]) -> tuple[int, int] | None:
     """The rows of them all, if in some order each one's start where the last one's stop."""
-    if any(isinstance(part, Opaque) or part.rows is None for part in parts):
-        return None
+    for part in parts:
+        if isinstance(part, Opaque) or part.rows is None:
+            return None
     spans = sorted(part.rows for part in parts)
     if any(one[1] != other[0] for one, other in pairwise(spans)):
         return None

@@ -138,7 +138,8 @@ class Inputs:
             self._require(f"list({name}) == {list(value)!r}")
             writer.line(f"[{', '.join(names)}] = {name}.values()")
             return dict(zip(value, map(self._stand_in, names, value.values()), strict=True))
-        self._require(f"len({name}) == {len(value)}")
+        if not hasattr(kind, "_fields"):
+            self._require(f"len({name}) == {len(value)}")
         writer.line(f"[{', '.join(names)}] = {name}")
         items = list(map(self._stand_in, names, value))
         return kind(*items) if hasattr(kind, "_fields") else kind(items)

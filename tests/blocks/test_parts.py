@@ -13,6 +13,7 @@ from fastattn.blocks.block import (
     Block,
     Linear,
     Opaque,
+    Rotary,
     Sublayer,
     opaque_parts,
     rates_of,
@@ -90,6 +91,19 @@ def test_opaque_fields_are_called_among_the_others(kind):
     layer.block = Block((*attending, last._replace(body=body)))
     assert_close(layer(x, batch), expected)
     assert {part.module[:2] for part in opaque_parts(layer.block.named("a"))} == {"a."}
+
+
+def test_rotation_follows_the_layout(backend):
+    """Length first, and with no batch at all."""
+    layer = Layer(lambda make: [Sublayer(None, make.separate(2, 1, rotary=Rotary()))])
+    x, angles = randn(2, 3, WIDTH), randn(1, 3, DIM, grad=False)
+    batch = Batch(Masks(None, None, False), rotary=(angles.cos(), angles.sin()))
+    expected, (sublayer,) = layer(x, batch), layer.block.sublayers
+    layer.block = Block((sublayer._replace(body=sublayer.body._replace(batch_first=False)),))
+    assert_close(layer(x.transpose(0, 1), batch).transpose(0, 1), expected)
+    assert_close(layer(x[0], batch), expected[0])
+    with pytest.raises(ValueError, match="needs the tables"):
+        layer(x, batch._replace(rotary=None))
 
 
 def test_a_cache_can_ask_for_the_query_alone():

@@ -7,11 +7,15 @@ import pytest
 import torch
 
 import fastattn
+from fastattn import backend, tuning
 from fastattn.blocks import layer as blocks
-from fastattn.blocks.block import Block, Opaque, with_rates
+from fastattn.blocks.batch import Batch
+from fastattn.blocks.block import Block, Opaque, Rotary, Sublayer, with_rates
+from fastattn.checks.layers import Masks
 from fastattn.plans.tensors import is_traced
 from fastattn.testing import count_work
-from tests.blocks.layers import KINDS, Layer, arguments, inputs_of
+from tests.blocks.layers import KINDS, WIDTH, Layer, arguments, inputs_of
+from tests.helpers import randn
 from tests.plans.helpers import assert_plans_agree, results, traces
 
 
@@ -59,6 +63,19 @@ def test_under_autocast_one_launch_casts_all_the_weights_each_way(kernels, kind,
     assert not {"cat", "copy_", "clone", "sum"} & set(cost.launches)
 
 
+@pytest.mark.parametrize("rotary", [None, Rotary()])
+def test_grouped_heads_that_go_to_pytorch_stay_in_the_plan(monkeypatch, rotary):
+    monkeypatch.setattr(backend, "_why_not_on", lambda device: None)
+    monkeypatch.setattr(backend, "may_launch", lambda: True)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    layer = Layer(lambda make: [Sublayer(None, make.separate(4, 2, rotary=rotary))])
+    x, angles = randn(2, 3, WIDTH), randn(1, 3, 8, grad=False)
+    batch = Batch(Masks(None, None, True), rotary=(angles.cos(), angles.sin()))
+    with tuning.trying({"handover attention d64": 2}), fastattn.explain() as log:
+        assert_plans_agree(lambda: layer(x, batch), [x, *layer.parameters()], autocast=True)
+    assert {choice.backend for choice in log if choice.op == "attention"} == {"reference"}
+
+
 @pytest.mark.parametrize("kind", ["qwen3", "lora"])
 def test_rates_follow_a_schedule_on_one_program(kernels, kind):
     layer = Layer(KINDS[kind])
@@ -93,15 +110,15 @@ def test_an_opaque_part_costs_only_its_own_sublayer(kernels, kind, which):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("backend", "kind"), [("triton", "qwen3"), ("reference", "glm"), ("triton", "lora")]
+    ("name", "kind"), [("triton", "qwen3"), ("reference", "glm"), ("triton", "lora")]
 )
-def test_a_block_compiles_whole(backend, kind):
+def test_a_block_compiles_whole(name, kind):
     layer = Layer(KINDS[kind])
     layer.block = with_rates(layer.block, chain([0.0, 0.0, 1e-9] * 2, repeat(0.0)))
     inputs = inputs_of(layer)
     x, batch = arguments(True, **inputs)
     leaves = [x := x.detach().requires_grad_(), *layer.parameters()]
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    with fastattn.use_backend(backend):
+    with fastattn.use_backend(name):
         found, expected = (results(lambda f=f: f(x, batch, 2), leaves) for f in (compiled, layer))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
