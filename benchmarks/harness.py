@@ -176,8 +176,7 @@ def _run(
         if workload.optimizer is not None:
             step()
         return step, None
-    cycles = problem.period > 1
-    measured = timing.measure_batches(step, problem.period) if cycles else timing.measure(step)
+    measured = timing.measure(step, period=problem.period)
     row.update(figures(measured, problem))
     if (share := ceiling_share(row, machine)) is not None:
         row["ceiling_share"] = share

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
+from fastattn import internals
 from fastattn.bench import timing
 
 EVENT_MS = 2.0
@@ -22,7 +23,6 @@ def install(monkeypatch):
     cuda = SimpleNamespace(
         Event=event,
         synchronize=lambda: calls.append("synchronize"),
-        _sleep=lambda cycles: calls.append("sleep"),
         reset_peak_memory_stats=lambda: None,
         memory_allocated=lambda: 1000,
         max_memory_allocated=lambda: 1000 + PEAK_BYTES,
@@ -32,4 +32,5 @@ def install(monkeypatch):
     stand_in = SimpleNamespace(cuda=cuda, uint8=torch.uint8, empty=lambda *_, **__: flush)
     monkeypatch.setattr(timing, "torch", stand_in)
     monkeypatch.setattr(timing, "ROUNDS", (2, 2))
+    monkeypatch.setattr(internals, "cuda_sleep", lambda cycles: calls.append("sleep"))
     return calls

@@ -1,11 +1,15 @@
 """What `fastattn check` runs: every operation's cases, and steps of whole layers."""
 
+import copy
 from functools import cache, partial
 
 import torch
 
-from fastattn.cli import agreement, sentences
-from fastattn.cli.translator import ours_and_stock
+from fastattn.cli import sentences
+from fastattn.cli.translator import Shape, Translator
+from fastattn.comparison.call import Call
+from fastattn.comparison.measuring import judge_dropout
+from fastattn.conversion import convert
 from fastattn.testing.accuracy import Verdict
 from fastattn.testing.operations import ALL_OPERATIONS
 from fastattn.testing.operations.case import DROPOUT, Case
@@ -31,7 +35,8 @@ def _step(spelled: bool, device: str, seed: int) -> list[Verdict]:
     text = sentences.spelled_out(sentences.BUILT_IN) if spelled else list(sentences.BUILT_IN)
     batch = sentences.make_batch(text, 4, 128, device)
     torch.manual_seed(seed)
-    ours, stock = ours_and_stock(
-        batch, layers=1, width=128, heads=2, feed_forward=256, dtype=torch.bfloat16, autocast=True
-    )
-    return [each.ours for each in agreement.measure(ours, stock, batch, DROPOUT)]
+    shape = Shape(layers=1, width=128, heads=2, feed_forward=256, dropout=DROPOUT)
+    stock = Translator(shape, batch.vocabulary).to(device)
+    ours = convert(copy.deepcopy(stock), unpad=False)
+    call = Call((batch,), {}, autocast=torch.bfloat16)
+    return [each.ours for each in judge_dropout(ours, stock, call).agreements]

@@ -2,15 +2,17 @@
 
 import copy
 import itertools
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from fastattn.backend import use_backend
-from fastattn.bench import cpu_time
+from fastattn.bench import timing
 from fastattn.cli import sentences
 from fastattn.cli.sentences import Batch
-from fastattn.cli.translator import Translator, convert, ours_and_stock
+from fastattn.cli.translator import Shape, Translator, convert
 
 STEP_ROUNDS, HOST_ROUNDS = 3, 9
 HOST_ARCH = 90
@@ -18,39 +20,45 @@ HOST_WIDTH = 16  # which leaves PyTorch's operators next to no arithmetic
 HOST_SHAPES = list(itertools.product((2, 3), (4, 5, 6, 7)))  # each call has another than the last
 
 
-def of_operators(stock: Translator, batch: Batch, options: dict[str, Any]) -> list[float]:
+def of_operators(stock: nn.Module, batch: Batch, options: dict[str, Any]) -> list[float]:
     """A step on PyTorch's operators. It is in float32, as most CPUs emulate half precision."""
     stock = copy.deepcopy(stock).float()
     # Both share their weights, so neither is luckier in where they lie in memory.
     ours = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
     convert(ours, **options)
     with use_backend("reference"):
-        return cpu_time.seconds([stock.step, ours.step], [batch], STEP_ROUNDS)
+        steps = [partial(_step, model, None) for model in (stock, ours)]
+        return timing.least_cpu_seconds(steps, [batch], STEP_ROUNDS)
 
 
 def of_host(
-    layers: int, dropout: float, dtype: torch.dtype, autocast: bool, options: dict[str, Any]
+    shape: Shape, dtype: torch.dtype, autocast: torch.dtype | None, options: dict[str, Any]
 ) -> list[float]:
     """The Python and the dispatching that a GPU would wait for. The kernels are compiled and then
-    dropped, in a process of their own, since one that interprets can't compile."""
+    dropped, in a process of their own, as that replaces Triton's driver."""
     from fastattn.testing import dry_launch  # late: it imports Triton
 
-    return dry_launch.result_of(HOST_ARCH, _host, layers, dropout, dtype, autocast, options)
+    narrow = shape._replace(width=HOST_WIDTH, heads=1, feed_forward=HOST_WIDTH)
+    return dry_launch.result_of(HOST_ARCH, _host, narrow, dtype, autocast, options)
 
 
 def _host(
-    layers: int, dropout: float, dtype: torch.dtype, autocast: bool, options: dict[str, Any]
+    shape: Shape, dtype: torch.dtype, autocast: torch.dtype | None, options: dict[str, Any]
 ) -> list[float]:
-    batches = [_ragged(*shape) for shape in HOST_SHAPES]
-    _, stock = ours_and_stock(
-        batches[-1], layers=layers, width=HOST_WIDTH, heads=1, feed_forward=HOST_WIDTH,
-        dtype=dtype, autocast=autocast,
-    )  # fmt: skip
-    ours = copy.deepcopy(stock)
-    convert(ours, **options)
-    ours.set_dropout(dropout)
-    stock.set_dropout(dropout, in_attention=False)  # or the CPU takes a path that a GPU doesn't
-    return cpu_time.seconds([stock.step, ours.step], batches, HOST_ROUNDS)
+    batches = [_ragged(*sizes) for sizes in HOST_SHAPES]
+    stock = Translator(shape, batches[-1].vocabulary).to(dtype)
+    convert(ours := copy.deepcopy(stock), **options)
+    for module in stock.modules():
+        if isinstance(module, nn.MultiheadAttention):
+            module.dropout = 0.0  # or the CPU takes a path that a GPU doesn't
+    steps = [partial(_step, model, autocast) for model in (stock, ours)]
+    return timing.least_cpu_seconds(steps, batches, HOST_ROUNDS)
+
+
+def _step(model: nn.Module, autocast: torch.dtype | None, batch: Batch) -> None:
+    with torch.autocast("cpu", autocast, enabled=autocast is not None):
+        _, loss = model(batch)
+    torch.autograd.grad(loss, list(model.parameters()))
 
 
 def _ragged(size: int, length: int) -> Batch:

@@ -6,6 +6,7 @@ survey     what a stock pass shows: the order of the modules, masks, and missing
 judging    the accuracy rule on every output and gradient, and where a difference begins
 padding    the positions that a stack has skipped, which are named and not judged
 relu       keeps ReLU's kink out of that judgement
+dropout    turns it off, or lends our masks to stock
 costs      launches, memory and time
 advice     what would gain more
 measuring  runs all of those
@@ -37,7 +38,7 @@ def compare(
     """Run `model(*args, **kwargs)` stock and converted, on copies, and report how they compare.
 
     The result's `agrees` is the verdict, and printing it gives the tables. Without a GPU the
-    kernels run in Triton's interpreter, which then stays on for this process, and nothing is timed.
+    kernels run in Triton's interpreter, for this call alone, and nothing is timed.
 
     Args:
         model: Any module. Its outputs may lie in tuples, lists, dicts and dataclasses.

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
-from fastattn.comparison.call import Call
+from fastattn.comparison.judging import Pair
 from fastattn.comparison.report import Figures
 from fastattn.comparison.survey import Survey
 from fastattn.functional.handovers import allows_tf32
@@ -16,10 +15,8 @@ from fastattn.nn.coverage import some
 WORTHWHILE_PADDING = 0.1
 
 
-def advise(
-    model: nn.Module, call: Call, survey: Survey, ours: Figures | None, options: dict[str, Any],
-    could_unpad: bool,
-) -> Iterator[str]:  # fmt: skip
+def advise(pair: Pair, ours: Figures, options: dict[str, Any], could_unpad: bool) -> Iterator[str]:
+    model, _, call, survey = pair
     if call.autocast is None and all(p.dtype == torch.float32 for p in model.parameters()):
         yield "Run under torch.autocast with bfloat16, which takes the tensor cores."
         if not allows_tf32():
@@ -29,7 +26,7 @@ def advise(
         share = padded / sum(mask.numel() for mask in survey.masks)
         if share >= WORTHWHILE_PADDING:
             yield f"Convert with unpad=True, to skip the {share:.0%} of positions that are padding."
-    if ours is not None and ours.pace == "host":
+    if ours.pace == "host":
         yield "Use larger batches, or capture the step in a CUDA graph: see token_budget."
     if call.train and "labels" in call.kwargs and not options.get("fused_loss"):
         if any(map(could_fuse_loss, model.modules())):

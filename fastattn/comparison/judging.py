@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastattn import conversion
 from fastattn.backend import use_backend
 from fastattn.comparison import copies, padding, relu
 from fastattn.comparison.call import Call, Pass, as_real, seed_all, tensors_in
@@ -33,6 +34,15 @@ class Trio(NamedTuple):
     exact: Any
 
 
+class Pair(NamedTuple):
+    """The two models, their inputs, and what a stock pass on those has shown."""
+
+    ours: nn.Module
+    stock: nn.Module
+    call: Call
+    survey: Survey
+
+
 class Judgement(NamedTuple):
     agreements: list[Agreement]
     near_misses: list[Verdict]  # of single passes, in tensors that agree over all of them
@@ -52,15 +62,16 @@ class _Findings(NamedTuple):
 
 
 def judge_models(
-    ours: nn.Module, stock: nn.Module, call: Call, survey: Survey, fused: list[str], has_relu: bool,
-    least_passes: int,
-) -> Judgement:  # fmt: skip
-    """Neither model may draw random numbers. `fused` names the modules that run as a whole.
+    pair: Pair, has_relu: bool, *, least_passes: int = 1, most_passes: int = MOST_PASSES
+) -> Judgement:
+    """Whatever the models draw after `seed_all(0)` has to be the same.
 
     The number of passes follows from the sizes, before any result is seen, and every pass counts.
     """
+    ours, stock, call, survey = pair
+    fused = [part.name for part in conversion.parts(ours) if part.is_fused]
     numbers = min(filter(None, map(survey.sizes.get, fused)), default=ENOUGH)
-    needed = min(math.ceil(ENOUGH / numbers), MOST_PASSES)
+    needed = min(math.ceil(ENOUGH / numbers), most_passes)
     count = max(needed, least_passes)
     passes = []
     for seed in range(count):
@@ -69,7 +80,7 @@ def judge_models(
         passes.append(_judge(ours, stock, call, has_relu, seed))
     agreements, near_misses = _decided(passes)
     failed = [each.ours.name for each in agreements if not each.ours.ok]
-    origin = _origin(ours, stock, call, survey, fused, failed, passes[-1].skips) if failed else None
+    origin = _origin(pair, fused, failed, passes[-1].skips) if failed else None
     notes = passes[0].notes
     if count > needed:
         notes.append(f"On the kernels, each error is taken over {count} passes.")
@@ -285,11 +296,9 @@ def _agreement(name: str, trio: Trio) -> Agreement:
     return Agreement(judge(name, ours, stock, exact), judge(name, stock, stock, exact))
 
 
-def _origin(
-    ours: nn.Module, stock: nn.Module, call: Call, survey: Survey, fused: list[str],
-    failed: list[str], skips: list[Tensor],
-) -> str | None:  # fmt: skip
+def _origin(pair: Pair, fused: list[str], failed: list[str], skips: list[Tensor]) -> str | None:
     """The first module whose output is wrong, or else the last whose gradients are."""
+    ours, stock, call, survey = pair
     if any(name.startswith("output") for name in failed):
         models = Trio(ours, stock, copies.widened(stock))
         with ExitStack() as stack:

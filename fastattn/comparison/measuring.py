@@ -2,36 +2,53 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from fastattn import conversion
 from fastattn.backend import Choice, explain, use_backend
-from fastattn.comparison import copies, costs
+from fastattn.comparison import copies, costs, dropout
 from fastattn.comparison.advice import advise, warn
-from fastattn.comparison.call import Call, device_of, seed_all
-from fastattn.comparison.judging import Judgement, judge_models
+from fastattn.comparison.call import Call, device_of
+from fastattn.comparison.judging import Judgement, Pair, judge_models
 from fastattn.comparison.report import Comparison, Figures
 from fastattn.comparison.survey import Survey, surveying
-from fastattn.testing.machine import Machine, describe, prepare
-from fastattn.testing.strict_interpreter import skipping
+from fastattn.testing.machine import Machine, describe, detect
+from fastattn.testing.strict_interpreter import running, skipping
 
 # A pass of more matmul FLOPs than this would take the interpreter over ten minutes or so.
 MOST_INTERPRETED_FLOPS = 10**11
-# Dropout is compiled in or out. This rate takes the kernels that training takes, and drops nothing.
-IDLE_RATE = 1e-30
 REMARKS = "unpad", "plan", "tuning"  # the entries of `explain()` that are no operation of ours
 
 COUNTING, TIMING = "Counting launches", "Timing"
 JUDGING_REFERENCE, JUDGING_KERNELS = "Judging on PyTorch's operators", "Judging the kernels"
-STAGES = {COUNTING: 1, TIMING: 1, JUDGING_REFERENCE: 2, JUDGING_KERNELS: 5}  # rough shares of time
+JUDGING_DROPOUT = "Judging dropout"
+# With their rough shares of the time.
+STAGES = {COUNTING: 1, TIMING: 1, JUDGING_REFERENCE: 2, JUDGING_KERNELS: 5, JUDGING_DROPOUT: 1}
+
+
+class Scope(NamedTuple):
+    """What to judge, where that isn't the whole model on the whole call, once, with no dropout.
+
+    Attributes:
+        call: Smaller inputs, if the model's own are too large for float64.
+        layers: The most layers of a stack for the interpreter to run. A deeper model is also
+            judged whole, on the reference.
+        passes: The fewest passes to judge the kernels on.
+        dropping: A setting's name, and a stock model with its call for `judge_dropout`.
+    """
+
+    call: Call | None = None
+    layers: int | None = None
+    passes: int = 1
+    dropping: tuple[str, nn.Module, Call] | None = None
 
 
 @contextmanager
-def _isolated() -> Iterator[None]:
+def _isolated(machine: Machine) -> Iterator[None]:
     """Eagerly and with autograd at hand, whatever the caller is in. Its random state comes back."""
     state = random.getstate()
     try:
@@ -39,38 +56,45 @@ def _isolated() -> Iterator[None]:
             torch.random.fork_rng(range(torch.cuda.device_count())),
             torch.inference_mode(False),
             torch.compiler.set_stance("force_eager"),
+            running() if machine.interprets else nullcontext(),
         ):
             yield
     finally:
         random.setstate(state)
 
 
-@_isolated()
 def measure(
-    model: nn.Module, call: Call, options: dict[str, Any], *, judged: Call | None = None,
-    interpreted_layers: int | None = None, kernel_passes: int = 1,
+    model: nn.Module, call: Call, options: dict[str, Any], *, scope: Scope | None = None,
     convert: Callable[..., None] = conversion.change_modules,
     begin: Callable[[str], None] = lambda stage: None,
 ) -> Comparison:  # fmt: skip
     """Compare `model` with a copy on which `convert` has run with `options`.
 
-    Args:
-        judged: The inputs to judge agreement on, if `call`'s are too large for float64.
-        interpreted_layers: The most layers of a stack for the interpreter to run. A deeper model
-            is also judged whole, on the reference.
-        kernel_passes: The fewest passes to judge the kernels on.
-        begin: Called with each of `STAGES` that runs.
+    `begin` is called with each of `STAGES` that runs.
     """
-    machine, judged = _machine(device_of(model, call)), judged or call
-    notes = list(_introduction(machine))
-    begin(COUNTING)
-    ours = copies.copied(model).train(call.train)
-    ours.zero_grad()
-    with copies.protecting(model), costs.without_values():
-        stock, survey = _stock(ours, call, notes)
-    if options or not conversion.is_converted(ours):  # or it keeps its settings
-        convert(ours, **options)
-    parts = conversion.parts(ours)
+    machine = _machine(device_of(model, call))
+    with _isolated(machine):
+        notes = list(_introduction(machine))
+        begin(COUNTING)
+        ours = copies.copied(model).train(call.train)
+        ours.zero_grad()
+        with copies.protecting(model), costs.without_values():
+            stock, survey = _stock(ours, call, notes)
+        if options or not conversion.is_converted(ours):  # or it keeps its settings
+            convert(ours, **options)
+        judge = _Judge(machine, scope or Scope(), notes, begin)
+        return _compared(Pair(ours, stock, call, survey), options, judge)
+
+
+def judge_dropout(ours: nn.Module, stock: nn.Module, call: Call) -> Judgement:
+    """One pass of `ours` on the current backend, by a copy of `stock` that drops the same."""
+    dropout.lend_masks(ours, stock := copies.copied(stock), call)
+    return judge_models(Pair(ours, stock, call, _survey(stock, call)), has_relu=True, most_passes=1)
+
+
+def _compared(pair: Pair, options: dict[str, Any], judge: "_Judge") -> Comparison:
+    (ours, stock, call, survey), (machine, scope, notes, begin) = pair, judge
+    parts, judged = conversion.parts(ours), scope.call or call
     backend: Any = "triton" if machine.interprets else "auto"
     with use_backend(backend):
         unwatched = _choices(ours, judged if machine.interprets else call)
@@ -95,10 +119,14 @@ def measure(
 
     unpads = any(choice.op == "unpad" for choice in unwatched) or options.get("unpad") is False
     could_unpad = not unpads and any(part.can_unpad for part in parts)
-    advice = list(advise(ours, call, survey, of_ours, options, could_unpad))
-    judgements = dict(
-        _judgements(ours, stock, judged, machine, interpreted_layers, kernel_passes, notes, begin)
-    )
+    advice = list(advise(pair, of_ours, options, could_unpad))
+    judgements = dict(judge.without_dropout(ours, stock, judged))
+    if scope.dropping is not None:
+        begin(JUDGING_DROPOUT)
+        setting, model, its_call = scope.dropping
+        conversion.change_modules(converted := copies.copied(model), unpad=False)
+        with use_backend(backend):
+            judgements[setting] = judge_dropout(converted, model, its_call)
     for judgement in judgements.values():
         notes += judgement.notes
     notes += [f"Tuning: {reason}" for reason in _reasons(unwatched, "tuning")]
@@ -130,42 +158,48 @@ def _reasons(choices: list[Choice], op: str) -> list[str]:
     return sorted({choice.reason for choice in choices if choice.op == op})
 
 
-def _judgements(
-    ours: nn.Module, stock: nn.Module, call: Call, machine: Machine, most_layers: int | None,
-    kernel_passes: int, notes: list[str], begin: Callable[[str], None],
-) -> Iterator[tuple[str, Judgement]]:  # fmt: skip
-    """Each with its setting. This changes both models."""
-    with use_backend("reference"):
-        cost = None if machine.obstacle else costs.count(costs.step(stock, call))
-    has_relu = cost is None or any("relu" in name for name in cost.launches)
+class _Judge(NamedTuple):
+    machine: Machine
+    scope: Scope
+    notes: list[str]
+    begin: Callable[[str], None]
 
-    def judge(backend: Any, ours: nn.Module, stock: nn.Module) -> Judgement:
-        on_kernels = backend != "reference" and not machine.obstacle
-        begin(JUDGING_KERNELS if on_kernels else JUDGING_REFERENCE)
-        fused = [part for part in conversion.parts(ours) if part.is_fused]
-        idle = [part.name for part in fused if on_kernels and not part.obstacle]
-        notes.extend(_make_deterministic(ours, stock, call, idle))
-        names, passes = [part.name for part in fused], kernel_passes if on_kernels else 1
-        with use_backend(backend):
-            return judge_models(ours, stock, call, _survey(stock, call), names, has_relu, passes)
+    def without_dropout(
+        self, ours: nn.Module, stock: nn.Module, call: Call
+    ) -> Iterator[tuple[str, Judgement]]:
+        """Each judgement with its setting. This changes both models."""
+        machine, scope, notes, begin = self
+        with use_backend("reference"):
+            cost = None if machine.obstacle else costs.count(costs.step(stock, call))
+        has_relu = cost is None or any("relu" in name for name in cost.launches)
 
-    if cost is None or not machine.interprets:
-        yield "dropout off", judge("auto", ours, stock)
-    elif cost.matmul_flops > MOST_INTERPRETED_FLOPS:
-        notes.append(
-            "These inputs are too large to interpret, so agreement is judged on the PyTorch "
-            "reference. Pass smaller ones to judge the kernels."
-        )
-        yield "dropout off", judge("reference", ours, stock)
-    elif most_layers and (short := _shortened(ours, stock, call, most_layers)):
-        notes.append(
-            f"The kernels are judged on the first {most_layers} layers of each stack, and the "
-            "whole converted model on PyTorch's operators."
-        )
-        yield "dropout off, every layer, on PyTorch's operators", judge("reference", ours, stock)
-        yield f"dropout off, {most_layers} layers a stack, on the kernels", judge("triton", *short)
-    else:
-        yield "dropout off", judge("triton", ours, stock)
+        def judge(backend: Any, ours: nn.Module, stock: nn.Module) -> Judgement:
+            on_kernels = backend != "reference" and not machine.obstacle
+            begin(JUDGING_KERNELS if on_kernels else JUDGING_REFERENCE)
+            whole = [p.name for p in conversion.parts(ours) if p.is_fused and not p.obstacle]
+            notes.extend(dropout.make_deterministic(ours, stock, call, whole * on_kernels))
+            pair = Pair(ours, stock, call, _survey(stock, call))
+            with use_backend(backend):
+                return judge_models(pair, has_relu, least_passes=scope.passes if on_kernels else 1)
+
+        if cost is None or not machine.interprets:
+            yield "dropout off", judge("auto", ours, stock)
+        elif cost.matmul_flops > MOST_INTERPRETED_FLOPS:
+            notes.append(
+                "These inputs are too large to interpret, so agreement is judged on the PyTorch "
+                "reference. Pass smaller ones to judge the kernels."
+            )
+            yield "dropout off", judge("reference", ours, stock)
+        elif (most := scope.layers) and (short := _shortened(ours, stock, call, most)):
+            notes.append(
+                f"The kernels are judged on the first {most} layers of each stack, and the "
+                "whole converted model on PyTorch's operators."
+            )
+            whole = judge("reference", ours, stock)
+            yield "dropout off, every layer, on PyTorch's operators", whole
+            yield f"dropout off, {most} layers a stack, on the kernels", judge("triton", *short)
+        else:
+            yield "dropout off", judge("triton", ours, stock)
 
 
 def _shortened(ours: nn.Module, stock: nn.Module, call: Call, most: int) -> list[nn.Module]:
@@ -195,7 +229,7 @@ def _stock(model: nn.Module, call: Call, notes: list[str]) -> tuple[nn.Module, S
 
 def _machine(device: torch.device) -> Machine:
     if device.type == "cuda" or (device.type == "cpu" and not torch.cuda.is_available()):
-        return prepare()
+        return detect()
     return Machine(device.type, f"the model is on {device}")
 
 
@@ -235,43 +269,3 @@ def _counted(model: nn.Module, call: Call, machine: Machine, planned: bool = Tru
 def _timed(model: nn.Module, call: Call, figures: Figures) -> Figures:
     timed = costs.time(costs.step(model, call))
     return figures._replace(wall=timed.wall, gpu=timed.gpu, peak_bytes=timed.peak_bytes)
-
-
-def _make_deterministic(
-    ours: nn.Module, stock: nn.Module, call: Call, idle: list[str]
-) -> Iterator[str]:
-    """The kernels draw other masks than torch, so nothing is dropped. Yields notes on how.
-
-    In the modules named in `idle`, dropout still runs.
-    """
-    rates = [rate for name in idle for rate in _dropout_rates(ours.get_submodule(name))]
-    for module, name in (*_dropout_rates(ours), *_dropout_rates(stock)):
-        setattr(module, name, 0.0)
-    if not call.train:
-        return
-    if _is_random(stock, call):
-        ours.eval(), stock.eval()
-        yield "The model is random even with its dropout rates at 0, so it is judged in eval mode."
-    elif rates:
-        for module, name in rates:
-            setattr(module, name, IDLE_RATE)
-        yield "The judged kernels have dropout compiled in, at a rate that drops nothing."
-
-
-def _dropout_rates(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """The attributes that hold a rate above 0."""
-    for module in model.modules():
-        for name, value in vars(module).items():
-            is_rate = "drop" in name or (name == "p" and "Drop" in type(module).__name__)
-            if is_rate and isinstance(value, float) and value > 0:
-                yield module, name
-
-
-def _is_random(stock: nn.Module, call: Call) -> bool:
-    outputs = []
-    for seed in (0, 1):
-        seed_all(seed)
-        with use_backend("reference"):
-            outputs.append([t.detach() for t in call.copied().forward(stock).outputs.values()])
-    pairs = zip(*outputs, strict=False)
-    return not all(a.is_nested or torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)

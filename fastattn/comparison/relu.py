@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastattn.comparison.dropout import IDLE_RATE
 from fastattn.internals import TorchDispatchMode
 
 RELUS = torch.ops.aten.relu.default, torch.ops.aten.relu_.default
@@ -31,7 +32,10 @@ class Recorder(TorchDispatchMode):
         if op in RELUS:
             self.results.append(_rows(result).clone())
         elif op is torch.ops.fastattn.feed_forward.default and "relu" in args[6:]:
-            if (kept := result[1]) is None or not kept.numel():
+            kept = result[1]
+            if args[6] > IDLE_RATE:  # dropout has erased some of the units
+                kept = op(*args[:5], None, 0.0, *args[7:])[1]
+            if kept is None or not kept.numel():
                 self.lacks_some = True
             else:
                 self.results.append(kept)

@@ -26,19 +26,23 @@ class Machine:
 
 
 def prepare() -> Machine:
-    """Install the interpreter if there is no GPU."""
+    """For a command: install the interpreter if there is no GPU."""
+    if (machine := detect()).interprets:
+        strict_interpreter.install()
+    return machine
+
+
+def detect() -> Machine:
     device = "cuda" if torch.cuda.is_available() and not torch.version.hip else "cpu"
     if backend.TRITON_OBSTACLE:
         return Machine(device, backend.TRITON_OBSTACLE)
     if device == "cpu":
-        strict_interpreter.install()
-    elif torch.cuda.get_device_properties(0).major < 8:
+        return Machine(device)
+    if torch.cuda.get_device_properties(0).major < 8:
         return Machine(device, "the GPU is older than Ampere")
-    else:
-        from fastattn.kernels.common.toolchain import why_unable_to_build
+    from fastattn.kernels.common.toolchain import why_unable_to_build
 
-        return Machine(device, why_unable_to_build())
-    return Machine(device)
+    return Machine(device, why_unable_to_build())
 
 
 def describe(machine: Machine) -> dict[str, str]:

@@ -2,7 +2,8 @@
 
     python -m fastattn.testing.strict_interpreter script.py [args...]
 
-or call `install()` before any kernel is imported. On top of TRITON_INTERPRET=1:
+or call `install()` before any kernel is imported, or use `running()` for one block. On top of
+TRITON_INTERPRET=1:
 
 - bfloat16 dots, arithmetic and casts are right (the stock interpreter does integer arithmetic
   on the raw bits, and truncates where the GPU rounds);
@@ -25,12 +26,14 @@ import math
 import os
 import runpy
 import sys
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from itertools import pairwise
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -244,11 +247,12 @@ def _patch_checks(interpreter: Any, tl: Any) -> None:
 
 
 def _patch_library(interpreter: Any) -> None:
-    """If Triton was imported earlier, its own jit functions, such as `tl.sum`, await a compiler."""
+    """Jit functions that were imported earlier, such as `tl.sum`, await a compiler."""
     from triton import JITFunction
 
     interpreted = cache(interpreter.InterpretedFunction)
     JITFunction.__call__ = lambda self, *args, **kwargs: interpreted(self.fn)(*args, **kwargs)
+    JITFunction.run = lambda self, *args, **kwargs: interpreted(self.fn).run(*args, **kwargs)
 
 
 def _patch_scalars(interpreter: Any) -> None:
@@ -278,6 +282,7 @@ def _patch_arguments(interpreter: Any, tl: Any) -> None:
 
 
 _installed = False
+_switching = threading.RLock()
 
 
 def install() -> None:
@@ -288,6 +293,53 @@ def install() -> None:
     if "fastattn.kernels.common.views" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
         raise RuntimeError("call install() before importing a kernel")
     os.environ["TRITON_INTERPRET"] = "1"
+    _patch()
+    _installed = True
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    """Interpret the launches in the block, on every thread, and then leave Triton as it was."""
+    import triton.language as tl
+    from triton import JITFunction
+    from triton.runtime import interpreter
+
+    from fastattn.kernels.common import launching
+    from fastattn.plans.plan import forget
+
+    with _switching:
+        if _installed or launching.is_interpreting:
+            yield
+            return
+        # Whatever `_patch` changes, and the interpreter itself as it calls a helper.
+        patched = (
+            JITFunction, tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.block_type,
+            tl.core.tensor_descriptor_base, interpreter, interpreter.InterpreterBuilder,
+            interpreter.InterpretedFunction, interpreter.GridExecutor,
+            interpreter.ReduceScanOpInterface, interpreter.interpreter_builder,
+            interpreter.interpreter_semantic,
+        )  # fmt: skip
+        with ExitStack() as undo:
+            for owner in patched:
+                undo.callback(_restore, owner, dict(vars(owner)))
+            undo.callback(forget)  # a plan holds its launches, interpreted or compiled
+            undo.callback(setattr, launching, "is_interpreting", False)
+            forget()
+            _patch()
+            launching.is_interpreting = True
+            yield
+
+
+def _restore(owner: Any, attributes: dict[str, Any]) -> None:
+    for name, value in dict(vars(owner)).items():
+        if name not in attributes:
+            if not isinstance(value, ModuleType):  # a submodule that was imported meanwhile
+                delattr(owner, name)
+        elif value is not attributes[name]:
+            setattr(owner, name, attributes[name])
+
+
+def _patch() -> None:
     import triton.language as tl
     from triton.runtime import interpreter
 
@@ -297,7 +349,6 @@ def install() -> None:
     _patch_numerics(interpreter, tl)
     _patch_checks(interpreter, tl)
     shorten_overheads(interpreter, tl)
-    _installed = True
 
 
 def main() -> None:

@@ -28,10 +28,15 @@ _requested: set[tuple] = set()  # the specialisations that plans have asked for
 
 # Each is called with the name of every kernel that is launched, and its grid.
 observers: list[Callable[[str, tuple], None]] = []
+is_interpreting = False  # for the length of a `strict_interpreter.running()`
 
 
 def interprets() -> bool:
-    return triton.knobs.runtime.interpret
+    return is_interpreting or triton.knobs.runtime.interpret
+
+
+def _compiles(kernel: Any) -> bool:
+    return isinstance(kernel, triton.JITFunction) and not is_interpreting
 
 
 def driver_for(device: torch.device) -> Any:
@@ -82,7 +87,7 @@ def launch_now(kernel: Any, grid: tuple, device: torch.device, args: tuple, opti
     differs from an earlier one only in its tensors' addresses goes straight to the same kernel."""
     _announce(kernel.fn.__name__, grid)
     with made_current(device):
-        if not isinstance(kernel, triton.JITFunction):  # interpreted
+        if not _compiles(kernel):
             kernel[grid](*args, **options)
             return
         key = kernel.fn, device, driver_for(device), _key(args), *options, _key(options.values())
@@ -127,7 +132,7 @@ def launch_later(trace: Trace, kernel: Any, grid: tuple, args: tuple, options: d
     """Add the launch to `trace`, with guards for all that Triton compiles it differently for."""
     options = {name: int(v) if type(v) is Size else v for name, v in options.items()}
     trace.shortcuts.use(mapped(lambda leaf: leaf.base if _is_descriptor(leaf) else leaf, args))
-    is_bound = isinstance(kernel, triton.JITFunction)
+    is_bound = _compiles(kernel)
     if is_bound:
         _, is_profiled = trace.assume(_context)
         is_bound = not is_profiled

@@ -64,14 +64,14 @@ def test_the_suites_rehearse(tmp_path):
 def test_gpu_time_is_taken_behind_a_wait_and_a_flush(monkeypatch):
     calls = fake_gpu.install(monkeypatch)
     measured = timing.measure(lambda: calls.append("step"))
-    assert calls[-7:-1] == ["sleep", "flush", "record", "step", "record", "synchronize"]
+    assert calls[-6:] == ["sleep", "flush", "record", "step", "record", "synchronize"]
     assert (measured.gpu, measured.peak_bytes) == (fake_gpu.EVENT_MS / 1000, fake_gpu.PEAK_BYTES)
 
 
 def test_the_second_half_of_the_batches_is_timed_when_first_met_and_then_whole_rounds(monkeypatch):
     calls, batches = fake_gpu.install(monkeypatch), iter([*range(6)] * 4)
     next(batches)
-    measured = timing.measure_batches(lambda: calls.append(next(batches)), 6)
+    measured = timing.measure(lambda: calls.append(next(batches)), period=6)
     assert calls[:10] == [1, 2, "record", 3, "record", 4, "record", 5, "record", "synchronize"]
     assert calls.count("flush") == 6 and next(batches, None) is None
     assert measured.fresh_samples == [measured.gpu] * 3 == [fake_gpu.EVENT_MS / 1000] * 3

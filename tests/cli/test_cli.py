@@ -1,5 +1,6 @@
 """`fastattn compare` and `fastattn check`, at small sizes."""
 
+import copy
 import gzip
 import os
 import re
@@ -15,8 +16,8 @@ import torch
 import fastattn
 from fastattn import backend
 from fastattn.backend import fall_back
-from fastattn.cli import agreement, check, compare, main, sentences
-from fastattn.cli.translator import ours_and_stock
+from fastattn.cli import check, compare, main, sentences
+from fastattn.cli.translator import Shape, Translator
 from fastattn.comparison import costs, measuring
 from fastattn.comparison.call import Call
 from fastattn.kernels import attention, feed_forward, layer_norm
@@ -144,8 +145,8 @@ def test_compare_prints_a_gpus_figures(run, monkeypatch):
         on_gpu = True
 
     fake_gpu.install(monkeypatch)
-    monkeypatch.setattr(compare, "prepare", lambda: PlayedGpu("cpu"))
-    monkeypatch.setattr(measuring, "prepare", lambda: PlayedGpu("cpu"))
+    monkeypatch.setattr(compare, "detect", lambda: PlayedGpu("cpu"))
+    monkeypatch.setattr(measuring, "detect", lambda: PlayedGpu("cpu"))
     monkeypatch.setattr(measuring, "describe", lambda machine: {"gpu": "played"})
     status, output = run(*TINY, "--batch", 70)
     assert status == 0, output
@@ -154,13 +155,16 @@ def test_compare_prints_a_gpus_figures(run, monkeypatch):
     assert figures("peak memory, above the weights", output) == [3.0, 3.0, 1.0]
 
 
-def translators(**options):
+def translators(dropout=0.0, autocast=None):
     batch = sentences.make_batch(sentences.read(None), 2, 11, DEVICE.type)
-    return *ours_and_stock(batch, layers=1, width=32, heads=2, feed_forward=48, **options), batch
+    stock = Translator(Shape(1, 32, 2, 48, dropout), batch.vocabulary).to(DEVICE)
+    return fastattn.convert(copy.deepcopy(stock)), stock, Call((batch,), {}, autocast=autocast)
 
 
 def disagreements(*arguments):
-    return [str(each.ours) for each in agreement.measure(*arguments) if not each.ours.ok]
+    agreements = measuring.judge_dropout(*arguments).agreements
+    assert len(agreements) > 30
+    return [str(each.ours) for each in agreements if not each.ours.ok]
 
 
 @pytest.mark.slow
@@ -180,43 +184,31 @@ def test_compare_reports_a_fault_that_needs_dropout(run, kernels, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_step_under_autocast_agrees_and_leaves_its_gradients(backend):
-    ours, stock, batch = translators(dtype=torch.bfloat16, autocast=True)
-    assert not disagreements(ours, stock, batch, 0.1)
-    assert all(p.grad.dtype == torch.float32 for p in ours.parameters())
-    assert all(p.grad is None for p in stock.parameters())
+def test_a_step_with_dropout_agrees_under_autocast(backend):
+    assert not disagreements(*translators(0.1, torch.bfloat16))
 
 
 def test_masks_are_revealed_where_pytorch_takes_some_calls(kernels, monkeypatch):
     functional = import_module("fastattn.functional.attention")
     monkeypatch.setattr(functional, "takes_kernels", lambda op, *_: bool(fall_back(op, "a test")))
-    assert not disagreements(*translators(), 0.3)
+    assert not disagreements(*translators(0.3))
     assert "layer_norm_backward" in kernels and not any("attention" in k for k in kernels)
-
-
-@pytest.mark.slow
-def test_recording_leaves_a_step_as_it_was(backend):
-    ours, stock, batch = translators()
-    torch.manual_seed(1)
-    agreement.measure(ours, stock, batch, 0.1)
-    torch.manual_seed(1)
-    torch.testing.assert_close(ours.step(batch), [p.grad for p in ours.parameters()])
 
 
 @pytest.mark.parametrize(("distance", "agrees"), [(1e-12, True), (0.1, False)])
 def test_a_relu_may_differ_only_within_rounding_of_zero(kernels, distance, agrees):
-    ours, stock, batch = translators()
+    ours, stock, call = translators(0.3)
     with torch.no_grad():
         for model, sign in ((ours, 1), (stock, -1)):
-            model.layers()[0].linear1.weight[0] = 0
-            model.layers()[0].linear1.bias[0] = sign * distance
-    assert (not disagreements(ours, stock, batch)) == agrees
+            linear = model.transformer.encoder.layers[0].linear1
+            linear.weight[0], linear.bias[0] = 0, sign * distance
+    assert (not disagreements(ours, stock, call)) == agrees
 
 
 @pytest.mark.interpreter
 def test_counts_are_those_of_a_step_that_computes(kernels):
-    ours, _, batch = translators()
-    step = costs.step(ours, Call((batch,), {}))
+    ours, _, call = translators(0.1)
+    step = costs.step(ours, call)
     with count_work.count() as cost:
         step()
     counted = costs.count(step)

@@ -2,8 +2,11 @@
 
 import copy
 import dataclasses
+import os
 import random
 import re
+import subprocess
+import sys
 from collections import namedtuple
 
 import pytest
@@ -290,3 +293,35 @@ def test_a_checkpoint_is_lent_the_same_side_of_relus_kink(kernels, reentrant):
         return checkpoint(model.layer, x, use_reentrant=reentrant)
 
     assert fastattn.compare(Around(astride), randn(1, 8, 16)).agrees
+
+
+LEAVES_NO_TRACE = """
+import os, torch, fastattn, pytest
+from fastattn.testing import dry_launch, launches
+
+def normalise():
+    with fastattn.use_backend("triton"):
+        fastattn.add_layer_norm(torch.ones(2, 16), None)
+
+def compare():
+    layer = torch.nn.TransformerEncoderLayer(16, 1, 16, batch_first=True)
+    with launches.recorded_launches() as names:
+        assert fastattn.compare(layer, torch.randn(16, 16, 16), train=False).agrees
+    assert "attention_forward" in names and "TRITON_INTERPRET" not in os.environ
+
+compare()
+with pytest.raises(ValueError, match="can't run tensors on cpu"):
+    normalise()
+driver = dry_launch.install(90)
+normalise()
+compare()
+assert [kernel.launches for kernel in driver.kernels] == [1]
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.interpreter
+def test_the_interpreter_ends_with_the_call_and_triton_compiles_again(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(tmp_path)
+    subprocess.run([sys.executable, "-c", LEAVES_NO_TRACE], env=environment, check=True)

@@ -10,31 +10,36 @@ import tests.conftest  # noqa: F401  (it installs the emulator)
 # isort: split
 
 import argparse
+import copy
 import sys
 
 import pytest
 import torch
 
 import fastattn
-from fastattn.cli import agreement, sentences
-from fastattn.cli.translator import ours_and_stock
+from fastattn.cli import sentences
+from fastattn.cli.translator import Shape, Translator
+from fastattn.comparison.call import Call
+from fastattn.comparison.measuring import judge_dropout
 from fastattn.testing.launches import recorded_launches
 from tests.plans.helpers import traces
 
 
 def train(batches, **shape):
     """Yields each step's verdicts. The weights are float32, under bfloat16 autocast."""
-    ours, stock = ours_and_stock(
-        max(batches, key=lambda batch: batch.vocabulary),
-        dtype=torch.bfloat16,
-        autocast=True,
-        **shape,
-    )
+    stock = Translator(Shape(**shape), max(batch.vocabulary for batch in batches))
+    ours, gradients = fastattn.convert(copy.deepcopy(stock)), {}
+    for weight in ours.parameters():
+        weight.register_post_accumulate_grad_hook(lambda own: gradients.update({own: own.grad}))
     optimizer = torch.optim.Adam(ours.parameters(), 1e-4)
     for batch in batches:
+        call = Call((batch,), {}, autocast=torch.bfloat16)
         with fastattn.use_backend("triton"):
-            yield [each.ours for each in agreement.measure(ours, stock, batch, dropout_p=0.1)]
+            yield [each.ours for each in judge_dropout(ours, stock, call).agreements]
+        for weight, gradient in gradients.items():
+            weight.grad = gradient
         optimizer.step()
+        optimizer.zero_grad()
         stock.load_state_dict(ours.state_dict())
 
 
