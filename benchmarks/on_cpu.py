@@ -2,7 +2,7 @@
 
     python -m benchmarks.on_cpu [--results FILE] [--rounds N] [WORKLOAD ...]
 
-Both run on one thread and take turns, and the clock is the process's CPU time, so that other work
+Both run on one thread and take turns, and the clock is its CPU time, so that other work
 on the machine weighs on both alike. The exit status is 1 if a ratio is newly over the limit.
 """
 
@@ -13,16 +13,17 @@ import logging
 import platform
 import statistics
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
 import fastattn
+from fastattn.bench import timing
 from fastattn.testing.machine import Machine, describe
 
 LIMIT = 1.05
@@ -95,16 +96,14 @@ WORKLOADS: dict[str, Callable[[], Case]] = {
 }
 
 
-def seconds(model: nn.Module, inputs: dict, calls: int) -> float:
-    """Of one step: forward and backward in training, and forward under `no_grad` in eval."""
-    start = time.process_time()
+def steps(model: nn.Module, inputs: dict, calls: int) -> None:
+    """Forward and backward in training, and forward under `no_grad` in eval."""
     for _ in range(calls):
         with torch.set_grad_enabled(model.training):
             output = model(**inputs)
         if model.training:
             (output[0] if isinstance(output, tuple) else output).square().mean().backward()
             model.zero_grad()
-    return (time.process_time() - start) / calls
 
 
 def compare(name: str, training: bool, rounds: int) -> dict:
@@ -113,17 +112,15 @@ def compare(name: str, training: bool, rounds: int) -> dict:
     # Both share their weights, so neither is luckier in where they lie in memory.
     shared = {id(parameter): parameter for parameter in model.train(training).parameters()}
     converted = fastattn.convert(copy.deepcopy(model, shared), unpad=name in UNPADDED or None)
-    models = {"stock": model, "converted": converted}
-    once = min(seconds(each, inputs, 2) for each in models.values())
-    calls = max(1, round(0.02 / max(once, 1e-5)))
-    times: dict[str, list[float]] = {contender: [] for contender in models}
-    for turn in range(rounds):
-        for contender in sorted(models, reverse=turn % 2 == 1):
-            times[contender].append(seconds(models[contender], inputs, calls))
+    both = [partial(steps, each, inputs) for each in (model, converted)]
+    calls = max(1, round(0.02 / max(min(timing.least_cpu_seconds(both, [1], 2)), 1e-5)))
+    (of_stock,), (of_ours,) = timing.cpu_seconds(both, [calls], rounds)
+    times = {"stock": of_stock, "converted": of_ours}
     ratios = [ours / stock for stock, ours in zip(*times.values(), strict=True)]
     low, median, high = (round(q, 3) for q in statistics.quantiles(ratios, method="inclusive"))
     row = {"workload": name, "mode": "training" if training else "eval"}
-    row |= {f"{who}_ms": round(1000 * statistics.median(each), 3) for who, each in times.items()}
+    for who, each in times.items():
+        row[f"{who}_ms"] = round(1000 * statistics.median(each) / calls, 3)
     return row | {"ratio": median, "ratio_p25": low, "ratio_p75": high}
 
 
@@ -152,7 +149,6 @@ def main() -> int:
     if options.rounds < 2:
         parser.error(f"--rounds must be 2 or more, got {options.rounds}")
     warnings.filterwarnings("ignore", ".*nested.tensor")
-    torch.set_num_threads(1)
 
     print(f"{'':<35}{'stock ms':>10}{'converted':>10}{'ratio':>7}  quartiles")
     line = "{workload:<26}{mode:<9}{stock_ms:>10.2f}{converted_ms:>10.2f}{ratio:>7.2f}"

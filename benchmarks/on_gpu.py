@@ -22,11 +22,12 @@ import torch
 from benchmarks import harness, rows, summary
 from benchmarks.run_file import UNFINISHED, RunFile
 from benchmarks.summary import OURS, STOCK
-from fastattn.bench.tuner.search import OutOfTime, Search, default_jobs
+from fastattn.bench.contenders import GRAPHED, ON_INDUCTOR
+from fastattn.bench.runs import Workload
+from fastattn.bench.tuner.search import OutOfTime, Search
 from fastattn.bench.tuner.tunables import all_tunables
-from fastattn.cli.check import GPU_BYTES_A_JOB
 from fastattn.cli.terminal import positive
-from fastattn.testing.workers import Lost, Workers, end_group
+from fastattn.testing.workers import GPU_BYTES_A_JOB, Lost, Workers, default_jobs, end_group
 
 ROOT, GPU = Path(__file__).parents[1], torch.device("cuda", 0)
 RESULTS, CHECK, TABLES, SUMMARY = FILES = (
@@ -40,8 +41,8 @@ SOURCES = "fastattn", "kernels", "benchmarks"
 GPU_BYTES_A_MODEL = 10 * 2**30
 
 
-def stage_of(workload: harness.Workload, contender: str) -> str:
-    if workload.headline and contender in harness.ON_INDUCTOR:
+def stage_of(workload: Workload, contender: str) -> str:
+    if workload.headline and contender in ON_INDUCTOR:
         return "compiled"
     return "headline" if workload.headline and contender in (OURS, STOCK) else "benchmarks"
 
@@ -57,7 +58,7 @@ def left_to_do(out: Path, stage: str) -> list:
     left = [(w.name, c) for w, c in pairs if stage_of(w, c) == stage]
     left = [row for row in left if not results.is_done(*row)]
     # A row that was cut off may hang, and one with CUDA graphs takes longest to compile.
-    return sorted(left, key=lambda row: (results.starts(*row), row[1] == harness.GRAPHED))
+    return sorted(left, key=lambda row: (results.starts(*row), row[1] == GRAPHED))
 
 
 def check(out: Path, deadline: float) -> None:

@@ -11,7 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import harness
 from benchmarks.run_file import RunFile
-from fastattn.bench.contenders import Unavailable, installed
+from fastattn.bench.contenders import OURS, Unavailable, installed
+from fastattn.bench.runs import Run
 
 SUITES = sorted(path.stem for path in Path(__file__).parent.glob("test_*.py"))
 _all = [w for name in SUITES for w in vars(import_module(f"benchmarks.{name}"))[name].workloads]
@@ -26,20 +27,24 @@ def import_libraries() -> None:
 
 
 def compile_ours(workload: str, for_timing: bool) -> None:
-    with suppress(Unavailable):
-        harness.compile_ours(WORKLOADS[workload], for_timing)
+    """Fill Triton's cache: the check runs one batch without dropout, and the timing all with it."""
+    run = Run(WORKLOADS[workload], OURS, harness.MACHINE)
+    with suppress(Unavailable), run.settings():
+        problem = run.workload.build()
+        if for_timing or problem.dropout_p:
+            step = run.prepare(problem.inputs, problem.dropout_p * for_timing).step
+            for _ in range(problem.period - 1 if for_timing else 0):
+                step()
 
 
 def time_row(workload: str, contender: str, path: Path, tables: Path | None) -> None:
     """Writes the row in the results at `path`, and then adds its table of kernels to `tables`."""
-    results, row = RunFile(path), {}
-    with harness.running(WORKLOADS[workload], contender, row, results.run["machine"]) as (step, _):
-        if harness.MACHINE.on_gpu:
-            torch.cuda.synchronize()  # a rival that caused a CUDA error has seemed to skip
-        results.put(workload, contender, **row)
-        if tables is not None and step is not None and harness.MACHINE.on_gpu:
-            with tables.open("a") as file:
-                print(f"{workload}, {contender}: {kernel_table(step)}\n", file=file)
+    results = RunFile(path)
+    run = Run(WORKLOADS[workload], contender, harness.MACHINE, results.run["machine"])
+    results.put(workload, **run.row(), gpu_id=harness.gpu_id())
+    if tables is not None and run.measured is not None:
+        with tables.open("a") as file:
+            print(f"{workload}, {contender}: {kernel_table(run.step)}\n", file=file)
 
 
 def kernel_table(step: Callable[[], object]) -> str:

@@ -5,9 +5,10 @@ from functools import partial
 import torch
 
 import fastattn
-from benchmarks.harness import DEVICE, Workload, random, right_padding, size, suite
+from benchmarks.harness import DEVICE, random, right_padding, size, suite
 from fastattn.bench.contenders import COMPILED, OURS, STOCK, compiled
 from fastattn.bench.problem import Problem
+from fastattn.bench.runs import Workload
 
 WIDTH, HEADS, HIDDEN = size((512, 8, 2048), (32, 1, 32))
 ENCODER, DECODER, MULTIHEAD = (

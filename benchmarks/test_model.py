@@ -6,20 +6,12 @@ from itertools import cycle
 import torch
 
 import fastattn
-from benchmarks.harness import (
-    DEVICE,
-    GRAPHED,
-    MACHINE,
-    Workload,
-    random,
-    right_padding,
-    size,
-    suite,
-)
+from benchmarks.harness import DEVICE, MACHINE, over_batches, random, right_padding, size, suite
 from benchmarks.stock_model import StockTransformer, stock_encoder
 from benchmarks.summary import CAPTURED, MEMORY, OURS, OVER, STOCK
-from fastattn.bench.contenders import CHUNKED_LOSS, COMPILED, compiled
+from fastattn.bench.contenders import CHUNKED_LOSS, COMPILED, GRAPHED, compiled
 from fastattn.bench.problem import Problem
+from fastattn.bench.runs import Workload
 from fastattn.models import Seq2SeqTransformer, Seq2SeqTransformerConfig
 
 TINY = {"d_model": 32, "nhead": 2, "dim_feedforward": 32}
@@ -109,14 +101,8 @@ def trainer(name, unpad, batches, dtype, dropout_p, **weights):
         model.compile_with_cuda_graphs()
     elif name == CHUNKED_LOSS:
         model.use_chunked_loss(dtype)
-    upcoming, autocasts = cycle(batches), model.embedding.weight.dtype != dtype
-
-    def loss():
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocasts):
-            # Rounded, because the reference's error in one number can be zero by chance.
-            return model.loss(*next(upcoming)).to(dtype)
-
-    return loss
+    autocasts = model.embedding.weight.dtype != dtype
+    return over_batches(lambda batch: model.loss(*batch), batches, dtype, autocasts)
 
 
 def captured_trainer(batches, dtype, dropout_p, **weights):

@@ -3,15 +3,15 @@
 import copy
 import random
 from functools import partial
-from itertools import cycle
 
 import torch
 
 import fastattn
 from benchmarks import families
-from benchmarks.harness import DEVICE, Workload, size, suite
+from benchmarks.harness import DEVICE, over_batches, size, suite
 from fastattn.bench.contenders import COMPILED, OURS, STOCK, compiled, installed
 from fastattn.bench.problem import Problem
+from fastattn.bench.runs import Workload
 
 # How many of Multi30k's validation sentences (Elliott et al., 2016) have 0, 1, 2 ... tokens: the
 # English ones by BERT's tokenizer, and the German ones by T5's.
@@ -77,27 +77,23 @@ def compile_layers(model):
             module.forward = compiled(module.forward, dynamic=None)
 
 
-def trainer(name, kind, names, batches, dtype, dropout_p, **weights):
-    model = holding(weights, kind, dropout_p)
+def convert(model):
+    fastattn.convert(
+        model, unpad=True, fused_loss=model.training and model.config.is_encoder_decoder
+    )
+
+
+# What each contender does to the model.
+CHANGES = {OURS: convert, STOCK: lambda model: None, COMPILED: compile_layers}
+
+
+def loss(model, batch):
     options = {"use_cache": False} if model.config.is_encoder_decoder else {}
-    if name == OURS:
-        fastattn.convert(model, unpad=True, fused_loss=model.config.is_encoder_decoder)
-    elif name == COMPILED:
-        compile_layers(model)
-    upcoming = cycle(dict(zip(names, each, strict=True)) | options for each in batches)
-
-    def loss():
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype != torch.float32):
-            return model(**next(upcoming)).loss.to(dtype)
-
-    return loss
+    return model(**batch, **options).loss
 
 
-def generator(name, kind, names, batches, dtype, dropout_p, **weights):
+def generate(model, batch):
     """Rounding may break a tie either way, so the tokens are forced, and the last logits agree."""
-    model = holding(weights, kind, dropout_p).eval()
-    if name == OURS:
-        fastattn.convert(model, unpad=True)
 
     def force(tokens, scores):
         scores[:, 3 + tokens.shape[1]] += 1e4
@@ -105,35 +101,33 @@ def generator(name, kind, names, batches, dtype, dropout_p, **weights):
 
     options = {"max_new_tokens": NEW_TOKENS, "logits_processor": [force]}
     options |= {"output_logits": True, "return_dict_in_generate": True}
-    upcoming = cycle(dict(zip(names, each, strict=True)) | options for each in batches)
-
-    def generate():
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype != torch.float32):
-            return model.generate(**next(upcoming)).logits[-1].to(dtype)
-
-    return generate
+    return model.generate(**batch, **options).logits[-1]
 
 
-def training(name, kind, sentences, dropout_p, target=1.0, shapes=SHAPES):
-    build = partial(problem, kind, sentences, dropout_p, True, shapes)
-    contenders = {each: partial(trainer, each, kind) for each in (OURS, STOCK, COMPILED)}
-    adamw = partial(torch.optim.AdamW, lr=1e-5, fused=True)
+def workload(
+    name, kind, sentences, *, task=loss, dropout_p=0.0, target=1.0, shapes=SHAPES, among=CHANGES
+):
+    """`task` makes a tensor of a model and a batch. `loss` trains, and any other runs in eval."""
+    trains = task is loss
+
+    def contender(change, names, batches, dtype, dropout_p, **weights):
+        change(model := holding(weights, kind, dropout_p).train(trains))
+        named = [dict(zip(names, each, strict=True)) for each in batches]
+        return over_batches(partial(task, model), named, dtype, autocasts=dtype != torch.float32)
+
+    build = partial(problem, kind, sentences, dropout_p, trains, shapes)
+    contenders = {each: partial(contender, CHANGES[each]) for each in among}
+    adamw = partial(torch.optim.AdamW, lr=1e-5, fused=True) if trains else None
     return Workload(name, build, contenders, {STOCK: target}, headline=True, optimizer=adamw)
-
-
-def generating(kind, sentences, shapes):
-    build = partial(problem, kind, sentences, 0.0, False, shapes)
-    contenders = {each: partial(generator, each, kind) for each in (OURS, STOCK)}
-    return Workload(f"{kind}_generate", build, contenders, {STOCK: 1.0}, headline=True)
 
 
 # An image and a clip have one shape, in real training too.
 test_transformers = suite(
-    training("bert_base", "bert", 32, 0.1, target=2.5),
-    training("t5_base", "t5", 32, 0.1, target=3.0),
-    training("vit_base", "vit", 64, 0.0, shapes=1),
-    training("whisper_small", "whisper", 8, 0.0),
-    training("minilm", "minilm", 32, 0.1),
-    generating("t5", 16, shapes=size(6, 2)),
-    generating("whisper", 4, shapes=1),
+    workload("bert_base", "bert", 32, dropout_p=0.1, target=2.5),
+    workload("t5_base", "t5", 32, dropout_p=0.1, target=3.0),
+    workload("vit_base", "vit", 64, shapes=1),
+    workload("whisper_small", "whisper", 8),
+    workload("minilm", "minilm", 32, dropout_p=0.1),
+    workload("t5_generate", "t5", 16, task=generate, shapes=size(6, 2), among=(OURS, STOCK)),
+    workload("whisper_generate", "whisper", 4, task=generate, shapes=1, among=(OURS, STOCK)),
 )

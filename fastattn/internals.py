@@ -106,6 +106,13 @@ def constant_for_dynamo(function: Function) -> Function:
     return function
 
 
+def recompiling_at_most(times: int) -> Any:
+    """A context in which Dynamo raises past this limit, where it would fall back to eager code."""
+    from torch._dynamo import config  # late: it is slow to import
+
+    return config.patch(recompile_limit=times, fail_on_recompile_limit_hit=True)
+
+
 def donated_buffers(enabled: bool) -> AbstractContextManager:
     """Whether a backward pass that is compiled in this block may overwrite what forward saved."""
     from torch._functorch import config

@@ -179,8 +179,7 @@ def check_fastattn(*arguments):
     if arguments[0] == "check":  # a name that picks no case is an error
         assert cli.main([*arguments, "--list"]) == 0
     elif arguments[0] == "bench":  # whose flags depend on the operation
-        operation = import_module("fastattn.testing.operations").OPERATIONS[arguments[1]]
-        assert import_module("fastattn.cli.bench.flags").parse(operation, arguments[2:]).points
+        assert import_module("fastattn.cli.bench.flags").parse(arguments[1], arguments[2:]).points
     else:
         assert_parses(cli.main, arguments)
 

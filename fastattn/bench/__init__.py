@@ -1,6 +1,12 @@
-"""What `fastattn bench` and the suites in benchmarks/ share.
+"""The one harness, under `fastattn bench`, `fastattn tune` and the scripts in benchmarks/.
 
-`problem.py` says how an operation describes its inputs and its work, `contenders.py` how a rival is
-written and run, `figures.py` what is made of a time, and `counts.py` what is counted without a GPU.
-Each other file is one operation's.
+problem     the inputs of a workload, and the work that they ask for
+contenders  how a rival is written, and the step that runs one
+runs        a `Workload`, and the `Run` that checks and times one of its contenders
+timing      the clocks
+figures     what is made of a time
+counts      what is counted without a GPU
+operations  each operation's inputs at any size, and its rivals
+points      an operation at given sizes, as a workload
+tuner       the search for faster tiles and handovers
 """

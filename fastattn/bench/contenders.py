@@ -16,7 +16,8 @@ from torch import Tensor
 from fastattn import internals
 
 OURS, KERNELS, STOCK = "fastattn", "kernels", "pytorch"
-COMPILED, FLEX, CHUNKED_LOSS = "compiled", "flex", "chunked-loss"
+COMPILED, GRAPHED, FLEX = ON_INDUCTOR = "compiled", "reduce-overhead", "flex"
+CHUNKED_LOSS = "chunked-loss"
 
 Contender = Callable[..., Callable[[], Any]]
 Results = dict[str, Tensor]  # outputs and gradients, by name

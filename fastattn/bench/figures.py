@@ -1,5 +1,6 @@
-"""A time as rates, and as a share of what the GPU can do."""
+"""A row's figures: its error, and its time as rates and as a share of what the GPU can do."""
 
+import math
 import statistics
 from collections.abc import Mapping
 from typing import Any
@@ -8,11 +9,28 @@ import torch
 
 from fastattn.bench import timing
 from fastattn.bench.problem import Problem
+from fastattn.testing.accuracy import Verdict
+from fastattn.testing.tables import worst
 
 CEILING_SIDE = 8192
+FAILURES_SHOWN = 5
 
 
-def figures(measured: timing.Timing, problem: Problem) -> dict[str, float]:
+def verdict_figures(verdicts: list[Verdict]) -> dict[str, Any]:
+    """The outcome of a check, and its tensor that is nearest the limit."""
+    nearest = worst(verdicts)
+    row: dict[str, Any] = {"outcome": "passed" if nearest.ok else "failed"}
+    for field, value in (("error", nearest.error), ("allowed", nearest.allowed)):
+        row[field] = value if math.isfinite(value) else None  # JSON has no NaN
+    if failures := [str(verdict) for verdict in verdicts if not verdict.ok]:
+        more = [f"and {len(failures) - FAILURES_SHOWN} more"] * (len(failures) > FAILURES_SHOWN)
+        row["reason"] = "; ".join(failures[:FAILURES_SHOWN] + more)
+    return row
+
+
+def figures(
+    measured: timing.Timing, problem: Problem, limits: Mapping[str, Any]
+) -> dict[str, float]:
     low, high = torch.tensor(measured.gpu_samples).quantile(torch.tensor([0.1, 0.9])).tolist()
     seconds = {"wall_ms": measured.wall, "gpu_ms": measured.gpu}
     seconds |= {"gpu_ms_p10": low, "gpu_ms_p90": high}
@@ -24,6 +42,8 @@ def figures(measured: timing.Timing, problem: Problem) -> dict[str, float]:
         result["tflop_s"] = problem.flops / measured.gpu / 1e12
     if problem.bytes:
         result["gb_s"] = problem.bytes / measured.gpu / 1e9
+    if (share := ceiling_share(result, limits)) is not None:
+        result["ceiling_share"] = share
     return result
 
 

@@ -1,5 +1,6 @@
 """An operation's inputs at given sizes, and the work that they ask for."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -64,6 +65,12 @@ class Bench:
     tiles: dict[str, int]
     follows: dict[str, str] = field(default_factory=dict)
     passes: tuple[Pass, ...] = PASSES
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """Those of a shape, with their usual sizes."""
+        _, *parameters = inspect.signature(self.build).parameters.values()
+        return {p.name: p.default for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
 
     def steps(self, arguments: Arguments) -> dict[str, int]:
         """Along each size. The interpreter's time grows with their product."""

@@ -1,12 +1,8 @@
 """`fastattn check`: every kernel against its reference, at the tile settings of this machine."""
 
 import argparse
-import multiprocessing
-import os
 import traceback
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
 from typing import NamedTuple
 
 import torch
@@ -19,11 +15,11 @@ from fastattn.testing.accuracy import Verdict
 from fastattn.testing.launches import recorded_launches
 from fastattn.testing.machine import Machine, describe, prepare
 from fastattn.testing.tables import outcome, table, worst
+from fastattn.testing.workers import Lost, Workers, default_jobs
 
 SUMMARY = "Check every kernel against its reference on this machine."
 
-MOST_JOBS = 16
-GPU_BYTES_A_JOB = 3 * 2**30
+PATIENCE = 3600  # seconds, after which a case in a worker is taken to hang
 
 
 class Result(NamedTuple):
@@ -68,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
         console.print("No GPU: the kernels run in Triton's interpreter, with an H100's tiles.")
     console.print()
 
-    jobs = min(options.jobs or _default_jobs(machine), len(names))
+    jobs = min(options.jobs or (default_jobs() if machine.on_gpu else 1), len(names))
     results = []
     columns = "Checking", BarColumn(), MofNCompleteColumn()
     with Progress(*columns, console=console, transient=True) as progress:
@@ -123,39 +119,19 @@ def _selected(machine: Machine, patterns: list[str] | None) -> list[str]:
     return [name for name in names if name in chosen]
 
 
-def _default_jobs(machine: Machine) -> int:
-    if not machine.on_gpu:
-        return 1
-    free, _ = torch.cuda.mem_get_info()
-    return max(1, min(os.cpu_count() or 1, free // GPU_BYTES_A_JOB, MOST_JOBS))
-
-
 def _in_workers(names: list[str], jobs: int) -> Iterator[Result]:
-    """After a bad access every CUDA call of a process fails, so a crash retires its worker."""
-    waiting = list(reversed(names))
-    running: dict[Future[Result], tuple[str, ProcessPoolExecutor]] = {}
-    idle: list[ProcessPoolExecutor] = []
-    context = multiprocessing.get_context("spawn")
-    while waiting or running:
-        while waiting and len(running) < jobs:
-            worker = idle.pop() if idle else ProcessPoolExecutor(1, context, _one_thread)
-            name = waiting.pop()
-            running[worker.submit(run_case, name)] = name, worker
-        for future in wait(running, return_when=FIRST_COMPLETED).done:
-            name, worker = running.pop(future)
-            try:
-                result = future.result()
-            except BrokenProcessPool:
-                result = Result(name, [], set(), "its process died")
-            if waiting and result.crash is None:
-                idle.append(worker)
-            else:
-                worker.shutdown(wait=False)
+    with Workers() as workers:
+        cases = [(name,) for name in names]
+        for (name,), result in workers.map(_run_in_worker, cases, patience=PATIENCE, at_once=jobs):
+            if isinstance(result, Lost):
+                result = result.partial or Result(name, [], set(), result.reason)
             yield result
 
 
-def _one_thread() -> None:
-    torch.set_num_threads(1)
+def _run_in_worker(name: str) -> Result | Lost:
+    """After a bad access every CUDA call of a process fails, so a crash retires its worker."""
+    result = run_case(name)
+    return result if result.crash is None else Lost(result.crash, partial=result)
 
 
 def _line(result: Result) -> Text:

@@ -13,7 +13,7 @@ from fastattn import tuning
 from fastattn.cli import pretrained, sentences
 from fastattn.cli.terminal import UsageError, new_console, positive, working
 from fastattn.testing.machine import describe, prepare
-from fastattn.testing.workers import Workers
+from fastattn.testing.workers import Workers, default_jobs
 
 if TYPE_CHECKING:
     from fastattn.bench.tuner.search import Contest, Search, Trial
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("there is no NVIDIA GPU here, so there is nothing to time or to keep")
     if machine.obstacle:
         raise UsageError(f"no kernel can run here, because {machine.obstacle}")
-    from fastattn.bench.tuner.search import Search, default_jobs  # imports Triton
+    from fastattn.bench.tuner.search import Search  # imports Triton
 
     device, facts = torch.device(machine.device, 0), describe(machine)
     console.print(", ".join(f"{name} {facts[name]}" for name in ("gpu", "triton", "fastattn")))

@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import os
 import signal
+import threading
 import time
 import traceback
 from collections import deque
@@ -15,6 +16,9 @@ from typing import Any, TypeVar
 
 import torch
 
+MOST_JOBS = 16
+GPU_BYTES_A_JOB = 3 * 2**30
+
 Job = TypeVar("Job", bound=tuple)
 Result = TypeVar("Result")
 
@@ -25,6 +29,7 @@ class Lost:
 
     reason: str
     hung: bool = False
+    partial: Any = None  # from a call that returns this itself, to be rid of its process
 
 
 class Workers:
@@ -81,6 +86,12 @@ class Workers:
             self._busy.popitem()[0].end()
 
 
+def default_jobs() -> int:
+    """One for each core, as far as the GPU has room."""
+    room = torch.cuda.mem_get_info()[0] // GPU_BYTES_A_JOB
+    return max(1, min(len(os.sched_getaffinity(0)), room, MOST_JOBS))
+
+
 def end_group(leader: int) -> None:
     """Kill a process group: a compiler that outlived its parent would skew the next timing."""
     with suppress(ProcessLookupError):
@@ -113,8 +124,15 @@ class _Process:
         self.pipe.close()
 
 
+def _end_with_parent() -> None:
+    parent: Any = multiprocessing.parent_process()
+    parent.join()
+    end_group(os.getpid())
+
+
 def _serve(pipe: Connection, prepare: Callable[[], object] | None) -> None:
     os.setsid()  # Ctrl-C is for the parent to handle
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(1)
     if prepare is not None:
         prepare()

@@ -23,7 +23,9 @@ CPU = torch.device("cpu", 0)
 NAME, OTHER = "attention forward d64", "attention forward d128"
 TINY = {each.name: each for each in tunables.all_tunables(CPU, tiny=True)}
 DEFAULT, RIVAL, SECOND = TINY[NAME].default, (32, 64, 4, 2), (16, 64, 4, 2)
-ONE_CALL = (tunables.Call("attention", (1, 1, 64, 16), {}, "forward", 1, tiny=True),)
+ONE_CALL = (
+    replace(tunables.Call.of("attention", (1, 1, 64, 16), "forward"), checked_batch=1, tiny=True),
+)
 
 
 class FakeGpu(Machine):

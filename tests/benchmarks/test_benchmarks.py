@@ -13,12 +13,12 @@ import pytest
 import torch
 
 from benchmarks import harness, run_file
-from benchmarks.harness import Workload
 from benchmarks.summary import BEST, COPY, KERNELS, MEMORY, OURS, STOCK, summarize
 from fastattn.bench import contenders, timing
 from fastattn.bench.contenders import calling
 from fastattn.bench.figures import ceiling_share
 from fastattn.bench.problem import Problem
+from fastattn.bench.runs import Run, Workload
 from fastattn.testing.machine import Machine
 from tests import fake_gpu
 
@@ -36,7 +36,8 @@ def test_the_suites_rehearse(tmp_path):
     # At a rehearsal's sizes these repeat another workload, or only trace PyTorch's code.
     repeats = "_4k or _8k or _16k or encoding_bucketed or (causal_ and flex)"
     repeats += " or step_25000 or step_bucketed or reduce-overhead"
-    repeats += " or (compiled and (test_attention or test_model or decoder or multihead or _long))"
+    repeats += " or (compiled and (attention_ or causal_ or test_model))"
+    repeats += " or (compiled and (decoder or multihead or _long))"
     repeats += " or (compiled and test_transformers and not bert)"
     results = tmp_path / "run.json"
     command = [sys.executable, "-m", "pytest", "benchmarks", f"--results={results}"]
@@ -86,19 +87,16 @@ def doubling(rival):
 
 @pytest.fixture
 def timed(monkeypatch):
-    """Runs a workload's rival on stand-in clocks. Returns its row and its timing."""
+    """Runs a workload's rival on stand-in clocks. Returns its row and its run."""
 
     class FakeGpu(Machine):
         on_gpu = True
 
     fake_gpu.install(monkeypatch)
-    monkeypatch.setattr(harness, "MACHINE", FakeGpu("cpu"))
-    monkeypatch.setattr(harness, "gpu_id", lambda: "fake")
 
     def run(workload):
-        row = {"contender": "rival"}
-        with harness.running(workload, "rival", row, fake_run()["machine"]) as (_, measured):
-            return row, measured
+        run = Run(workload, "rival", FakeGpu("cpu"), fake_run()["machine"])
+        return run.row(), run
 
     return run
 
@@ -107,8 +105,8 @@ def timed(monkeypatch):
 def test_a_timed_row_reaches_pytest_benchmark(timed, benchmark):
     benchmark.disabled = False  # as it is under xdist
     workload = doubling(calling(lambda x, dropout_p: x + x))
-    row, measured = timed(workload)
-    harness._report(benchmark, workload, measured, row)
+    row, run = timed(workload)
+    harness._report(benchmark, run, row)
     assert benchmark.stats["median"] == pytest.approx(0.002)
     expected = {"gpu_ms": 2.0, "gpu_ms_p90": 2.0, "tflop_s": 2.0, "gb_s": 3.0, "peak_mb": 3.0}
     assert {name: benchmark.extra_info[name] for name in expected} == pytest.approx(expected)
@@ -118,7 +116,7 @@ def test_a_timed_row_reaches_pytest_benchmark(timed, benchmark):
 @pytest.mark.parametrize("headline", [False, True])
 def test_a_rival_with_a_wrong_gradient_fails_and_only_a_model_is_timed_even_so(timed, headline):
     row, _ = timed(replace(doubling(calling(lambda x: x + x.detach())), headline=headline))
-    assert row["outcome"] == "failed" and "with the reference: x gradient" in row["reason"]
+    assert row["outcome"] == "failed" and row["reason"].startswith("x gradient: error")
     assert ("gpu_ms" in row) == headline
 
 
@@ -153,18 +151,19 @@ def test_a_backward_workload_runs_forward_once():
         return x * x
 
     workload = replace(doubling(calling(rival)), backward_only=True)
-    step, first = harness._prepare(workload, "rival", workload.build().inputs, 0.0)
+    step, first, _ = Run(workload, "rival", harness.MACHINE).prepare(workload.build().inputs, 0.0)
     assert torch.equal(step()["x gradient"], first["x gradient"]) and len(forwards) == 1
 
 
 def test_a_step_with_an_optimizer_updates_and_keeps_no_gradient():
-    workload = doubling(None)
-    inputs = workload.build().inputs
-    step, first = harness._prepare(workload, OURS, inputs, 0.0)
-    expected = inputs["x"].detach() - first["x gradient"]
-    results = harness._updating(step, partial(torch.optim.SGD, lr=1.0), inputs)()
-    assert torch.equal(inputs["x"], expected)
-    assert inputs["x"].grad is None and list(results) == ["output 0"]
+    x = harness.random(64)
+    sgd, contenders = partial(torch.optim.SGD, lr=1.0), doubling(None).contenders
+    workload = Workload("update", lambda: Problem({"x": x}), contenders, optimizer=sgd)
+    run = Run(workload, OURS, Machine("cpu"))
+    gradient = run.prepare({"x": x}, 0.0).results["x gradient"]
+    expected = x.detach() - gradient - gradient  # a rehearsal takes one step
+    assert run.row()["outcome"] == "passed" and list(run.step()) == ["output 0"]
+    assert torch.equal(x, expected) and x.grad is None
 
 
 def fake_run():

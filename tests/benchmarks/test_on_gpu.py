@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from benchmarks import harness, on_gpu, rows
-from benchmarks.harness import Workload
 from benchmarks.run_file import RunFile
 from benchmarks.summary import OURS, STOCK, summarize
 from fastattn.bench.contenders import COMPILED, calling
 from fastattn.bench.problem import Problem
+from fastattn.bench.runs import Workload
 from fastattn.bench.tuner import trials, tunables
 from tests.benchmarks.test_benchmarks import ROOT, without_a_gpu
 from tests.fake_workers import Hang, InProcess

@@ -7,17 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastattn.bench import figures
+from fastattn.bench import figures, points, runs
 from fastattn.bench.operations import BENCHES, attention
 from fastattn.bench.problem import Draw
 from fastattn.cli import bench, main
-from fastattn.cli.bench import flags, plot, trials
+from fastattn.cli.bench import flags, plot
 from fastattn.kernels import layer_norm
 from fastattn.reference.attention import unfused_attention
 from fastattn.testing import count_work
 from fastattn.testing.launches import recorded_launches
 from fastattn.testing.machine import Machine
-from fastattn.testing.operations import ALL_OPERATIONS, OPERATIONS
+from fastattn.testing.operations import ALL_OPERATIONS
 from tests import fake_gpu
 
 CALLS = {
@@ -91,7 +91,7 @@ def test_each_operation_is_checked_on_its_kernels_and_measured(rows, name):
 
 @pytest.mark.interpreter
 def test_without_a_gpu_it_counts_the_full_size_and_gives_no_time(run, monkeypatch):
-    monkeypatch.setattr(trials, "INTERPRETED_STEPS", 2)
+    monkeypatch.setattr(points, "INTERPRETED_STEPS", 2)
     status, output = run("attention --shape 64,16,8192,64 --pass training --json run.json")
     assert status == 0 and "Nothing is timed" in output and "so checked at batch" in output
     assert re.search(r"Skipped compiled, cudnn, .*: there is no GPU", output)
@@ -183,21 +183,21 @@ def test_a_rival_that_refuses_or_is_wrong_is_not_timed_and_is_not_our_failure(
 def test_out_of_memory_the_check_shrinks_and_the_timing_names_the_shape(
     run, rows, on_a_fake_gpu, monkeypatch
 ):
-    verdicts = trials.Trials._verdicts
+    verdicts = points.Point.verdicts
 
-    def fits_four_tokens(self, name, problem):
+    def fits_four_tokens(self, name, problem, seed):
         if len(problem.inputs["x"]) > 4:
             raise torch.OutOfMemoryError
-        return verdicts(self, name, problem)
+        return verdicts(self, name, problem, seed)
 
     def fits_nothing(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(trials.Trials, "_verdicts", fits_four_tokens)
+    monkeypatch.setattr(points.Point, "verdicts", fits_four_tokens)
     command = "add_layer_norm --shape 8,16 --pass forward"
     for row in rows(command):
         assert (row["sizes"]["tokens"], row["checked_sizes"]["tokens"]) == (8, 4) and row["gpu_ms"]
-    monkeypatch.setattr(trials.Trials, "_times", fits_nothing)
+    monkeypatch.setattr(runs.Run, "_measure", fits_nothing)
     status, output = run(command)
     assert status == 2 and "out of memory at tokens 8, width 16: lower --shape" in output
 
@@ -208,7 +208,7 @@ def test_a_sweep_is_drawn_as_a_line_for_each_contender(rows):
     words = "--shape 4,16 --sweep width=16..100 --pass forward"
     found = rows(f"add_rms_norm {words} --plot sweep.svg")
     assert "peak MB, counted" in Path("sweep.svg").read_text()
-    request = flags.parse(OPERATIONS["add_rms_norm"], words.split())
+    request = flags.parse("add_rms_norm", words.split())
     ours, stock = plot.draw(request, found, "none").axes[0].lines
     assert list(ours.get_xdata()) == [16, 32, 64] and stock.get_label() == "pytorch"
     assert list(ours.get_ydata()) == [4 * width * 2 / 1e6 for width in (16, 32, 64)]
@@ -216,10 +216,11 @@ def test_a_sweep_is_drawn_as_a_line_for_each_contender(rows):
 
 def test_repeated_flags_multiply():
     words = "--shape 1,2,3,4 --shape 5,6,7,8 --dtype float16 --dtype float32 --window 4,none"
-    points = flags.parse(OPERATIONS["attention"], words.split()).points
-    assert len({repr(point) for point in points}) == 8
+    found = flags.parse("attention", words.split()).points
+    assert len({repr(point) for point in found}) == 8
     sizes = {"batch": 5, "heads": 6, "length": 7, "dim": 8}
-    assert points[-1] == (sizes, {"window": (4, None)}, "float32", "training")
+    window = {"window": (4, None)}
+    assert found[-1] == points.Point("attention", sizes, "training", window, torch.float32)
 
 
 @pytest.mark.parametrize(

@@ -282,7 +282,7 @@ class EndsItsProcess(str):
 def test_a_worker_that_dies_is_replaced():
     name = "add_layer_norm bf16 w512"
     died, after = check._in_workers([EndsItsProcess("fatal"), name], jobs=1)
-    assert (died.ok, died.crash) == (False, "its process died")
+    assert (died.ok, died.crash) == (False, "its process died with status 1")
     assert after.ok and after.name == name and "layer_norm_backward" in after.kernels
 
 

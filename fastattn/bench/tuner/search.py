@@ -4,13 +4,10 @@ Candidates are compiled and checked side by side, and then timed one at a time o
 """
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import Any, NamedTuple
-
-import torch
 
 from fastattn import tuning
 from fastattn.bench.tuner import trials
@@ -18,8 +15,6 @@ from fastattn.bench.tuner.tunables import Tunable
 from fastattn.testing.workers import Lost, Workers
 
 MARGIN = 1.03  # a smaller ratio of two times is taken for noise
-MOST_JOBS = 16
-GPU_BYTES_A_JOB = 3 * 2**30
 
 
 @dataclass
@@ -170,9 +165,3 @@ class Search:
         if len(results) < len(jobs):
             raise OutOfTime
         return [results[id(job)] for job in jobs]
-
-
-def default_jobs() -> int:
-    """One for each core, as far as the GPU has room."""
-    room = torch.cuda.mem_get_info()[0] // GPU_BYTES_A_JOB
-    return max(1, min(len(os.sched_getaffinity(0)), room, MOST_JOBS))

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,9 +12,7 @@ from triton.runtime.errors import OutOfResources
 from fastattn import tuning
 from fastattn.backend import use_backend
 from fastattn.bench import timing
-from fastattn.bench.contenders import leaves_of, make_step
-from fastattn.bench.operations import BENCHES
-from fastattn.bench.problem import Arguments, Draw
+from fastattn.bench.contenders import OURS, leaves_of, make_step
 from fastattn.bench.tuner.tunables import Call, Tunable
 from fastattn.functional.attention import stacked_attention
 from fastattn.kernels.common.device import Gpu, gpu, playing
@@ -32,7 +31,9 @@ def check_calls(tunable: Tunable, settings: tuning.Settings, device: str) -> str
         for call in tunable.calls:
             with _one_sm(device) if call.tiny else nullcontext():
                 if not call.stacked:  # which has the kernels of another call
-                    yield from OPERATIONS[call.operation].measure(_inputs(call, device, True))
+                    sizes = call.sizes | {next(iter(call.sizes)): call.checked_batch}
+                    small = replace(call, sizes=sizes, which="training")
+                    yield from small.verdicts(OURS, small.problem(device, for_check=True))
                 if device == "cuda":
                     _step(call, device)
 
@@ -108,15 +109,9 @@ def _one_sm(device: str) -> AbstractContextManager[None]:
     return playing(Gpu(gpu(torch.device(device, 0)).family, 1))
 
 
-def _inputs(call: Call, device: str, for_check: bool) -> Arguments:
-    draw = Draw(device, call.dtype, "training" if for_check else call.which, for_check)
-    shape = (call.checked_batch if for_check else call.shape[0], *call.shape[1:])
-    problem = BENCHES[call.operation].build(draw, *shape, **call.options)
-    return problem.inputs | {"dropout_p": problem.dropout_p}
-
-
 def _step(call: Call, device: str) -> Callable[[], object]:
-    function, inputs = OPERATIONS[call.operation].function, _inputs(call, device, False)
+    function, problem = OPERATIONS[call.operation].function, call.problem(device)
+    inputs = problem.inputs | {"dropout_p": problem.dropout_p}
     if call.stacked:
         parts = [inputs.pop(name).detach().transpose(1, 2) for name in ("query", "key", "value")]
         inputs["query"] = torch.stack(parts, 2).permute(2, 0, 3, 1, 4).requires_grad_()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fastattn.bench.points import Point
 from fastattn.bench.problem import Pass
 from fastattn.functional import handovers
 from fastattn.kernels import feed_forward
@@ -45,21 +46,17 @@ RIVALS: dict[str, tuple[list[tiles.Row], ...]] = {
 
 
 @dataclass(frozen=True)
-class Call:
-    """One pass of a public function, on the inputs that its `Bench` builds."""
+class Call(Point):
+    """A point that a setting is timed on."""
 
-    operation: str
-    shape: tuple[int, ...]
-    options: dict[str, Any]
-    which: Pass
-    checked_batch: int  # in the place of the shape's first size, as the formula is slow and large
-    dtype: torch.dtype = torch.bfloat16
+    checked_batch: int = 2  # in the place of the first size, as the formula is slow and large
     stacked: bool = False  # attention's three inputs lie in one buffer, as in a layer
     tiny: bool = False
 
     def __str__(self) -> str:
         options = "".join(f", {name}={value}" for name, value in self.options.items())
-        return f"{self.operation} {self.which} {self.shape}{options}" + ", stacked" * self.stacked
+        shape = tuple(self.sizes.values())
+        return f"{self.operation} {self.which} {shape}{options}" + ", stacked" * self.stacked
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +100,7 @@ def all_tunables(device: torch.device, tiny: bool) -> list[Tunable]:
 
 def _attention(family: int, width: int) -> Iterator[Tunable]:
     def call(which: Pass, length: int, operation: str = "attention", /, **options: Any) -> Call:
-        return Call(operation, (TOKENS // length, HEADS, length, width), options, which, 2)
+        return Call.of(operation, (TOKENS // length, HEADS, length, width), which, **options)
 
     causal = {"causal": True}
     calls = {
@@ -147,8 +144,8 @@ def _attention(family: int, width: int) -> Iterator[Tunable]:
 
 def _feed_forward(target: Gpu) -> Iterator[Tunable]:
     def call(operation: str, activation: str, width: int, tokens: int, **options: Any) -> Call:
-        options["activation"] = activation
-        return Call(operation, (tokens, width, min(4 * width, 4096)), options, "training", 4096)
+        shape, options["activation"] = (tokens, width, min(4 * width, 4096)), activation
+        return replace(Call.of(operation, shape, **options), checked_batch=4096)
 
     def matmul(name: str, activation: str, cases: str) -> Tunable:
         operation = name.split()[0]
@@ -178,7 +175,9 @@ def _float32() -> Iterator[Tunable]:
     blocks = [((4096, n, 4 * n), {"activation": "gelu"}, 512) for n in (256, 768)]
     for operation, sizes in (("attention", attention), ("feed_forward", blocks)):
         calls = tuple(
-            Call(operation, shape, options, "training", checked, torch.float32)
+            replace(
+                Call.of(operation, shape, **options), dtype=torch.float32, checked_batch=checked
+            )
             for shape, options, checked in sizes
         )
         yield Tunable(f"handover float32 {operation}", True, (False,), (), calls)
@@ -191,8 +190,8 @@ def _threshold(name: str, default: Any, sizes: tuple[int, ...], calls: tuple[Cal
 
 def _tiny(call: Call) -> Call:
     if "attention" in call.operation:
-        length, width = call.shape[2:]
-        shape: tuple[int, ...] = 2, 1, min(length, 136), width
+        shape: tuple[int, ...] = 2, 1, min(call.sizes["length"], 136), call.sizes["dim"]
     else:
         shape = 130, 64, 128
-    return replace(call, shape=shape, checked_batch=shape[0], tiny=True)
+    sizes = dict(zip(call.sizes, shape, strict=True))
+    return replace(call, sizes=sizes, checked_batch=shape[0], tiny=True)

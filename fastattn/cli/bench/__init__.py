@@ -27,20 +27,18 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"no kernel can run here, because {machine.obstacle}")
     from fastattn.cli.bench import flags, plot
     from fastattn.cli.bench.report import Report
-    from fastattn.cli.bench.trials import Trials
-    from fastattn.testing.operations import ALL_OPERATIONS
+    from fastattn.cli.bench.rows import Rows, validate
 
-    operation = ALL_OPERATIONS[options.operation]
-    request = flags.parse(operation, options.flags)
+    request = flags.parse(options.operation, options.flags)
     if request.plot:
         plot.check_format(request.plot)
-    trials = Trials(operation, machine, request.rivals, request.seed)
+    rows = Rows(request, machine)
     with tf32() if request.tf32 else nullcontext():
         for point in request.points:  # before anything slow
-            trials.validate(point)
+            validate(point)
         report = Report(request, machine, describe(machine))
         for point in request.points:
-            report.add(point, trials.run(point), trials.ceilings)
+            report.add(point, rows.at(point), rows.ceilings)
     if request.plot:
         try:
             plot.draw(request, report.rows, report.facts["gpu"]).savefig(request.plot)

@@ -14,22 +14,14 @@ from typing import Any, NamedTuple, get_type_hints
 
 from fastattn.backend import KERNEL_DTYPES
 from fastattn.bench.operations import BENCHES
-from fastattn.bench.problem import Arguments, Pass
+from fastattn.bench.points import Point
+from fastattn.bench.problem import Bench
 from fastattn.cli.terminal import positive, probability
 from fastattn.reference.attention import Window
-from fastattn.testing.operations.entry import Operation
+from fastattn.testing.operations import ALL_OPERATIONS
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in KERNEL_DTYPES}
 SHORT_NAMES = {"dropout_p": "dropout", "is_causal": "causal"}
-
-
-class Point(NamedTuple):
-    """One table of the report."""
-
-    sizes: dict[str, int]
-    options: Arguments  # those that differ from their defaults
-    dtype: str
-    which: Pass
 
 
 @dataclass(frozen=True)
@@ -51,17 +43,16 @@ class _Option(NamedTuple):
     help: str
 
 
-def parse(operation: Operation, words: Sequence[str]) -> Request:
-    bench = BENCHES[name := operation.function.__name__]
-    _, *parameters = inspect.signature(bench.build).parameters.values()
-    axes = {p.name: p.default for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
+def parse(name: str, words: Sequence[str]) -> Request:
+    bench, operation = BENCHES[name], ALL_OPERATIONS[name]
+    axes = bench.axes
     # `build` takes dropout_p only to pass it on, so the function's own account of it stands.
     own = [each for each in _options(bench.build, positive) if each.name not in axes]
     options = {each.name: each for each in (*own, *_options(operation.function, int))}
     sizes = [*axes, *(each.name for each in own if each.parse is positive)]
 
     parser = argparse.ArgumentParser(prog=f"fastattn bench {name}", allow_abbrev=False)
-    _add_common_flags(parser, operation, axes, sizes)
+    _add_common_flags(parser, bench, sizes)
     group = parser.add_argument_group(f"options of {name}")
     for option in options.values():
         _add_option(group, option, bench.follows.get(option.name, option.default))
@@ -77,17 +68,18 @@ def parse(operation: Operation, words: Sequence[str]) -> Request:
     swept, values = flags.sweep or (None, [None])
     passes = flags.passes or ["forward", "training"]
     points = [
-        Point(shape | more | ({swept: value} if swept else {}), given, dtype, which)
+        Point(name, shape | more | ({swept: value} if swept else {}), which, given, DTYPES[dtype])
         for shape, dtype, which, value in product(flags.shape or [axes], dtypes, passes, values)
     ]
     rivals = list(dict.fromkeys(flags.against or bench.rivals))
-    return Request(name, points, swept, rivals, flags.tf32, flags.seed, flags.json, flags.plot)
+    return Request(
+        name, points, swept, rivals, tf32=flags.tf32, seed=flags.seed, json=flags.json,
+        plot=flags.plot,
+    )  # fmt: skip
 
 
-def _add_common_flags(
-    parser: argparse.ArgumentParser, operation: Operation, axes: dict[str, int], sizes: list[str]
-) -> None:
-    bench, add = BENCHES[operation.function.__name__], parser.add_argument
+def _add_common_flags(parser: argparse.ArgumentParser, bench: Bench, sizes: list[str]) -> None:
+    axes, add = bench.axes, parser.add_argument
     repeated = partial(add, action="append")
     parser.epilog = "--shape, --dtype, --pass and --against may each be repeated."
     usual = ",".join(map(str, axes.values()))

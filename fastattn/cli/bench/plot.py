@@ -4,9 +4,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fastattn.bench.runs import Row
 from fastattn.cli.bench.flags import Request, spelled
 from fastattn.cli.bench.report import PASS_NAMES
-from fastattn.cli.bench.trials import Row
 from fastattn.cli.terminal import UsageError
 
 if TYPE_CHECKING:

@@ -8,9 +8,11 @@ from rich.table import Table
 from rich.text import Text
 
 from fastattn.bench.contenders import KERNELS, OURS
-from fastattn.cli.bench.flags import Point, Request, spelled
-from fastattn.cli.bench.trials import Row
+from fastattn.bench.points import Point
+from fastattn.bench.runs import Row
+from fastattn.cli.bench.flags import Request, spelled
 from fastattn.cli.terminal import UsageError, new_console
+from fastattn.files import write_whole
 from fastattn.testing.machine import Machine
 from fastattn.testing.tables import outcome, table
 
@@ -52,19 +54,17 @@ class Report:
             self.say("Launches and memory are counted at the full sizes, as a GPU would run them.")
 
     def add(self, point: Point, rows: list[Row], ceilings: dict[str, dict[str, float]]) -> None:
-        ours = rows[0]
+        ours, dtype = rows[0], rows[0]["dtype"]
         for row in rows:
             if "gpu_ms" in row and "gpu_ms" in ours:
                 row["over_ours"] = row["gpu_ms"] / ours["gpu_ms"]
         self.rows += rows
-        if limits := ceilings.get(point.dtype):
+        if limits := ceilings.get(dtype):
             self._say_once(
-                f"Ceilings in {point.dtype}: a matmul {limits['product_tflop_s']:,.0f} TFLOP/s, "
+                f"Ceilings in {dtype}: a matmul {limits['product_tflop_s']:,.0f} TFLOP/s, "
                 f"a copy {limits['copy_gb_s']:,.0f} GB/s"
             )
-        self.say(
-            f"\n{spelled(point.sizes)}, {point.dtype}: {PASS_NAMES[point.which]}", style="bold"
-        )
+        self.say(f"\n{spelled(point.sizes)}, {dtype}: {PASS_NAMES[point.which]}", style="bold")
         flops = f"{_figure(ours['flops'] / 1e9)} GFLOP of matmuls, " * bool(ours["flops"])
         self.say(f"Work: {flops}at least {_figure(ours['bytes'] / 1e6)} MB moved")
         if (sizes := ours.get("checked_sizes", point.sizes)) != point.sizes:
@@ -76,8 +76,9 @@ class Report:
         if self.request.json:
             run = {"format": FORMAT, "operation": self.request.operation, "options": self.options}
             run |= {"seed": self.request.seed, "machine": self.facts, "ceilings": ceilings}
+            text = json.dumps(run | {"rows": self.rows}, indent=1) + "\n"
             try:
-                self.request.json.write_text(json.dumps(run | {"rows": self.rows}, indent=1) + "\n")
+                write_whole(self.request.json, text.encode())
             except OSError as error:
                 raise UsageError(f"can't write {self.request.json}: {error.strerror}") from None
 
