@@ -138,7 +138,7 @@ def _drop(keep: Tensor, rate: float, x: Tensor) -> Tensor:
 
 
 def _attend(
-    module: Any, drop: Callable[[Tensor], Tensor], query: Tensor, key: Tensor, value: Tensor,
+    module: Any, drop: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor,
     **masks: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """Torch's own attention weights, then `drop` and the rest of the formula."""
