@@ -1,11 +1,4 @@
-"""Turns workloads of `fastattn.bench` into pytest-benchmark tests, one for each contender.
-
-def build():
-    return Problem({"x": random(size(25_000, 8), 512)}, flops=..., dropout_p=0.1)
-
-contenders = {OURS: calling(our_function), STOCK: calling(stock_function)}
-test_operation = suite(Workload("operation", build, contenders, targets={STOCK: 1.5}))
-"""
+"""Turns workloads of `fastattn.bench` into pytest-benchmark tests, one for each contender."""
 
 import os
 import subprocess
@@ -21,14 +14,17 @@ import pytest
 import torch
 from torch import Tensor
 
+from benchmarks.run_file import RunFile
 from fastattn import tuning
+from fastattn.bench.contenders import reason
 from fastattn.bench.figures import ceilings
 from fastattn.bench.problem import Draw, padding_mask, spread
-from fastattn.bench.runs import Run, Workload
+from fastattn.bench.runs import Row, Run, Workload
 from fastattn.testing.machine import describe, prepare
 
 MACHINE = prepare()
 DEVICE = MACHINE.device
+RESULTS = pytest.StashKey[RunFile]()
 RIVAL_PACKAGES = "flash-attn", "flash-attn-3", "liger-kernel"
 REHEARSAL = not MACHINE.on_gpu or os.environ.get("FASTATTN_REHEARSE") == "1"
 
@@ -66,9 +62,16 @@ def suite(*workloads: Workload) -> Callable[..., None]:
 
     @pytest.mark.benchmark(timer=_replay)
     @pytest.mark.parametrize(("workload", "contender"), entries)
-    def test(request: pytest.FixtureRequest, row: dict, workload: Workload, contender: str) -> None:
-        run = Run(workload, contender, MACHINE, machine_facts())
-        row.update(run.row(), gpu_id=gpu_id())
+    def test(request: pytest.FixtureRequest, workload: Workload, contender: str) -> None:
+        # pytest-benchmark writes its own file at the end, which a run that is killed never reaches.
+        results = request.config.stash[RESULTS]
+        results.start(workload.name, contender)
+        try:
+            run, row = record(results, workload, contender)
+        except Exception as error:
+            results.put(workload.name, contender, outcome="failed", reason=reason(error))
+            _exit_if_cuda_is_lost()
+            raise
         if row["outcome"] == "skipped":
             pytest.skip(row["reason"])
         if row["outcome"] == "failed":
@@ -80,9 +83,24 @@ def suite(*workloads: Workload) -> Callable[..., None]:
     return test
 
 
-def gpu_id() -> str:
-    """Tells apart the GPUs of a run that went on on another machine."""
-    return str(torch.cuda.get_device_properties(0).uuid)[:8] if MACHINE.on_gpu else "none"
+def record(results: RunFile, workload: Workload, contender: str) -> tuple[Run, Row]:
+    """Run one contender, and write its row in the results."""
+    run = Run(workload, contender, MACHINE, results.run["machine"])
+    row = {"workload": workload.name, **run.row(), "gpu_id": "none"}
+    if MACHINE.on_gpu:
+        torch.cuda.synchronize()  # a row that loses the CUDA context has failed
+        row["gpu_id"] = str(torch.cuda.get_device_properties(0).uuid)[:8]
+    results.put(**row)
+    return run, row
+
+
+def _exit_if_cuda_is_lost() -> None:
+    """After a bad access, every CUDA call of the process fails."""
+    try:
+        if MACHINE.on_gpu:
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        pytest.exit(f"the CUDA context is lost: {error}", pytest.ExitCode.TESTS_FAILED)
 
 
 @cache

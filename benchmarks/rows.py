@@ -39,9 +39,7 @@ def compile_ours(workload: str, for_timing: bool) -> None:
 
 def time_row(workload: str, contender: str, path: Path, tables: Path | None) -> None:
     """Writes the row in the results at `path`, and then adds its table of kernels to `tables`."""
-    results = RunFile(path)
-    run = Run(WORKLOADS[workload], contender, harness.MACHINE, results.run["machine"])
-    results.put(workload, **run.row(), gpu_id=harness.gpu_id())
+    run, _ = harness.record(RunFile(path), WORKLOADS[workload], contender)
     if tables is not None and run.measured is not None:
         with tables.open("a") as file:
             print(f"{workload}, {contender}: {kernel_table(run.step)}\n", file=file)

@@ -80,7 +80,7 @@ def comparisons(run: dict) -> Iterator[Comparison]:
             ratios = _ratios(timed, subject, rival, run["machine"])
             sides = subject, STOCK if rival == MEMORY else rival
             agrees = all(timed[side]["outcome"] == "passed" for side in sides if side in timed)
-            yield Comparison(name, subject, rival, ratios, target, agrees)
+            yield Comparison(name, subject, rival, ratios, target=target, agrees=agrees)
 
 
 def _ratios(timed: Rows, subject: str, rival: str, machine: dict) -> list[float]:

@@ -11,11 +11,8 @@ from fastattn.bench.problem import Problem
 from fastattn.bench.runs import Workload
 
 WIDTH, HEADS, HIDDEN = size((512, 8, 2048), (32, 1, 32))
-ENCODER, DECODER, MULTIHEAD = (
-    "TransformerEncoderLayer",
-    "TransformerDecoderLayer",
-    "MultiheadAttention",
-)
+ENCODER, DECODER = "TransformerEncoderLayer", "TransformerDecoderLayer"
+MULTIHEAD = "MultiheadAttention"
 
 
 def module(library, kind, dropout_p):

@@ -164,39 +164,24 @@ def contenders(function, *arguments, others=()):
     return {name: partial(function, name, *arguments) for name in (OURS, STOCK, COMPILED, *others)}
 
 
-def step(name, build, targets, unpad=None, others=(), headline=False):
+def step(name, build, targets, *, unpad=None, headline=False):
     adam = partial(torch.optim.Adam, lr=1e-5, betas=(0.9, 0.98), eps=1e-9, fused=True)
-    rivals = contenders(trainer, unpad, others=(CHUNKED_LOSS, *others))
-    if any(pair.startswith(CAPTURED) for pair in targets):
+    rivals = contenders(trainer, unpad, others=(CHUNKED_LOSS, *[GRAPHED] * headline))
+    if headline:
         rivals[CAPTURED] = captured_trainer
-    return Workload(name, build, rivals, targets, headline, optimizer=adam)
+    return Workload(name, build, rivals, targets, headline=headline, optimizer=adam)
 
 
 TARGETS = {STOCK: 2.0, COMPILED: 1.3, MEMORY: 2.0}
-CAPTURED_TARGETS = {CAPTURED + OVER + STOCK: 4.0, CAPTURED + OVER + GRAPHED: 1.3}
+SMALL = {STOCK: 2.0, COMPILED: 1.3, GRAPHED: 1.0}
+SMALL |= {CAPTURED + OVER + STOCK: 4.0, CAPTURED + OVER + GRAPHED: 1.3}
+LARGE = TARGETS | {STOCK: 2.5, GRAPHED: 1.0, CAPTURED + OVER + STOCK: 2.5}
 test_model = suite(
-    step(
-        "step_4096",
-        partial(mixed_precision, 4096),
-        {STOCK: 2.0, COMPILED: 1.3, GRAPHED: 1.0} | CAPTURED_TARGETS,
-        others=[GRAPHED],
-        headline=True,
-    ),
-    step(
-        "step_25000",
-        partial(mixed_precision, 25_000),
-        TARGETS | {STOCK: 2.5, GRAPHED: 1.0, CAPTURED + OVER + STOCK: 2.5},
-        others=[GRAPHED],
-        headline=True,
-    ),
+    step("step_4096", partial(mixed_precision, 4096), SMALL, headline=True),
+    step("step_25000", partial(mixed_precision, 25_000), LARGE, headline=True),
     step("step_512", partial(mixed_precision, 512), {STOCK: 1.0}),
     step("step_bucketed", partial(one_shape, 50, 46), TARGETS),
-    step(
-        "step_half_padding",
-        partial(one_shape, 100, 1),
-        {STOCK: 3.5, COMPILED: 2.0},
-        unpad=True,
-    ),
+    step("step_half_padding", partial(one_shape, 100, 1), {STOCK: 3.5, COMPILED: 2.0}, unpad=True),
     Workload("beam_search", translating, contenders(searcher), {STOCK: 5.0}),
     Workload("encoding_bucketed", partial(encoding, 50, 46), contenders(encoder)),
     Workload("encoding_half_padding", partial(encoding, 100, 1), contenders(encoder)),

@@ -51,7 +51,7 @@ def holding(weights, kind, dropout_p):
     return copy.deepcopy(model, {id(p): weights[key] for key, p in model.named_parameters()})
 
 
-def problem(kind, sentences, dropout_p, trains, shapes):
+def problem(kind, sentences, *, dropout_p, trains, shapes):
     """Random batches, of which no two have the same padded shape."""
     model, draw, batches = new_model(kind), random.Random(0), {}
     if not trains:
@@ -115,7 +115,7 @@ def workload(
         named = [dict(zip(names, each, strict=True)) for each in batches]
         return over_batches(partial(task, model), named, dtype, autocasts=dtype != torch.float32)
 
-    build = partial(problem, kind, sentences, dropout_p, trains, shapes)
+    build = partial(problem, kind, sentences, dropout_p=dropout_p, trains=trains, shapes=shapes)
     contenders = {each: partial(contender, CHANGES[each]) for each in among}
     adamw = partial(torch.optim.AdamW, lr=1e-5, fused=True) if trains else None
     return Workload(name, build, contenders, {STOCK: target}, headline=True, optimizer=adamw)

@@ -55,8 +55,9 @@ class Point:
         return self.bench.build(draw, **self.sizes, **self.options)
 
     def workload(self, name: str, device: str, **fields: Any) -> Workload:
-        fields = {"contenders": self.contenders, "backward_only": self.which == "backward"} | fields
-        return Workload(name, partial(self.problem, device), **fields)
+        fields.setdefault("contenders", self.contenders)
+        build = partial(self.problem, device)
+        return Workload(name, build, backward_only=self.which == "backward", **fields)
 
     def validate(self) -> None:
         """The function's own checks, on tensors that take no memory."""

@@ -39,11 +39,11 @@ def of_host(
     from fastattn.testing import dry_launch  # late: it imports Triton
 
     narrow = shape._replace(width=HOST_WIDTH, heads=1, feed_forward=HOST_WIDTH)
-    return dry_launch.result_of(HOST_ARCH, _host, narrow, dtype, autocast, options)
+    return dry_launch.result_of(HOST_ARCH, _host, narrow, dtype, autocast, **options)
 
 
 def _host(
-    shape: Shape, dtype: torch.dtype, autocast: torch.dtype | None, options: dict[str, Any]
+    shape: Shape, dtype: torch.dtype, autocast: torch.dtype | None, **options: Any
 ) -> list[float]:
     batches = [_ragged(*sizes) for sizes in HOST_SHAPES]
     stock = Translator(shape, batches[-1].vocabulary).to(dtype)

@@ -148,7 +148,7 @@ def _compared(pair: Pair, options: dict[str, Any], judge: "_Judge") -> Compariso
 
 
 def _choices(ours: nn.Module, call: Call) -> list[Choice]:
-    """Of a pass that no mode or hook of ours watches, so that it has the plans of the user's."""
+    """Of a pass with no mode or hook of ours active, so that it has the plans of the user's."""
     with skipping(), explain() as choices:
         costs.step(ours, call)()
     return choices

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from triton.runtime.errors import OutOfResources
@@ -111,7 +112,7 @@ def _one_sm(device: str) -> AbstractContextManager[None]:
 
 def _step(call: Call, device: str) -> Callable[[], object]:
     function, problem = OPERATIONS[call.operation].function, call.problem(device)
-    inputs = problem.inputs | {"dropout_p": problem.dropout_p}
+    inputs: dict[str, Any] = problem.inputs | {"dropout_p": problem.dropout_p}
     if call.stacked:
         parts = [inputs.pop(name).detach().transpose(1, 2) for name in ("query", "key", "value")]
         inputs["query"] = torch.stack(parts, 2).permute(2, 0, 3, 1, 4).requires_grad_()

@@ -136,7 +136,8 @@ def _attention(family: int, width: int) -> Iterator[Tunable]:
         elif row == "packed":
             axes = sides[:3], sides[:3], (1, *warps), stages[:2]
         name, rivals = f"attention {row} d{width}", tuple(RIVALS[row.split()[0]][column])
-        yield Tunable(name, by_family[family][column], rivals, axes, tuple(calls[row]), cases)
+        row_in_use = by_family[family][column]
+        yield Tunable(name, row_in_use, rivals, axes=axes, calls=tuple(calls[row]), cases=cases)
     dense = [replace(call("training", n), stacked=s) for s in (False, True) for n in LENGTHS]
     default = f"0, or {handovers.STACKED_LENGTH} in a layer"  # no one length says that
     yield _threshold(f"handover attention d{width}", default, LENGTHS, tuple(dense))
@@ -160,8 +161,10 @@ def _feed_forward(target: Gpu) -> Iterator[Tunable]:
             alone = replace(default, registers=None, resident=1)
             rivals += [replace(alone, columns=2 * default.columns), replace(alone, stages=4)]
             axes += (), (0, 1, 2)
-        pattern = rf"{operation} (bf|fp)16 ({cases}) large"
-        return Tunable(name, astuple(default), tuple(map(astuple, rivals)), axes, calls, pattern)
+        cases = rf"{operation} (bf|fp)16 ({cases}) large"
+        return Tunable(
+            name, astuple(default), tuple(map(astuple, rivals)), axes=axes, calls=calls, cases=cases
+        )
 
     yield matmul(feed_forward.SMOOTH, "gelu", r"(?!relu )\w+")
     yield matmul(feed_forward.RELU, "relu", "relu")
@@ -180,12 +183,12 @@ def _float32() -> Iterator[Tunable]:
             )
             for shape, options, checked in sizes
         )
-        yield Tunable(f"handover float32 {operation}", True, (False,), (), calls)
+        yield Tunable(f"handover float32 {operation}", True, (False,), axes=(), calls=calls)
 
 
 def _threshold(name: str, default: Any, sizes: tuple[int, ...], calls: tuple[Call, ...]) -> Tunable:
     """There is a call at each size. Never and always, between them, time both sides of each."""
-    return Tunable(name, default, (None, sizes[0]), ((*sizes, None),), calls)
+    return Tunable(name, default, (None, sizes[0]), axes=((*sizes, None),), calls=calls)
 
 
 def _tiny(call: Call) -> Call:
