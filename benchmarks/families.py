@@ -9,6 +9,7 @@ from torch import Tensor
 PAD = 1
 MASKED = ["bert", "roberta", "xlm_roberta", "distilbert"]
 SEQ2SEQ = ["bart", "marian", "mbart", "m2m_100", "whisper", "t5", "flan_t5"]
+Q_AND_V = ["q", "v", "query", "value"]
 FAMILIES = [*MASKED, "vit", *SEQ2SEQ]
 
 
@@ -37,7 +38,13 @@ def _settings(
     }  # fmt: skip
     sound = {"num_mel_bins": 4, "max_source_positions": 6, "begin_suppress_tokens": None}
     gated = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+    qwen3 = tokens | {
+        "hidden_size": width, "num_attention_heads": heads, "num_key_value_heads": heads // 2,
+        "head_dim": width // heads, "intermediate_size": 3 * width, "num_hidden_layers": layers,
+        "attention_dropout": dropout, "initializer_range": width**-0.5, "use_cache": False,
+    }  # fmt: skip
     return {
+        "qwen3": ("CausalLM", "qwen3", qwen3),
         "bert": ("MaskedLM", "bert", tokens | bert),
         "roberta": ("MaskedLM", "roberta", tokens | bert),
         "xlm_roberta": ("MaskedLM", "xlm-roberta", tokens | bert),
@@ -64,6 +71,18 @@ def build(
     config = transformers.AutoConfig.for_model(name, **sizes | changes)
     auto = getattr(transformers, f"AutoModelFor{task or default}")
     return auto.from_config(config, attn_implementation=attention).train()
+
+
+def prepared(model: Any, lora: Any = None, checkpoints: bool = False, dropout: float = 0.0) -> Any:
+    """For fine-tuning, with PEFT's adapters on the targets `lora`. Neither A nor B is zero."""
+    if checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if lora is not None:
+        import peft
+
+        options = {"r": 16, "lora_dropout": dropout, "init_lora_weights": False}
+        peft.inject_adapter_in_model(peft.LoraConfig(target_modules=lora, **options), model)
+    return model
 
 
 def real(lengths: Sequence[int]) -> Tensor:

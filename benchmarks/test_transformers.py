@@ -37,13 +37,23 @@ MODELS = {
     "vit": {"family": "vit"} | size(BASE | {"image_size": 224, "patch_size": 16}, TINY),
     "whisper": {"family": "whisper"} | size(BASE | {"vocab_size": 51_865} | SOUND, TINY),
 }
+# Each is one of those, with these arguments of `families.prepared`.
+VARIANTS = {
+    "bert_lora": ("bert", {"lora": families.Q_AND_V}),
+    "bert_checkpointed": ("bert", {"checkpoints": True}),
+    "t5_lora_checkpointed": ("t5", {"lora": "all-linear", "checkpoints": True}),
+}
 SHAPES, NEW_TOKENS = size((12, 16), (2, 2))
 
 
 def new_model(kind, dropout_p=0.0):
     installed("transformers", "AutoConfig")
+    kind, options = VARIANTS.get(kind, (kind, {}))
+    if "lora" in options:
+        installed("peft", "LoraConfig")
     with torch.device(DEVICE):
-        return families.build(dropout=dropout_p, **MODELS[kind])
+        model = families.build(dropout=dropout_p, **MODELS[kind])
+        return families.prepared(model, dropout=dropout_p, **options)
 
 
 def holding(weights, kind, dropout_p):
@@ -128,6 +138,10 @@ test_transformers = suite(
     workload("vit_base", "vit", 64, shapes=1),
     workload("whisper_small", "whisper", 8),
     workload("minilm", "minilm", 32, dropout_p=0.1),
+    *(
+        workload(name, name, 32, dropout_p=0.1, target=2.0, among=(OURS, STOCK))
+        for name in VARIANTS
+    ),
     workload("t5_generate", "t5", 16, task=generate, shapes=size(6, 2), among=(OURS, STOCK)),
     workload("whisper_generate", "whisper", 4, task=generate, shapes=1, among=(OURS, STOCK)),
 )

@@ -144,9 +144,8 @@ class _Guarded(ModuleType):
 _guarded: Any = _Guarded("fastattn.backend.guarded")
 
 
-def may_launch() -> bool:
+def may_launch(backend: Backend) -> bool:
     """False where no call can take the kernels. It is quick, and needs no tensor."""
-    backend = current()
     return torch.cuda.is_initialized() if backend == "auto" else backend == "triton"
 
 

@@ -130,7 +130,8 @@ class Block(NamedTuple):
     def named(self, name: str) -> "Block":
         """With the layer's own name in front of each opaque module's."""
 
-        return _replaced(self, Opaque, lambda part: part._replace(module=f"{name}.{part.module}"))
+        prefix = f"{name}." if name else ""
+        return _replaced(self, Opaque, lambda part: part._replace(module=prefix + part.module))
 
 
 _COMPOUNDS = Block, Sublayer, Attention, FeedForward, Linear

@@ -51,14 +51,15 @@ class Described(Generic[Part]):
         if not self.opaque and not torch.compiler.is_compiling():
             self.rates = rates_of(part)
             self.key = _key(with_rates(part, repeat(0.0)), type(module).__name__)
-        self._runs: list[Described[Block]] = []
+        self._runs: dict[str, list[Described[Block]]] = {}
 
-    def runs(self, module: nn.Module) -> "list[Described[Block]]":
+    def runs(self, module: nn.Module, name: str) -> "list[Described[Block]]":
         """A block's runs of sublayers that have an opaque part, and of those that have none."""
-        if not self._runs and isinstance(self.part, Block):
-            groups = groupby(self.part.sublayers, lambda sublayer: bool(opaque_parts(sublayer)))
-            self._runs = [Described(module, Block(tuple(group))) for _, group in groups]
-        return self._runs
+        if name not in self._runs and isinstance(self.part, Block):
+            sublayers = self.part.named(name).sublayers
+            groups = groupby(sublayers, lambda sublayer: bool(opaque_parts(sublayer)))
+            self._runs[name] = [Described(module, Block(tuple(group))) for _, group in groups]
+        return self._runs[name]
 
     def __reduce__(self) -> tuple:
         return tuple, ()  # a copy of the module, or a pickle, starts afresh
@@ -120,12 +121,13 @@ def run_layer(
     if described.key is not None and batch.cache is None:
         return _planned_block(described.key, described.rates, weights, stream, batch, followed)
     if batch.cache is not None or torch.compiler.is_compiling() or not reaches_kernels(stream[0]):
-        return _op_by_op(layer, described, weights, stream, batch, name)
-    runs = described.runs(layer)
+        block = described.part.named(name) if described.opaque else described.part
+        return _op_by_op(layer, block, weights, stream, batch)
+    runs = described.runs(layer, name)
     for run in runs:
         own = {each: weights[each] for each in run.names}
         if run.key is None:
-            stream = _op_by_op(layer, run, own, stream, batch, name)
+            stream = _op_by_op(layer, run.part, own, stream, batch)
             continue
         given = batch
         if batch.memory is not None and not any(each.cross for each in run.part.attentions):
@@ -137,23 +139,21 @@ def run_layer(
 
 
 def _op_by_op(
-    layer: nn.Module, described: Described[Block], weights: Weights, stream: Stream, batch: Batch,
-    name: str,
-) -> Stream:  # fmt: skip
+    layer: nn.Module, block: Block, weights: Weights, stream: Stream, batch: Batch
+) -> Stream:
     check_weights(type(layer).__name__, weights, stream.residual)
-    block = described.part.named(name) if described.opaque and name else described.part
     if reaches_kernels(stream.residual):
         if batch.cache is None:
             block, weights = stack_projections(block, weights)
         if not torch.compiler.is_compiling() and listeners:
-            note_op_by_op(type(layer).__name__, _why_unplanned(described))
+            note_op_by_op(type(layer).__name__, _why_unplanned(opaque_parts(block)))
     return run_block(block, weights, layer, stream, batch)
 
 
-def _why_unplanned(described: Described[Block]) -> str:
-    if not described.opaque:
+def _why_unplanned(opaque: list[Opaque]) -> str:
+    if not opaque:
         return "it reads and fills a cache"
-    return f"its {described.opaque[0].module} is not fused: {described.opaque[0].reason}"
+    return f"its {opaque[0].module} is not fused: {opaque[0].reason}"
 
 
 def subject(key: Fixed, rates: tuple, weights: Weights, inputs: tuple, *_: Any) -> str | None:

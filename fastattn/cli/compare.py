@@ -68,6 +68,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in CONVERT_FLAGS:
         add(_flag(name), action="store_true", help=f"convert with {name}=True")
 
+    add = parser.add_argument_group("with --model").add_argument
+    add("--lora", type=positive, metavar="N", help="train PEFT's adapters of this rank")
+    add("--checkpointing", action="store_true", help="turn on gradient checkpointing")
+
     add = parser.add_argument_group("the built-in model").add_argument
     for name, meaning in {
         "layers": "layers in the encoder, and in the decoder",
@@ -114,6 +118,9 @@ def _shape(options: argparse.Namespace) -> Shape:
     given = {name: v for name in Shape._fields if (v := getattr(options, name)) is not None}
     if given and options.model is not None:
         raise UsageError(f"{_flag(next(iter(given)))} is for the built-in model, not for --model")
+    for name in ("lora", "checkpointing"):
+        if getattr(options, name) and options.model is None:
+            raise UsageError(f"{_flag(name)} needs --model")
     shape = Shape(**given)
     for flag, size in (("--width", shape.width), ("--feed-forward", shape.feed_forward)):
         if size < NARROWEST:  # the errors of a few numbers are too noisy to compare
@@ -210,7 +217,7 @@ def _narrowed(shape: Shape) -> Shape:
 
 def _pretrained(options: argparse.Namespace, text: list[str], machine: Machine) -> Subject:
     _say(f"Loading {options.model} ...", stderr=True)
-    model = pretrained.load(options.model)
+    model: Any = pretrained.load(options.model)
     inputs = pretrained.make_inputs(model, options.model, text, options.batch, options.max_length)
     _say(f"Model: {options.model}, a {type(model).__name__}, {options.precision}")
     if "attention_mask" in inputs:
@@ -222,7 +229,12 @@ def _pretrained(options: argparse.Namespace, text: list[str], machine: Machine) 
     call = Call((), inputs, autocast=options.autocast)
     judged = call._replace(kwargs={name: each[: options.judged] for name, each in inputs.items()})
     scope = Scope(judged, INTERPRETED_LAYERS, LANGUAGE_MODEL_PASSES if "input_ids" in inputs else 1)
-    return Subject(model.to(machine.device, options.weights), call, scope)
+    model.to(machine.device, options.weights)
+    if options.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if options.lora:
+        pretrained.add_adapters(model, options.lora)
+    return Subject(model, call, scope)
 
 
 def _say(line: str, stderr: bool = False) -> None:

@@ -29,6 +29,19 @@ def load(name: str) -> nn.Module:
         raise UsageError(f"can't load --model {name}: {_first_line(error)}") from None
 
 
+def add_adapters(model: Any, rank: int) -> None:
+    """On all linears but the head. Each B is as after some training: at zero, A has no gradient."""
+    try:
+        import peft
+    except ImportError:
+        raise UsageError("--lora needs PEFT: pip install peft") from None
+    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
+    peft.get_peft_model(model, config)  # which changes it in place
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=0.01)
+
+
 def make_inputs(
     model: Any, name: str, text: list[str], size: int, max_length: int
 ) -> dict[str, Tensor]:

@@ -39,7 +39,7 @@ def bind(plan: Plan, arguments: tuple, fresh: int) -> Binding | None:
     """None if the call can't be traced. What isn't a tensor stays as it is here, and so do the
     addresses of all but the first `fresh` tensors."""
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-    program, parameters = plan._find(_settings(True), (arguments, {}))
+    program, parameters = plan._find(_settings(backend.current()), (arguments, {}))
     if program is None or program.run is None:
         return None
     addresses = [tensor.data_ptr() for tensor in tensors]
@@ -53,7 +53,9 @@ def bind(plan: Plan, arguments: tuple, fresh: int) -> Binding | None:
 def may_bind() -> bool:
     """False where a differentiable plan would run op by op, and under saved-tensor hooks: what
     such calls save depends on the calls before them, which a checkpoint doesn't repeat."""
-    return bool(_counters or not internals.saved_tensors_hooks(False)) and _may_replay(True)
+    if internals.saved_tensors_hooks(False) and not _counters:
+        return False
+    return backend.may_launch(backend.current()) and _may_replay(differentiable=True)
 
 
 def settings(device_type: str) -> tuple:

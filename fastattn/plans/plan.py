@@ -67,8 +67,9 @@ class Plan(Generic[Arguments, Result]):
         if torch.compiler.is_compiling():
             return self.function(*args, **kwargs)
         program = None
-        if _may_replay(self.differentiable):
-            program, parameters = self._find(_settings(self.differentiable), (args, kwargs))
+        chosen = backend.current() if self.differentiable else None  # a launcher runs after that
+        if (chosen is None or backend.may_launch(chosen)) and _may_replay(self.differentiable):
+            program, parameters = self._find(_settings(chosen), (args, kwargs))
         if program is None or program.run is None:
             return self._op_by_op(program, args, kwargs)
         if backend.listeners:
@@ -318,19 +319,16 @@ def counting() -> Iterator[None]:
         _counters.pop()
 
 
-def _settings(differentiable: bool) -> tuple:
+def _settings(chosen: backend.Backend | None) -> tuple:
     autocast = internals.is_any_autocast_enabled() and [
         (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
         for kind in ("cuda", "cpu")
     ]
     precision = internals.fp32_precision("cuda", "matmul")
-    chosen = differentiable and backend.current()  # a launcher runs once the backend is chosen
     return chosen, torch.is_grad_enabled(), autocast, precision, memory.must_dispatch()
 
 
 def _may_replay(differentiable: bool) -> bool:
-    if differentiable and not backend.may_launch():
-        return False
     if this_thread.trace is not None:  # the trace of an outer function follows this one
         return False
     return not (_tool() if differentiable else _has_function_mode())

@@ -66,7 +66,7 @@ def test_under_autocast_one_launch_casts_all_the_weights_each_way(kernels, kind,
 @pytest.mark.parametrize("rotary", [None, Rotary()])
 def test_grouped_heads_that_go_to_pytorch_stay_in_the_plan(monkeypatch, rotary):
     monkeypatch.setattr(backend, "_why_not_on", lambda device: None)
-    monkeypatch.setattr(backend, "may_launch", lambda: True)
+    monkeypatch.setattr(backend, "may_launch", lambda _: True)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     layer = Layer(lambda make: [Sublayer(None, make.separate(4, 2, rotary=rotary))])
     x, angles = randn(2, 3, WIDTH), randn(1, 3, 8, grad=False)

@@ -236,6 +236,7 @@ def test_counts_are_those_of_a_step_that_computes(kernels):
         ("compare --text blank.txt", "blank.txt holds no text"),
         ("compare --text latin.txt", "latin.txt, line 2: byte 0xe9 is not valid UTF-8"),
         ("compare --model ./absent", "can't load --model ./absent"),
+        ("compare --lora 4", "--lora needs --model"),
         ("compare --model . --layers 2", "--layers is for the built-in model"),
         ("check --only convolution", "no case has the words 'convolution'"),
     ],

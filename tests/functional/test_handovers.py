@@ -24,7 +24,7 @@ HALF = {"dtype": torch.float16, "grad": False}
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(backend, "_why_not_on", lambda device: None)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    monkeypatch.setattr(backend, "may_launch", lambda: True)
+    monkeypatch.setattr(backend, "may_launch", lambda _: True)
 
 
 def reasons(function, *args, **options):
