@@ -11,7 +11,7 @@ PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal -q
 
 .PHONY: run test test-slow test-slow-core test-compiled test-layouts test-compiled-core
 .PHONY: test-tritons test-transformers test-oldest test-newest test-installs
-.PHONY: other-versions campaign lint bench clean
+.PHONY: test-architectures other-versions campaign lint bench clean
 
 run: $(VENV)/installed
 	$(BIN)/fastattn compare --dtype bfloat16 --autocast --unpad --fused-loss
@@ -52,8 +52,14 @@ test-tritons: $(VENV)/installed $(TRITONS)
 # The transformers integration, on the oldest version that it supports.
 test-transformers: $(VENV)/installed .venvs/transformers-oldest/transformers
 	PYTHONPATH=.venvs/transformers-oldest $(BIN)/python $(PYTEST) -p no:huggingface_hub \
-		tests/integrations tests/cases/test_transformers_*.py \
+		tests/integrations tests/architectures tests/cases/test_transformers_*.py \
 		-m "not download and not slow" -k "not register"
+
+# All of transformers' architectures against stock, on its oldest version and on the pinned one.
+test-architectures: $(VENV)/installed .venvs/transformers-oldest/transformers
+	ALL_ARCHITECTURES=1 $(BIN)/python $(PYTEST) tests/architectures
+	ALL_ARCHITECTURES=1 PYTHONPATH=.venvs/transformers-oldest $(BIN)/python $(PYTEST) \
+		-p no:huggingface_hub tests/architectures
 
 # Every test on torch 2.11 and its Triton 3.6. The environment takes several GB.
 test-oldest: $(OLDEST)/installed

@@ -67,6 +67,7 @@ class _Block:
 _blocks = [_Block("auto")]
 listeners: dict[int, tuple[int, list[Choice]]] = {}  # each with the thread that it listens to
 _private: dict[int, list[Choice]] = {}  # by thread
+_on_reference: set[int] = set()  # threads
 _probing = threading.Lock()
 
 
@@ -116,6 +117,16 @@ def in_private() -> Iterator[list[Choice]]:
         del _private[threading.get_ident()]
 
 
+@contextmanager
+def on_reference() -> Iterator[None]:
+    """This thread's calls take the reference, whatever the others have chosen."""
+    _on_reference.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _on_reference.remove(threading.get_ident())
+
+
 def current() -> Backend:
     if not torch.compiler.is_dynamo_compiling():
         return _current()
@@ -123,6 +134,8 @@ def current() -> Backend:
 
 
 def _current() -> Backend:
+    if _on_reference and threading.get_ident() in _on_reference:
+        return "reference"
     if not checkpoints.may_be_running():
         return _blocks[-1].backend
     blocks = _blocks.copy()

@@ -73,6 +73,7 @@ fp32_precision = _C._get_fp32_precision_getter  # of a backend and an operation
 
 # Autograd
 
+set_grad_enabled = _C._set_grad_enabled
 graph_task_id = _C._current_graph_task_id  # -1 outside a backward pass
 saved_tensors_hooks = _C._autograd._top_saved_tensors_default_hooks
 is_forward_grad_enabled = _C._is_fwd_grad_enabled
@@ -133,6 +134,11 @@ unsafe_view = _aten._unsafe_view
 assert_async = torch._assert_async
 pytree = _pytree
 deregister_pytree_node = _pytree._deregister_pytree_node
+
+
+def version_of(tensor: Tensor) -> int:
+    """It counts the changes in place, also those through a view."""
+    return tensor._version
 
 
 def view_base(tensor: Tensor) -> Tensor:

@@ -26,6 +26,10 @@ MOVED = {
     "nn.stacks.TransformerDecoder": "nn.TransformerDecoder",
     "nn.stacks.TransformerEncoder": "nn.TransformerEncoder",
     "nn.transformer.Transformer": "nn.Transformer",
+    # 0.2.0
+    "nn.coverage.Part": "conversion.report.Part",
+    "integrations.transformers.classes.Options": "conversion.classes.Options",
+    "integrations.transformers.convert.new_converted": "conversion.classes.new_converted",
 }
 
 

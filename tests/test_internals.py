@@ -13,7 +13,6 @@ import fastattn
 from fastattn.internals import IN_PLACE
 
 PACKAGE = Path(fastattn.__file__).parent
-EXEMPT = {"recognize", "conversion"}  # folders that aren't scanned
 # Those of Python and of transformers.
 OTHER_LIBRARIES = {
     "_asdict", "_fields", "_make", "_replace", "_getframe", "_DummyThread",
@@ -72,8 +71,7 @@ def test_no_other_file_has_a_private_name():
     files.remove(PACKAGE / "internals.py")
     trees = {file.relative_to(PACKAGE): ast.parse(file.read_text()) for file in files}
     ours = set(chain.from_iterable(map(defined, trees.values())))
-    scanned = {path: tree for path, tree in trees.items() if path.parts[0] not in EXEMPT}
-    assert not {(str(path), name) for path, tree in scanned.items() for name in strays(tree, ours)}
+    assert not {(str(path), name) for path, tree in trees.items() for name in strays(tree, ours)}
 
 
 @pytest.mark.parametrize(

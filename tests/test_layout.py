@@ -12,7 +12,8 @@ PACKAGE = Path(fastattn.__file__).parent
 # A part may import those before it.
 ORDER = (
     "stored files internals checkpoints backend casting reference plans tuning checks kernels ops "
-    "functional blocks nn models integrations conversion plot testing bench comparison cli"
+    "functional blocks nn models integrations recognize conversion plot testing bench comparison "
+    "cli"
 ).split()
 KEPT_APART = {
     "reference": {"backend", "casting"},
@@ -22,7 +23,6 @@ KEPT_APART = {
 }
 # The backend asks for the toolchain, and the others for the version.
 ALLOWED = {"backend": {"kernels"}, "tuning": {""}, "testing": {""}, "cli": {""}}
-MAY_CIRCLE = ("fastattn.integrations.transformers",)
 
 
 def module_name(path):
@@ -62,9 +62,8 @@ def test_no_imports_form_a_circle():
     modules = {module_name(file): file for file in files - {PACKAGE / "__init__.py"}}
     order = TopologicalSorter()
     for module, file in modules.items():
-        if not module.startswith(MAY_CIRCLE):
-            names = {n if n in modules else n.rpartition(".")[0] for n in imported_names(file)}
-            order.add(module, *names - {module})
+        names = {n if n in modules else n.rpartition(".")[0] for n in imported_names(file)}
+        order.add(module, *names - {module})
     assert set(order.static_order()) >= {"fastattn.plans.trace", "fastattn.kernels.layer_norm"}
 
 

@@ -5,7 +5,7 @@ Hooks, parameters and flags change over a module's life. A `Snapshot` tells whet
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
 from operator import is_, itemgetter
@@ -21,14 +21,14 @@ from fastattn.blocks.wrapped import only_moves_to
 from fastattn.internals import GLOBAL_HOOKS, FakeTensor, FunctionalTensor
 
 # `functional_call` puts bare tensors in the parameters' place, and tracing puts its own.
-_ORDINARY = (nn.Parameter, type(None), Tensor, FakeTensor, FunctionalTensor)
+ORDINARY = (nn.Parameter, type(None), Tensor, FakeTensor, FunctionalTensor)
 _SIMPLE = (type(None), bool, int, float, str)
 _PARAMETERS = itemgetter("_parameters")
 _REPLICAS_OWN = "_modules", "_parameters", "_buffers", "_former_parameters"
 
 
 def why_called(
-    module: Any, *types: type, ungathered: bool = False, idle: Callable[[Any], bool] | None = None,
+    module: Any, *types: type, ungathered: bool = False, idle: Callable[[Any], Any] | None = None,
     on: torch.device | None = None,
 ) -> str | None:  # fmt: skip
     """None if `module` is *plain*: exactly one of `types`, with ordinary parameters and no hooks.
@@ -46,7 +46,7 @@ def why_called(
     if reason := _why_intercepted(module, on):
         return reason
     for name, parameter in module._parameters.items():
-        if type(parameter) not in _ORDINARY and not (ungathered and is_dtensor(parameter)):
+        if type(parameter) not in ORDINARY and not (ungathered and is_dtensor(parameter)):
             return f"its {name} is a {type(parameter).__name__}"
     return None
 
@@ -75,11 +75,17 @@ def _why_intercepted(module: nn.Module, on: torch.device | None = None) -> str |
     """By anything but forward hooks of its own."""
     if module._backward_hooks or module._backward_pre_hooks:
         return "it has a backward hook"
+    if reason := why_hooked_globally():
+        return reason
+    if "forward" in module.__dict__ and not only_moves_to(module, on):
+        return "its forward is set on the instance"
+    return None
+
+
+def why_hooked_globally() -> str | None:
     for hooks in GLOBAL_HOOKS:
         if hooks and not all(map(_only_watches, hooks.values())):
             return "a global hook is registered"
-    if "forward" in module.__dict__ and not only_moves_to(module, on):
-        return "its forward is set on the instance"
     return None
 
 
@@ -101,9 +107,12 @@ class Snapshot:
     only the class: each call fetches the weights anew, and a plan has its own guards for them.
     """
 
-    def __init__(self, layer: nn.Module, beside: dict[str, type]) -> None:
-        """`beside` has the attributes that the layer is about to be given, with their classes."""
-        modules = list(layer.modules())
+    def __init__(
+        self, layer: nn.Module, beside: dict[str, type], ends: Iterable[nn.Module] = ()
+    ) -> None:
+        """`beside` has the attributes that the layer is about to be given, with their classes.
+        It doesn't look into `ends`."""
+        modules = [module for _, module in layer.named_modules(memo=set(ends))]
         self._layer, self._children = weakref.ref(layer), modules[1:]
         self._types = list(map(type, modules))
         self._methods = dict(vars(type(layer)))
@@ -114,6 +123,8 @@ class Snapshot:
         for state, parameters in zip(self._states, self._parameters, strict=True):
             state["_parameters"] = parameters  # which then equals itself at a glance
         self._states[0] |= {name: _AnyOf(kind) for name, kind in beside.items()}
+        self._objects = list(_objects_in(modules).values())
+        self._inner = [self._comparable(vars(each), depth=2) for each in self._objects]
         self._global_hooks = [self._comparable(hooks, depth=1) for hooks in GLOBAL_HOOKS]
 
     def holds(self, layer: nn.Module) -> bool:
@@ -127,11 +138,15 @@ class Snapshot:
                 and vars(type(layer)) == self._methods
                 and all(map(is_, self._parameters, map(_PARAMETERS, states)))
                 and self._states == states
+                and self._inner == [*map(vars, self._objects)]
                 and self._weights == self._names_and_classes()
                 and self._global_hooks == GLOBAL_HOOKS
             )
         except Exception:  # a number has become an array, or the like, which has its own `==`
             return False
+
+    def weights(self) -> list[Tensor]:
+        return [each for each in chain(*map(dict.values, self._parameters)) if each is not None]
 
     def with_new_floats(self, layer: nn.Module) -> "Snapshot | None":
         """If only floats have changed, as a rate on a schedule does. It is quicker than anew."""
@@ -182,6 +197,33 @@ class ReplicaSnapshot(Snapshot):
             )
         except (RuntimeError, ValueError):  # a number has become a tensor or an array
             return False
+
+
+def has_state(value: Any) -> bool:
+    """Whether it is a plain object, such as a config, whose attributes are all there is to it.
+
+    A module is one if it is just a function: transformers keeps some beside its submodules.
+    """
+    kind: Any = type(value)
+    if issubclass(kind, nn.Module):
+        return not (value._parameters or value._modules or why_called(value, kind))
+    return kind.__new__ is object.__new__ and bool(kind.__dictoffset__)
+
+
+def _objects_in(owners: Iterable[Any]) -> dict[int, Any]:
+    """The plain objects among their attributes, and among those of these. Ours and accelerate's
+    change with every call."""
+    found: dict[int, Any] = {}
+    for _ in range(2):
+        owners = [
+            found.setdefault(id(value), value)
+            for owner in owners
+            for name, held in vars(owner).items()
+            if not name.startswith(("_fastattn", "_hf_hook", "__composable", "_modules"))
+            for value in (held.values() if type(held) is dict and len(held) < 8 else (held,))
+            if has_state(value) and id(value) not in found
+        ]
+    return found
 
 
 def _shared_states(replica: nn.Module) -> list[dict]:

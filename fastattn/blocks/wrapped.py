@@ -25,6 +25,12 @@ def runs_forward_of(module: nn.Module, owner: Any) -> bool:
     return "forward" not in state or _wrappers(module, state[_called(state)]) is not None
 
 
+def own_forward(module: nn.Module) -> Callable[..., Any]:
+    """The `forward` that the module's class had before `convert`."""
+    kind: Any = getattr(type(module), "_fastattn_stock", type(module))
+    return kind.forward
+
+
 def change_class(module: nn.Module, kind: Any) -> None:
     """Of a module that runs its class's `forward`, and is to run that of `kind`."""
     state = vars(module)

@@ -8,9 +8,8 @@ import torch
 from fastattn.comparison.judging import Pair
 from fastattn.comparison.report import Figures
 from fastattn.comparison.survey import Survey
+from fastattn.conversion.report import could_fuse_loss, some
 from fastattn.functional.handovers import allows_tf32
-from fastattn.integrations.transformers.convert import could_fuse_loss
-from fastattn.nn.coverage import some
 
 WORTHWHILE_PADDING = 0.1
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from fastattn.backend import Choice
-    from fastattn.nn.coverage import Part
+    from fastattn.conversion.report import Part
     from fastattn.testing.accuracy import Verdict
 
 HOST_BOUND = 1.15  # wall time over the GPU's

@@ -507,12 +507,9 @@ def test_a_cache_goes_by_either_name_and_arguments_by_position(family):
     assert choices and not called(choices)
 
 
-# Patched code, which a layer that is trusted for its class's name doesn't notice
-
-IGNORED = pytest.mark.xfail(strict=True, raises=AssertionError, reason="the patch is ignored")
+# Patched code
 
 
-@IGNORED
 @pytest.mark.parametrize("how", ["after a first call", "through functools.wraps"])
 def test_a_forward_that_is_patched_on_its_class(backend, monkeypatch, how):
     stock = build("bert")
@@ -531,7 +528,6 @@ def test_a_forward_that_is_patched_on_its_class(backend, monkeypatch, how):
     assert_close(ours(**inputs).logits, stock(**inputs).logits)
 
 
-@IGNORED
 def test_a_method_that_is_set_on_a_layer(backend):
     def with_skip(method):
         return lambda x: method(x) + x
@@ -544,7 +540,6 @@ def test_a_method_that_is_set_on_a_layer(backend):
     assert_close(ours(**inputs).logits, stock(**inputs).logits)
 
 
-@IGNORED
 def test_another_function_that_is_registered_as_sdpa(backend):
     stock = build("bert")
     ours, inputs = converted(stock), batch(stock)

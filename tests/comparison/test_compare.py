@@ -50,7 +50,7 @@ class Block(nn.Module):
         self.to(DEVICE)
 
     def forward(self, x):
-        return self.norm(x + self.attention(x, x, x)[0])
+        return self.norm(x + self.attention(2 * x, 2 * x, x)[0])
 
 
 @dataclasses.dataclass
@@ -106,7 +106,7 @@ def test_unpadding_is_judged_on_the_real_tokens(autocast):
 def test_a_half_converted_model_is_told_apart():
     result = fastattn.compare(nn.Sequential(Block(), Block()), randn(5, 2, WIDTH).detach())
     assert result.agrees
-    assert re.search(r"\* +2 +Block is hand-written, so only its attention is fused", str(result))
+    assert re.search(r"\* +2 +Block keeps its code: ", str(result))
     assert "need_weights=False to 0.attention and 1 more" in result.advice[-1]
 
 

@@ -74,10 +74,9 @@ def assigned(path, name, value):
 
 
 MISMATCHES = {
-    "Doubled is a subclass of BertLayer": subclassed,
-    "its family has no such module": assigned("output", "adapter", nn.Identity()),
-    "feed-forward in chunks": assigned("", "chunk_size_feed_forward", 1),
-    "only ReLU, GELU and SiLU": assigned("intermediate", "intermediate_act_fn", nn.Mish()),
+    "Doubled keeps its code: its mul": subclassed,
+    "BertLayer keeps its code: its cat": assigned("", "chunk_size_feed_forward", 1),
+    "act_fn has to be called: its mish": assigned("intermediate", "intermediate_act_fn", nn.Mish()),
     "output has to be called: it has a forward hook": doubled("output"),
     "key has to be called: it has a forward hook": doubled("attention.self.key"),
 }
@@ -122,21 +121,19 @@ def test_a_loop_of_the_users_own_gets_tensors_and_transformers_masks():
     assert reason.startswith("the stack runs padded: encoder has to be called")
 
 
-def test_another_family_is_left_alone_and_told_so(caplog):
-    config = transformers.GPT2Config(
-        n_embd=8, n_head=1, n_layer=1, vocab_size=8, bos_token_id=0, eos_token_id=0
+def test_a_layer_of_another_shape_is_left_alone_and_told_so(caplog):
+    config = transformers.GPTJConfig(
+        n_embd=8, n_head=1, n_layer=1, rotary_dim=4, vocab_size=8, bos_token_id=0, eos_token_id=0
     )
-    model = transformers.GPT2LMHeadModel(config)
-    kinds = [type(module) for module in model.modules()]
-    assert [type(module) for module in fastattn.convert(model, fused_loss=True).modules()] == kinds
-    assert "GPT2Block is of no family" in caplog.text
+    fastattn.convert(transformers.GPTJModel(config), fused_loss=True)
+    assert "GPTJBlock keeps its code: its add doesn't join one branch" in caplog.text
     assert "fused_loss changes nothing" in caplog.text
 
 
 def test_t5_in_float16_keeps_its_clamps(caplog):
     stock = build("t5").half().eval()
     ours, inputs = converted(stock), batch(stock)
-    assert "in float16" in caplog.text
+    assert "its clamp" in caplog.text
     assert torch.equal(ours(**inputs).logits, stock(**inputs).logits)
 
 

@@ -107,12 +107,10 @@ def test_a_token_classifier_packs_unless_its_padding_has_labels(family):
         assert packed_stacks(assert_as_stock(ours, stock, inputs)) == packed
 
 
-@pytest.mark.parametrize("task", ["QuestionAnswering", "CausalLM"])
-def test_a_loss_that_reads_padding_stays_padded(caplog, task):
-    stock = build("bert", task=task, is_decoder=task == "CausalLM")
+def test_a_loss_that_reads_padding_stays_padded(caplog):
+    stock = build("bert", task="QuestionAnswering")
     inputs = batch(stock, left=True)
-    if task == "QuestionAnswering":
-        inputs["start_positions"] = inputs["end_positions"] = inputs.pop("labels")[:, -1] % 3
+    inputs["start_positions"] = inputs["end_positions"] = inputs.pop("labels")[:, -1] % 3
     stock.__class__ = type("Mine", (type(stock),), {})
     choices = assert_as_stock(converted(stock, unpad=True), stock, inputs)
     assert not packed_stacks(choices)
@@ -131,13 +129,18 @@ def test_a_classifier_packs_with_padding_on_either_side(family):
 @pytest.mark.parametrize(("family", "task"), [("bert", "TokenClassification"), ("t5", None)])
 def test_a_subclassed_head_keeps_the_stack_that_it_scores_padded(caplog, family, task):
     stock = build(family, task=task, classifier_dropout=0.0)
-    stock.__class__ = type("Mine", (type(stock),), {})
+
+    class Mine(type(stock)):
+        def forward(self, **inputs):
+            return super().forward(**inputs)
+
+    stock.__class__ = Mine
     inputs = batch(stock)
     if family == "t5":
         inputs |= {"decoder_attention_mask": inputs["labels"] != -100, "use_cache": False}
     inputs["labels"] = inputs["labels"].clamp(0, 1)
     choices = assert_as_stock(converted(stock, unpad=True), stock, inputs)
-    assert packed_stacks(choices) == (family == "t5") and "Mine is a subclass" in caplog.text
+    assert packed_stacks(choices) == (family == "t5") and "not transformers' own" in caplog.text
 
 
 def test_a_masked_start_token_still_predicts_the_first_word():

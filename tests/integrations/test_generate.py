@@ -28,7 +28,7 @@ def assert_generates_as_stock(stock, tokens=3, **options):
     torch.manual_seed(1)
     with fastattn.explain() as choices:
         outputs = converted(stock, unpad=True).generate(**inputs, **options)
-    assert choices and not called(choices)
+    assert not called(choices) and choices
     assert torch.equal(outputs.sequences, expected.sequences) and len(outputs.logits) == tokens
     torch.testing.assert_close(outputs.logits, expected.logits, rtol=1e-4, atol=1e-4)
 

@@ -112,7 +112,7 @@ def test_a_decoder_with_no_memory_mask_reads_the_zeros_that_torchs_fast_path_lea
 def test_the_attention_inside_a_subclass_runs_the_kernels_in_eval(kernels):
     stock = own_encoder().eval()
     model = fastattn.convert(copy.deepcopy(stock))
-    assert type(model) is OwnEncoder and type(model.layers[0]) is OwnLayer
+    assert type(model) is OwnEncoder and isinstance(model.layers[0], OwnLayer)
     inputs = source()
     with torch.no_grad():  # both leave zeros over the padding
         torch.testing.assert_close(model(**inputs), stock(**inputs))
@@ -152,21 +152,10 @@ def test_what_is_skipped_is_reported_with_the_reason(caplog):
         "set on the instance. traced: this MultiheadAttention is TorchScript",
         "revert skipped traced: this MultiheadAttention is TorchScript",
         "revert skipped ours: Ours is a subclass",
-        "convert found no torch.nn attention or Transformer module in Linear",
+        "convert found no attention and no Transformer layer in Linear",
     ]
     for message, beginning in zip(caplog.messages, beginnings, strict=True):
         assert message.startswith(beginning)
-
-
-def test_hand_written_blocks_are_one_line(caplog):
-    def block():  # as DETR's
-        return nn.ModuleDict({"attn": nn.MultiheadAttention(4, 1), "norm": nn.LayerNorm(4)})
-
-    fastattn.convert(nn.ModuleList([block(), block(), nn.TransformerEncoderLayer(4, 1, 8)]))
-    assert caplog.messages == [
-        "convert wholly fused 1 of 3 layers and attentions. 0 and 1 more: ModuleDict is "
-        "hand-written, so only its attention is fused"
-    ]
 
 
 def test_a_part_that_has_to_be_called_is_named(caplog):

@@ -5,8 +5,6 @@ blind query's scores, so it averages every value, later ones too. T5's start tok
 under `decoder_input_ids != pad`, and a loss reads it. Nothing here makes a host sync.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -15,11 +13,6 @@ from fastattn.checks.layers import Masks
 from fastattn.checks.values import host_values
 
 LOWEST = torch.finfo(torch.bfloat16).min  # float32 holds it too
-
-
-def averages(layer: Any, config: Any) -> bool:
-    """Whether a blind query of this layer averages the values."""
-    return layer._fastattn_row.is_t5 or config._attn_implementation == "eager"
 
 
 def blind_rows(padding: Tensor, causal: bool) -> Tensor:

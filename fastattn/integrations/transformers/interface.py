@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from fastattn.checks.layers import Masks
 from fastattn.functional.attention import stacked_attention, varlen_attention
@@ -91,6 +92,15 @@ def attention_forward(
     `sliding_window` apply only if the model makes no mask. With a `position_bias`, or `averages`,
     a query that sees no key averages the values, as it does in each of transformers' own functions.
     """
+    if has_torch_function_unary(query):  # to a trace of a layer, all this is one operator
+        named: dict[str, Any] = {
+            "dropout": dropout, "scaling": scaling, "is_causal": is_causal, "softcap": softcap,
+            "sliding_window": sliding_window, "position_bias": position_bias, "s_aux": s_aux,
+            "output_attentions": output_attentions, "averages": averages,
+        }  # fmt: skip
+        given = module, query, key, value, attention_mask
+        handle: Any = handle_torch_function
+        return handle(attention_forward, (query,), *given, **named, **keywords)
     for name, meaning in UNSUPPORTED.items():
         if keywords.get(name) is not None:
             raise ValueError(

@@ -62,11 +62,11 @@ def make_mask(*, attention_mask: Any = None, **request: Any) -> Pattern | Tensor
     """transformers' mask interface: a `Pattern` if one describes the mask, or else a dense one."""
     if isinstance(attention_mask, Pattern):  # generate() makes it early, and the model asks again
         return attention_mask
-    pattern = _pattern(attention_mask, **request)
+    pattern = pattern_of(attention_mask, **request)
     return _dense(attention_mask, **request) if pattern is None else pattern
 
 
-def _pattern(
+def pattern_of(
     attention_mask: Tensor | None,
     *,
     batch_size: int,

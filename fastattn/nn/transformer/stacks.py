@@ -18,7 +18,7 @@ from fastattn.blocks.packing import Lengths, Packing, check_lengths, pack, unpac
 from fastattn.blocks.parts import describe_norm
 from fastattn.blocks.stream import Stream, normalize, total
 from fastattn.blocks.weights import check_weights, fetch
-from fastattn.blocks.wrapped import runs_forward_of
+from fastattn.blocks.wrapped import own_forward, runs_forward_of
 from fastattn.checks.arguments import check_is_tensor
 from fastattn.checks.layers import SOURCE_OF_STACK, Masks, as_bool
 from fastattn.checks.sizes import check_depth, check_fits
@@ -271,7 +271,7 @@ def _keeps_stock_forward(layer: nn.Module) -> bool:
     return (
         is_plain(layer, type(layer))
         and inherits(layer, "__call__", nn.Module)
-        and inherits(layer, "forward", nn.TransformerEncoderLayer)
+        and own_forward(layer) is nn.TransformerEncoderLayer.forward
     )
 
 

@@ -3,14 +3,12 @@
 transformers lists only the fields that aren't None, so here a gap is an entry that holds None. The
 gaps belong to the class, since accelerate, DataParallel and pytrees make an output anew from its
 type and its fields.
-This module imports transformers.
 """
 
 from collections import OrderedDict
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any, ClassVar
-
-from transformers.modeling_outputs import MaskedLMOutput, Seq2SeqLMOutput
 
 from fastattn.internals import deregister_pytree_node, pytree
 
@@ -25,6 +23,10 @@ class _Gaps:
     """A gap is None in a tuple, a slice or `values()`. To ask for that one position is an error."""
 
     gaps: ClassVar[dict[str, str]]
+    recipe: ClassVar[tuple]
+
+    def __reduce__(self: Any) -> tuple:
+        return _remade, (self.recipe, {name: x for name, x in self.items() if x is not None})
 
     def __post_init__(self: Any) -> None:
         super().__post_init__()  # type: ignore[misc]
@@ -51,7 +53,7 @@ def _without_gaps_in_pytrees(kind: Any) -> Any:
         values, names = flatten(output)
         return list(zip(map(pytree.MappingKey, names), values, strict=True)), names
 
-    kind(loss=None)  # transformers has registered a class by its first instance
+    kind()  # transformers has registered a class by its first instance
     deregister_pytree_node(kind)
     pytree.register_pytree_node(
         kind,
@@ -63,25 +65,15 @@ def _without_gaps_in_pytrees(kind: Any) -> Any:
     return kind
 
 
-@_without_gaps_in_pytrees
-@dataclass
-class MaskedLMOutputWithoutLogits(_Gaps, MaskedLMOutput):
-    gaps = LOGITS
+@cache
+def with_gaps(kind: Any, logits: bool, cache: bool) -> Any:
+    """The class of outputs like `kind`'s that lack the logits, the cache or both."""
+    gaps = (LOGITS if logits else {}) | (CACHE if cache else {})
+    lacks = "Or".join(["Logits"] * logits + ["Cache"] * cache)
+    body = {"gaps": gaps, "recipe": (kind, logits, cache), "__module__": __name__}
+    made = type(f"{kind.__name__}Without{lacks}", (_Gaps, kind), body)
+    return _without_gaps_in_pytrees(dataclass(made))
 
 
-@_without_gaps_in_pytrees
-@dataclass
-class Seq2SeqLMOutputWithoutLogits(_Gaps, Seq2SeqLMOutput):
-    gaps = LOGITS
-
-
-@_without_gaps_in_pytrees
-@dataclass
-class Seq2SeqLMOutputWithoutCache(_Gaps, Seq2SeqLMOutput):
-    gaps = CACHE
-
-
-@_without_gaps_in_pytrees
-@dataclass
-class Seq2SeqLMOutputWithoutLogitsOrCache(_Gaps, Seq2SeqLMOutput):
-    gaps = LOGITS | CACHE
+def _remade(recipe: tuple, values: dict[str, Any]) -> Any:
+    return with_gaps(*recipe)(**values)

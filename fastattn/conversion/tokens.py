@@ -4,7 +4,8 @@ An encoder computes what its mask keeps, any other token but the pad token (ColB
 position with a label, and the first (poolers). Those that the mask hides are queries, but no keys.
 
 A decoder computes what its mask keeps. Given labels, it skips the pad tokens that end a row, from
-the second position after the last label.
+the second position after the last label. With no encoder beside it, it also computes the last of a
+row's left padding, which predicts the first token.
 """
 
 from typing import NamedTuple
@@ -21,8 +22,10 @@ from fastattn.integrations.transformers.blind import blind_rows
 COUNTED = "a label other than -100 lies on a position that the decoder's mask calls padding"
 PREDICTS = "a decoder's position that the attention mask calls padding predicts a real token"
 BLIND = "a row's attention mask hides every key, so that its queries average the padding"
-SPANS = "the position bias spans padding that lies between real tokens"
-PRECEDES = "the position bias spans a position that is masked, yet read, before a real token"
+SPANS = "a position bias or a window spans padding that lies between real tokens"
+PRECEDES = (
+    "a position bias or a window spans a position that is masked, yet read, before a real token"
+)
 ALL_READ = "every masked position is read: it is the first, has a label, or isn't pad_token_id"
 OVER_BUDGET = (
     "a batch has more real tokens than token_budget, counting masked ones that have a label or "
@@ -45,7 +48,10 @@ class Rules(NamedTuple):
     budget: int | None
     averages: bool  # see `blind`
     has_bias: bool  # which goes by the distances between packed tokens
+    has_window: bool  # likewise
     is_memory: bool  # a decoder reads the output, and no pooler does
+    reads_last: bool  # a pooler reads the last position
+    is_alone: bool  # it has no cross-attention
 
 
 class Tokens(NamedTuple):
@@ -62,6 +68,7 @@ def of_encoder(positions: Positions, rules: Rules) -> Tokens | Padded:
     for flags in (blank, ignored):
         unread = unread if flags is None else unread & flags
     skipped = unread if rules.is_memory else F.pad(unread[:, 1:], (1, 0))
+    skipped = F.pad(skipped[:, :-1], (0, 1)) if rules.reads_last else skipped
     hidden = padding ^ skipped
 
     obstacles = {}
@@ -69,12 +76,12 @@ def of_encoder(positions: Positions, rules: Rules) -> Tokens | Padded:
         obstacles[BLIND] = blind_rows(padding, causal=False)
     elif rules.averages and ignored is not None:  # without labels, such a row only fills a batch
         obstacles[BLIND] = blind_rows(padding, causal=False) & ~ignored.all(1)
-    if rules.has_bias:
+    if rules.has_bias or rules.has_window:
         obstacles[PRECEDES] = hidden[:, :-1] > padding[:, 1:]
-    packing = _find(skipped, unread, rules.budget, obstacles, hidden)
+    packing = _find(skipped, unread, rules.budget, obstacles, hidden, extra=1 + rules.reads_last)
     if isinstance(packing, Padded):
         return packing
-    if rules.has_bias and not keeps_distances(packing):
+    if (rules.has_bias or rules.has_window) and not keeps_distances(packing):
         return Padded(SPANS)
     if packing.is_empty(hidden) or skipped is padding:
         return _all_keys(packing, causal=False)
@@ -83,26 +90,38 @@ def of_encoder(positions: Positions, rules: Rules) -> Tokens | Padded:
 
 def of_decoder(positions: Positions, rules: Rules) -> Tokens | Padded:
     like, padding, blank, ignored = positions
-    obstacles = {}
+    obstacles, masked, blind = {}, padding, None
+    if padding is not None and rules.is_alone and not rules.averages and not rules.has_bias:
+        blind = F.pad(padding.cummin(1).values[:, :-1] > padding[:, 1:], (0, 1))
+        padding = padding ^ blind
     if padding is not None and ignored is not None:
         obstacles[COUNTED] = padding > ignored
-    elif padding is not None:  # as when T5's start token, which is its pad token, is masked
-        obstacles[PREDICTS] = padding[:, :-1] > padding[:, 1:]
+    if padding is not None and (ignored is None or rules.is_alone):
+        # As when T5's start token, which is its pad token, is masked.
+        obstacles[PREDICTS] = padding[:, :-1] > masked[:, 1:]  # type: ignore[index]
+    if ignored is not None and rules.is_alone:  # it may be scored by the next position's label
+        ignored = ignored & F.pad(ignored[:, 1:], (0, 1), value=True)
+        if padding is not None:
+            obstacles[COUNTED] = padding > ignored
 
-    skipped = free = padding
+    skipped, free = padding, masked
     if ignored is not None and blank is not None:
         # A label is the next position's input, even one that equals the pad token, as in Whisper.
         unread = blank & ignored & F.pad(ignored[:, :-1], (1, 0))
         skipped, free = unread.flip(1).cummin(1).values.flip(1), ignored
         skipped = skipped if padding is None else skipped | padding
+        free = free if blind is None else free | blind
     if skipped is None or free is None:
         return _all_keys(_whole(like), causal=True)
-    packing = _find(skipped, free, rules.budget, obstacles)
+    asked = [] if blind is None else [blind]
+    packing = _find(skipped, free, rules.budget, obstacles, *asked, extra=1 + len(asked))
     if isinstance(packing, Padded):
         return packing
-    if rules.has_bias and not keeps_distances(packing):
+    if (rules.has_bias or rules.has_window) and not keeps_distances(packing):
         return Padded(SPANS)
-    return _all_keys(packing, causal=True)
+    if blind is None or packing.is_empty(blind):
+        return _all_keys(packing, causal=True)
+    return _with_blind(packing, blind)
 
 
 def of_memory(memory: Positions, readers: Positions, rules: Rules) -> Packing | Padded:
@@ -119,12 +138,13 @@ def of_memory(memory: Positions, readers: Positions, rules: Rules) -> Packing | 
 
 
 def _find(
-    skipped: Tensor, free: Tensor, budget: int | None, obstacles: dict[str, Tensor], *asked: Tensor
-) -> Packing | Padded:
+    skipped: Tensor, free: Tensor, budget: int | None, obstacles: dict[str, Tensor], *asked: Tensor,
+    extra: int = 1,
+) -> Packing | Padded:  # fmt: skip
     """The packing of all but `skipped`, unless an obstacle holds a True. The one host sync also
     learns whether each of `asked` does.
 
-    A budget is for what isn't `free`. Where that isn't `skipped`, each row gets one token more.
+    A budget is for what isn't `free`. Where that isn't `skipped`, each row gets `extra` more.
     """
     if budget is None:
         packing = find_packing(skipped, None, True, dense=[*obstacles.values(), *asked])
@@ -135,7 +155,7 @@ def _find(
     for reason, found in obstacles.items():
         require(~found, f"with token_budget, {reason}")
     require((~free).sum() <= budget, OVER_BUDGET)
-    rows = budget if free is skipped else min(budget, 2**62) + skipped.shape[0]
+    rows = budget if free is skipped else min(budget, 2**62) + extra * skipped.shape[0]
     return find_packing(skipped, None, True, budget=rows)
 
 
@@ -152,6 +172,18 @@ def _with_hidden(packing: Packing, hidden: Tensor) -> Tokens:
     keys = torch.stack((offsets - counts, offsets), 1).flatten()[1:].clamp(min=0)
     sequences = Sequences(queries, keys, packing.longest, packing.longest, False)
     return Tokens(packing._replace(rows=rows[rank.argsort(stable=True)]), sequences, False)
+
+
+def _with_blind(packing: Packing, blind: Tensor) -> Tokens:
+    """A row's `blind` token comes first. As a query it is a sequence with no keys, and as a key one
+    with no queries."""
+    starts, end = packing.offsets[:-1], packing.offsets[-1:]
+    after = starts + F.pad(blind.sum(1, dtype=starts.dtype), (0, len(starts) - len(blind)))
+    queries, keys = (
+        torch.cat((torch.stack((starts, middle, after), 1).flatten(), end))
+        for middle in (after, starts)
+    )
+    return Tokens(packing, Sequences(queries, keys, packing.longest, packing.longest, True), False)
 
 
 def _all_keys(packing: Packing, causal: bool) -> Tokens:

@@ -14,7 +14,6 @@ from fastattn.blocks.guards import inherits
 from fastattn.blocks.layer import drop_description
 from fastattn.blocks.sharded import is_sharded, original_type
 from fastattn.blocks.wrapped import change_class, runs_forward_of
-from fastattn.nn import coverage
 from fastattn.nn.transformer.model import DROP_INS, Transformer
 from fastattn.nn.transformer.stacks import TransformerDecoder, TransformerEncoder
 from fastattn.nn.transformer.unpad import check_unpad
@@ -30,20 +29,12 @@ _OPTIONS = "unpad", "token_budget"  # a stack's, whose class has None for each
 _OVERWRITTEN = "_fastattn_overwritten"
 
 
-def convert(model: Model, *, unpad: bool | None = None, token_budget: int | None = None) -> Model:
-    """Put every `torch.nn` attention and Transformer module of `model` on the kernels, in place.
-
-    `fastattn.convert` has the same arguments, and takes transformers' models too.
-    """
-    change_modules(model, unpad, token_budget)
-    coverage.report(model, list(coverage.parts(model)))
-    return model
+def check(model: nn.Module, unpad: bool | None, token_budget: int | None) -> None:
+    _check_model(model)
+    check_unpad(unpad, token_budget)
 
 
 def change_modules(model: nn.Module, unpad: bool | None, token_budget: int | None) -> None:
-    """`convert`, which says nothing of what stays unfused."""
-    _check_model(model)
-    check_unpad(unpad, token_budget)
     unpad = unpad if token_budget is None else True
     _change_classes(model, DROP_INS)
     for module in model.modules():

@@ -1,0 +1,79 @@
+"""A cache that is filled only if someone reads it. This module imports transformers.
+
+By default a decoder returns its keys and values, also where it serves as an embedder or is being
+trained. To fill them would keep it padded and without its plan.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache
+
+from fastattn.blocks.guards import Snapshot
+from fastattn.internals import version_of
+from fastattn.recognize.forms import Arguments, cache_of
+
+CHANGED = (
+    "this cache is filled when it is first read, but its model or its inputs have changed since "
+    "the call: pass use_cache=True to have it filled at once"
+)
+
+
+class DeferredCache(DynamicCache):
+    """It becomes the `DynamicCache` of a second call, made in the same modes as the first."""
+
+    def __init__(self, call: Callable[[], Any], is_same: Callable[[], bool]) -> None:
+        self._deferred = call, is_same
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_deferred" not in vars(self):
+            raise AttributeError(name)
+        self._fill()
+        return getattr(self, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._fill()
+        return self.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return "DeferredCache()"
+
+    def _fill(self) -> None:
+        call, is_same = self._deferred
+        if not is_same():
+            raise RuntimeError(CHANGED)
+        cache = cache_of(call())
+        del self._deferred
+        self.__class__ = type(cache)
+        self.__dict__ = vars(cache)
+
+
+def defer(
+    arguments: Arguments, call: Callable[[], Any], device: str,
+    snapshots: list[tuple[nn.Module, Snapshot]],
+) -> DeferredCache:  # fmt: skip
+    """`snapshots` are of the stack and its layers, as they were for the first call."""
+    tensors = [each for each in arguments.values() if isinstance(each, Tensor)]
+    # Inference tensors count no versions, so the tokens and masks among them are compared.
+    kept = [(x, x.clone()) for x in tensors if x.is_inference() and not x.is_floating_point()]
+    weights = [w for _, snapshot in snapshots for w in snapshot.weights()]
+    tensors = [each for each in (*tensors, *weights) if not each.is_inference()]
+    versions = list(map(version_of, tensors))
+    records, infers = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    def is_same() -> bool:
+        return (
+            versions == list(map(version_of, tensors))
+            and all(snapshot.holds(module) for module, snapshot in snapshots)
+            and all(torch.equal(*pair) for pair in kept)
+        )
+
+    def again() -> Any:
+        with torch.inference_mode(infers), torch.set_grad_enabled(records):
+            with torch.autocast(device, *autocast):
+                return call()
+
+    return DeferredCache(again, is_same)

@@ -1,0 +1,72 @@
+"""A converted layer's call.
+
+A stack that has read the masks hands its layers a `Route`. Without one, a layer goes by the masks
+among its own arguments. A call for which it has no reading runs the layer's own `forward`.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastattn.backend import active_transform, note
+from fastattn.conversion.classes import ROLES, Role
+from fastattn.conversion.route import Route
+from fastattn.recognize.copies import call_own
+from fastattn.recognize.forms import Arguments, form_of
+from fastattn.recognize.reading import run_alone
+from fastattn.recognize.rehearsal import LOSS, ROUTE
+from fastattn.recognize.watch import Found, Watch
+
+
+def forward(layer: Any, arguments: Arguments, count: int) -> Any:
+    route: Route | None = arguments.pop(ROUTE, None)
+    arguments.pop(LOSS, None)
+    if route is not None and route.chain:
+        return route.run_next(layer, arguments)
+    found = _ask(layer, arguments, count, route)
+    if isinstance(found, str):
+        note("layer", "reference", f"{type(layer).__name__} has to be called: {found}")
+        arguments = arguments if route is None else route.with_masks(layer, arguments)
+        return call_own(layer, arguments, count)
+    if route is not None:
+        return route.run_apart(layer, found, arguments)
+    return run_alone(layer, found.reading, found.ready(layer), arguments)
+
+
+def _ask(layer: Any, arguments: Arguments, count: int, route: Route | None) -> Found | str:
+    first = layer._fastattn_first
+    x = arguments.get(first)
+    if not (isinstance(x, Tensor) and not x.is_nested and x.dim() == 3 and x.is_floating_point()):
+        return "it takes no (batch, length, width) tensor first"
+    if transform := active_transform():
+        return f"{transform} follows its own code"
+    if x.is_meta or x.numel() == 0:
+        return "its input holds no values"
+    form, window = form_of(arguments, first, count), None
+    if route is not None:
+        form, window = route.question(layer, form)
+    found = watch_of(layer).ask(form, window)
+    if isinstance(found, Found) and found.recorded and is_recording(found.recorded):
+        return "the call asks for outputs from inside it, such as its attention weights"
+    return found
+
+
+def watch_of(module: Any) -> Watch:
+    """A replica asks its original's. Any other shallow copy gets its own."""
+    watch = module._fastattn_watch
+    if not torch.compiler.is_compiling() and watch.module() is not module:
+        if "_is_replica" not in module.__dict__:
+            watch = module._fastattn_watch = type(watch)(module)
+    return watch
+
+
+def is_recording(outputs: tuple[str, ...]) -> bool:
+    """Whether a model of transformers' that is running collects any of these."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    collected = None if capturing is None else capturing._active_collector.get()
+    return collected is not None and any(name in collected for name in outputs)
+
+
+ROLES["layer"] = Role(forward, Watch)

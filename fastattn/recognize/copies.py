@@ -1,0 +1,175 @@
+"""A copy of a module that can run whatever the original's device, dtype, size or state.
+
+It has no hooks, and shares nothing that its code could change. Its weights are random, on the CPU,
+and take next to no memory: the rows of each matrix overlap in one short vector.
+"""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastattn.blocks.guards import has_state
+from fastattn.blocks.sharded import original_type
+from fastattn.blocks.wrapped import own_forward
+from fastattn.recognize.guards import DEPTH, attributes, is_ordinary
+from fastattn.recognize.symbols import Unread
+
+LARGEST_BUFFER = 2**24  # that keeps its values, in elements
+
+
+class Copy:
+    """Each call of a submodule goes to `call`, with its path. With `dtype`, for verifying, every
+    floating-point tensor has that one, and `seeds` are leaves that get the weights' gradients."""
+
+    def __init__(
+        self, module: nn.Module, call: Callable[..., Any], dtype: torch.dtype | None = None
+    ) -> None:
+        self.generator = torch.Generator().manual_seed(0)
+        self.weights: dict[str, Tensor] = {}
+        self.unreadable: set[str] = set()  # the weights that are no ordinary tensors
+        self.seeds: list[Tensor] = []
+        self._dtype = dtype
+        self._copies: dict[int, Any] = {}
+        named = dict(module.named_modules())
+        for each in named.values():
+            self._copies[id(each)] = object.__new__(original_type(each))
+        for path, each in named.items():
+            self._fill(path, each, partial(call, path, self._copies[id(each)]))
+        self.module: Any = self._copies[id(module)]
+
+    def random(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        values = torch.randn(shape, generator=self.generator, dtype=torch.float32)
+        return values.to(self._dtype or dtype)
+
+    def matrix(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Its strides differ, so that it isn't its own transpose."""
+        strides = range(len(shape), 0, -1)
+        extent = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
+        seed = self.random(extent, dtype=dtype)
+        seed = seed / math.sqrt(max(shape) or 1) if len(shape) > 1 else seed / 4 + 0.7
+        if self._dtype is not None:
+            self.seeds.append(seed.requires_grad_())
+        if len(shape) == 2 and min(shape) > 0:
+            return seed.unfold(0, shape[1], 2)  # whose backward pass is the quicker
+        return seed.as_strided(shape, tuple(strides))
+
+    def _fill(self, path: str, module: nn.Module, call: Callable[..., Any]) -> None:
+        made, prefix = self._copies[id(module)], f"{path}." if path else ""
+        state = vars(made)
+        state.update(vars(nn.Module()))
+        for name, value in attributes(module).items():
+            if isinstance(value, Tensor):
+                state[name] = self._tensor(prefix + name, value, keeps_values=True)
+            else:
+                state[name] = self._value(prefix + name, value, DEPTH)
+        for table in ("_parameters", "_buffers"):
+            for name, value in getattr(module, table).items():
+                state[table][name] = self._tensor(prefix + name, value, table == "_buffers")
+        state["_modules"] |= {n: self._copies.get(id(m)) for n, m in module._modules.items()}
+        state["_compiled_call_impl"] = call  # which no global hook sees
+
+    def _tensor(self, name: str, tensor: Tensor | None, keeps_values: bool) -> Tensor | None:
+        if tensor is None:
+            return None
+        if id(tensor) in self._copies:
+            return self._copies[id(tensor)]
+        shape = tuple(tensor.shape)
+        if not is_ordinary(tensor):
+            self.unreadable.add(name)
+        is_small = tensor.numel() <= LARGEST_BUFFER
+        if keeps_values and is_small and type(tensor) is Tensor and not tensor.is_meta:
+            dtype = self._dtype if tensor.is_floating_point() else None
+            made = tensor.detach().to("cpu", dtype, copy=True)
+        elif tensor.is_floating_point():
+            made = self.matrix(shape, tensor.dtype)
+        else:
+            made = torch.zeros((), dtype=tensor.dtype).expand(shape)
+        self._copies[id(tensor)] = self.weights[name] = made
+        return made
+
+    def _value(self, name: str, value: Any, depth: int) -> Any:
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        is_module = isinstance(value, nn.Module) and not (depth and has_state(value))
+        if is_module or isinstance(value, Tensor) or _holds_module(value):
+            return Unread(f"{name}, which is set on the instance")
+        if type(value) is MethodType and id(value.__self__) in self._copies:
+            return MethodType(value.__func__, self._copies[id(value.__self__)])
+        if depth and type(value) in (list, tuple):
+            return type(value)(self._value(name, each, depth - 1) for each in value)
+        if depth and type(value) is dict:
+            return {key: self._value(name, each, depth - 1) for key, each in value.items()}
+        if depth and has_state(value):
+            made = self._copies[id(value)] = object.__new__(type(value))
+            vars(made).update(self._value(name, vars(value), depth))
+            if isinstance(made, nn.Module):
+                vars(made)["_compiled_call_impl"] = made.forward
+            return made
+        return copy.copy(value) if isinstance(value, (list, set, dict)) else value
+
+
+def _holds_module(value: Any, depth: int = 3) -> bool:
+    """Whether a function would run the original's submodules, and their hooks."""
+    if type(value) is partial:
+        held = [value.func, *value.args, *value.keywords.values()]
+    elif type(value) is FunctionType:
+        held = [*(cell.cell_contents for cell in value.__closure__ or ()), value.__defaults__]
+    else:
+        return False
+    return any(
+        isinstance(getattr(each, "__self__", each), nn.Module)
+        or (depth > 0 and _holds_module(each, depth - 1))
+        for each in held
+    )
+
+
+def is_transformers(module: nn.Module) -> bool:
+    """Whether transformers wrote that `forward`, and every wrapper round it."""
+
+    def is_foreign(function: Any) -> bool:
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        return not home.startswith(("transformers.", "torch."))
+
+    forward = inspect.unwrap(own_forward(module), stop=is_foreign)
+    return not is_foreign(forward) and forward.__module__.startswith("transformers.")
+
+
+def parameter_names(forward: Callable[..., Any]) -> list[str]:
+    """Those after `self` that can be passed by position or by name."""
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    if any(each.kind is each.POSITIONAL_ONLY for each in parameters):
+        return []
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
+def takes_keywords(forward: Callable[..., Any]) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(forward).parameters.values())
+
+
+def argument_names(kind: Any) -> list[str]:
+    """Those of a class's `forward`. One that takes just `*args` passes them on to its base's."""
+    names = (parameter_names(base.forward) for base in kind.__mro__ if issubclass(base, nn.Module))
+    return next(filter(None, names), [])
+
+
+def bind(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """A call's arguments by name, with the first parameter's in front."""
+    names = argument_names(type(module))
+    arguments = dict(zip(names, args, strict=False), **kwargs)
+    if len(arguments) != len(args) + len(kwargs) or not names or names[0] not in arguments:
+        return None
+    return {names[0]: None} | arguments
+
+
+def call_own(module: nn.Module, arguments: dict[str, Any], count: int) -> Any:
+    """Its own `forward`. The first `count` arguments go by position, as they came."""
+    items = list(arguments.items())
+    positional = [value for _, value in items[:count]]
+    return own_forward(module)(module, *positional, **dict(items[count:]))

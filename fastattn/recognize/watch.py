@@ -1,0 +1,237 @@
+"""Where a module asks what it computes. The answer is made again once anything has changed."""
+
+import weakref
+from threading import Lock
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fastattn.blocks.block import Attention, Block, rates_of, with_rates
+from fastattn.blocks.guards import Snapshot, why_hooked_globally
+from fastattn.blocks.layer import Described
+from fastattn.blocks.weights import homes
+from fastattn.internals import constant_for_dynamo
+from fastattn.recognize.forms import Form, flattened, unflattened
+from fastattn.recognize.guards import Entry, Structure, structure_of
+from fastattn.recognize.layers import read_layer
+from fastattn.recognize.reading import Reading
+from fastattn.recognize.stacks import Loop, read_stack
+from fastattn.recognize.trace import in_isolation
+from fastattn.reference.attention import Window
+
+WATCH = "_fastattn_watch"  # the attribute under which a module keeps its own
+MOST_READINGS = 64  # of one module. One that changes with every call has to keep its code.
+MOST_STRUCTURES = 1024
+_STATES = 3  # that a module is remembered in: training, eval, and FSDP's between calls
+
+_entries: dict[tuple, dict[tuple, list[Entry]]] = {}  # by structure, and then by question
+_questions: dict[str, tuple] = {}
+_lock = Lock()
+
+
+class Found(NamedTuple):
+    """A layer's reading, with the rates and the window that it has now."""
+
+    reading: Reading
+    recorded: tuple[str, ...]  # the outputs that transformers can record inside it
+    described: Any  # in eager code
+
+    def ready(self, layer: nn.Module) -> Described:
+        """A compiler follows the weights from the module, and a replica has its own."""
+        if torch.compiler.is_compiling() or "_is_replica" in layer.__dict__:
+            return Described(layer, self.reading.block)
+        return self.described
+
+
+class _State:
+    """A module as it was at one time."""
+
+    def __init__(self, module: nn.Module, ends: dict[str, nn.Module], before: Any) -> None:
+        # The snapshot comes first, in case a thread changes the module.
+        self.snapshot = before and before.snapshot.with_new_floats(module)
+        self.ends = ends
+        if self.snapshot and before.shapes == before.measure():  # as on a dropout schedule
+            self.shapes, self.entries = before.shapes, before.entries
+            loose = {name: _attribute(module, name) for name in before.structure.loose}
+            self.structure: Structure = before.structure._replace(loose=loose)
+        else:
+            self.snapshot = Snapshot(module, {}, ends.values())
+            self.shapes = self.measure()
+            self.structure = structure_of(module, ends.values())
+            with _lock:
+                self.entries = _entries.setdefault(self.structure.key, {})
+                if len(_entries) > MOST_STRUCTURES:
+                    del _entries[next(iter(_entries))]
+        self.answers: dict[tuple, tuple[Entry, Any]] = {}
+
+    def measure(self) -> list:
+        """An edit through `.data`, as by `half()` or by pruning, leaves the parameter itself."""
+        return [(weight.shape, weight.dtype) for weight in self.snapshot.weights()]
+
+
+def _attribute(module: nn.Module, name: str) -> Any:
+    path, _, key = name.rpartition(".")
+    return vars(module.get_submodule(path))[key]
+
+
+class Watch:
+    """Of a layer. It holds no tensor, and a copy or a pickle of its module starts afresh."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)
+        self.states: list[_State] = []
+        self.readings = 0
+        # Dynamo doesn't trace through a proxy. It reads the attribute again before each call.
+        self.proxy = weakref.proxy(self)
+
+    def __reduce__(self) -> tuple:
+        return tuple, ()
+
+    def ask(self, form: Form, window: Window | None = None) -> Any:
+        """A `Found`, or why the module keeps its own code in such a call."""
+        if torch.compiler.is_dynamo_compiling():
+            return getattr(self.proxy, _name_of(flattened((form, window))))
+        return self._answer(form, window, torch.compiler.is_compiling())
+
+    def latest(self) -> Reading | str | None:
+        """The answer to the last new question, if the module hasn't changed since."""
+        module: Any = self.module()
+        for entry, answer in reversed(self._state(module).answers.values()):
+            if entry.facts.hold() and "stand-in inputs" not in str(entry.answer):
+                return answer if isinstance(answer, str) else answer.reading
+        return None
+
+    def snapshot(self) -> Snapshot:
+        """Of the module as it was when it last asked."""
+        return self.states[0].snapshot
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _questions:
+            raise AttributeError(name)
+        return self._answer(_questions[name][0], _questions[name][1], True)
+
+    def _answer(self, form: Form, window: Window | None, is_compiled: bool) -> Any:
+        module = self.module()
+        assert module is not None
+        state = self._state(module)
+        known = state.answers.get((form, window, is_compiled))
+        if known and known[0].facts.hold() and (answer := self._renewed(state, *known)):
+            return answer
+        if reason := why_hooked_globally():
+            return reason
+        entries = state.entries.setdefault((type(self), form, is_compiled), [])
+        entries[:] = [each for each in entries[-MOST_READINGS:] if each.facts.hold()]
+        for entry in entries:
+            if entry.suits(state.structure.loose) and self._is_current(state, entry):
+                break
+        else:
+            if self.readings == MOST_READINGS:
+                return f"it has changed, or its calls have, {MOST_READINGS} times"
+            self.readings += 1
+            entries.append(entry := in_isolation(lambda: self._read(module, form, state)))
+        answer = self._made(module, state, entry, window)
+        state.answers[form, window, is_compiled] = entry, answer
+        return self._renewed(state, entry, answer)
+
+    def _state(self, module: nn.Module) -> _State:
+        states = self.states
+        for state in states:
+            if state.snapshot.holds(module) and state.shapes == state.measure():
+                if state is not states[0]:
+                    self.states = [state, *(other for other in states if other is not state)]
+                return state
+        state = _State(module, self._ends(module), states[0] if states else None)
+        is_rate = bool(states) and state.shapes is states[0].shapes
+        self.states = [state, *states[is_rate : _STATES - 1 + is_rate]]
+        return state
+
+    def _ends(self, module: nn.Module) -> dict[str, nn.Module]:
+        return {}
+
+    def _read(self, module: nn.Module, form: Form, state: _State) -> Entry:
+        return read_layer(module, form, state.structure)
+
+    def _is_current(self, state: _State, entry: Entry) -> bool:
+        return True
+
+    def _renewed(self, state: _State, entry: Entry, answer: Any) -> Any:
+        return answer
+
+    def _made(self, module: nn.Module, state: _State, entry: Entry, window: Window | None) -> Any:
+        if isinstance(entry.answer, str):
+            return entry.answer
+        block, loose = entry.answer.block, state.structure.loose
+        rates = zip(entry.rates, rates_of(block), strict=True)
+        block = with_rates(block, (float(loose[name]) if name else rate for name, rate in rates))
+        described = Described(module, block if window is None else _windowed(block, window))
+        described.homes = homes(module, described.names)
+        reading = entry.answer._replace(block=described.part)
+        return Found(reading, tuple(state.structure.recorded), described)
+
+
+class StackWatch(Watch):
+    """Its answer is a `Loop`, beside the `Found` of each step."""
+
+    def _ends(self, module: nn.Module) -> dict[str, nn.Module]:
+        return layers_in(module)
+
+    def _read(self, module: nn.Module, form: Form, state: _State) -> Entry:
+        return read_stack(module, form, state.structure, state.ends, reading_of)
+
+    def _is_current(self, state: _State, entry: Entry) -> bool:
+        return all(
+            path in state.ends and _is_same(reading_of(state.ends[path], form), answer)
+            for path, form, answer in entry.asked
+        )
+
+    def _made(self, module: nn.Module, state: _State, entry: Entry, window: Window | None) -> Any:
+        return entry.answer
+
+    def _renewed(self, state: _State, entry: Entry, answer: Any) -> Any:
+        if not isinstance(answer, Loop):
+            return answer if self._is_current(state, entry) else None
+        found = []
+        for step, (_, _, reading) in zip(answer.steps, entry.asked, strict=True):
+            each = vars(state.ends[step.path]).get(WATCH)
+            each = each and each._answer(step.form, step.own.window, False)
+            if type(each) is not Found or each.reading[1:] != reading[1:]:
+                return None
+            found.append(each)
+        return answer, tuple(found)
+
+
+def layers_in(module: nn.Module) -> dict[str, nn.Module]:
+    return {path: m for path, m in module.named_modules() if type(vars(m).get(WATCH)) is Watch}
+
+
+def reading_of(layer: nn.Module, form: Form) -> Reading | str:
+    if WATCH not in vars(layer):
+        return "it is not converted"
+    found = vars(layer)[WATCH]._answer(form, None, False)
+    return found if isinstance(found, str) else found.reading
+
+
+def _is_same(a: Reading | str, b: Reading | str) -> bool:
+    """To a stack, which doesn't look into the block."""
+    return a == b if isinstance(a, str) or isinstance(b, str) else a[1:] == b[1:]
+
+
+def _windowed(block: Block, window: Window) -> Block:
+    return Block(
+        tuple(
+            each._replace(body=each.body._replace(window=window))
+            if isinstance(each.body, Attention) and not each.body.cross
+            else each
+            for each in block.sublayers
+        )
+    )
+
+
+@constant_for_dynamo
+def _name_of(flat: tuple) -> str:
+    question = unflattened(flat)
+    with _lock:
+        name = next((name for name, each in _questions.items() if each == question), None)
+        _questions[name := name or f"question{len(_questions)}"] = question
+    return name
