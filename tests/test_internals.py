@@ -16,7 +16,7 @@ PACKAGE = Path(fastattn.__file__).parent
 # Those of Python and of transformers.
 OTHER_LIBRARIES = {
     "_asdict", "_fields", "_make", "_replace", "_getframe", "_DummyThread",
-    "_attn_implementation", "_active_collector",
+    "_attn_implementation", "_active_collector", "_registered_model_output_types",
 }  # fmt: skip
 ALLOWED = OTHER_LIBRARIES.union(*IN_PLACE.values())
 

@@ -65,7 +65,10 @@ def watch_of(module: Any) -> Watch:
 def is_recording(outputs: tuple[str, ...]) -> bool:
     """Whether a model of transformers' that is running collects any of these."""
     capturing = sys.modules.get("transformers.utils.output_capturing")
-    collected = None if capturing is None else capturing._active_collector.get()
+    collector = None if capturing is None else capturing._active_collector
+    if collector is None or (torch.compiler.is_dynamo_compiling() and not collector.compiling):
+        return False
+    collected = collector.get()
     return collected is not None and any(name in collected for name in outputs)
 
 

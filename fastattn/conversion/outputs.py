@@ -5,6 +5,7 @@ gaps belong to the class, since accelerate, DataParallel and pytrees make an out
 type and its fields.
 """
 
+import sys
 from collections import OrderedDict
 from dataclasses import dataclass, fields
 from functools import cache
@@ -53,8 +54,10 @@ def _without_gaps_in_pytrees(kind: Any) -> Any:
         values, names = flatten(output)
         return list(zip(map(pytree.MappingKey, names), values, strict=True)), names
 
-    kind()  # transformers has registered a class by its first instance
-    deregister_pytree_node(kind)
+    if kind in pytree.SUPPORTED_NODES:
+        deregister_pytree_node(kind)
+    # While a compiler runs, transformers puts off registering a class until its first instance.
+    sys.modules["transformers.utils.generic"]._registered_model_output_types.add(kind)
     pytree.register_pytree_node(
         kind,
         flatten,
