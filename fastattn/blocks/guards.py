@@ -123,8 +123,8 @@ class Snapshot:
         for state, parameters in zip(self._states, self._parameters, strict=True):
             state["_parameters"] = parameters  # which then equals itself at a glance
         self._states[0] |= {name: _AnyOf(kind) for name, kind in beside.items()}
-        self._objects = list(_objects_in(modules).values())
-        self._inner = [self._comparable(vars(each), depth=2) for each in self._objects]
+        self._objects = list(map(vars, _objects_in(modules).values()))
+        self._inner = [self._comparable(each, depth=2) for each in self._objects]
         self._global_hooks = [self._comparable(hooks, depth=1) for hooks in GLOBAL_HOOKS]
 
     def holds(self, layer: nn.Module) -> bool:
@@ -138,7 +138,7 @@ class Snapshot:
                 and vars(type(layer)) == self._methods
                 and all(map(is_, self._parameters, map(_PARAMETERS, states)))
                 and self._states == states
-                and self._inner == [*map(vars, self._objects)]
+                and self._inner == self._objects
                 and self._weights == self._names_and_classes()
                 and self._global_hooks == GLOBAL_HOOKS
             )

@@ -36,6 +36,13 @@ def attribute(module: nn.Module, name: str) -> Any:
     return module
 
 
+def submodule(module: Any, path: str) -> Any:
+    """As `get_submodule`, in a tenth of the time."""
+    for step in path.split("."):
+        module = module._modules[step]
+    return module
+
+
 def check_weights(owner: str, weights: Weights, x: Tensor) -> None:
     """They are about to be applied to `x`. `owner` is the class of the module that names them."""
     for name, weight in weights.items():

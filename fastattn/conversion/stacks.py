@@ -19,7 +19,7 @@ from fastattn.blocks.guards import why_called
 from fastattn.blocks.masks import why_unreadable
 from fastattn.blocks.packing import Packing, Padded, between, is_padding, watched, whole
 from fastattn.blocks.sharded import is_sharded
-from fastattn.blocks.weights import attribute
+from fastattn.blocks.weights import submodule
 from fastattn.blocks.wrapped import placement
 from fastattn.conversion.classes import ROLES, Role, has_role
 from fastattn.conversion.layers import is_recording, watch_of
@@ -129,7 +129,7 @@ def _ask(stack: Any, arguments: Arguments) -> Any:
 def _route(stack: Any, arguments: Arguments, loop: Loop, found: tuple[Found, ...]) -> Route | str:
     first, config = loop.steps[0], getattr(stack, "config", None)
     mask = arguments.get("attention_mask")
-    layers, on = [attribute(stack, step.path) for step in loop.steps], placement(stack)
+    layers, on = [submodule(stack, step.path) for step in loop.steps], placement(stack)
     caches = first.own.causal and starts_cache(stack, arguments)
     if caches and not _may_defer(stack, loop, layers, arguments):
         return "the call fills a cache"

@@ -1,6 +1,7 @@
 """Where a module asks what it computes. The answer is made again once anything has changed."""
 
 import weakref
+from operator import attrgetter
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from fastattn.blocks.layer import Described
 from fastattn.blocks.weights import homes
 from fastattn.internals import constant_for_dynamo
 from fastattn.recognize.forms import Form, flattened, unflattened
-from fastattn.recognize.guards import Entry, Structure, structure_of
+from fastattn.recognize.guards import Entry, Facts, Structure, structure_of
 from fastattn.recognize.layers import read_layer
 from fastattn.recognize.reading import Reading
 from fastattn.recognize.stacks import Loop, read_stack
@@ -24,6 +25,7 @@ WATCH = "_fastattn_watch"  # the attribute under which a module keeps its own
 MOST_READINGS = 64  # of one module. One that changes with every call has to keep its code.
 MOST_STRUCTURES = 1024
 _STATES = 3  # that a module is remembered in: training, eval, and FSDP's between calls
+_SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
 
 _entries: dict[tuple, dict[tuple, list[Entry]]] = {}  # by structure, and then by question
 _questions: dict[str, tuple] = {}
@@ -67,7 +69,7 @@ class _State:
 
     def measure(self) -> list:
         """An edit through `.data`, as by `half()` or by pruning, leaves the parameter itself."""
-        return [(weight.shape, weight.dtype) for weight in self.snapshot.weights()]
+        return list(map(_SHAPE_AND_DTYPE, self.snapshot.weights()))
 
 
 def _attribute(module: nn.Module, name: str) -> Any:
@@ -111,13 +113,19 @@ class Watch:
             raise AttributeError(name)
         return self._answer(_questions[name][0], _questions[name][1], True)
 
-    def _answer(self, form: Form, window: Window | None, is_compiled: bool) -> Any:
+    def _answer(
+        self, form: Form, window: Window | None, is_compiled: bool, held: set[Facts] | None = None
+    ) -> Any:
+        """`held` has the facts that have just been checked, for a layer like this one."""
         module = self.module()
         assert module is not None
         state = self._state(module)
         known = state.answers.get((form, window, is_compiled))
-        if known and known[0].facts.hold() and (answer := self._renewed(state, *known)):
-            return answer
+        held = set() if held is None else held
+        if known and (known[0].facts in held or known[0].facts.hold()):
+            held.add(known[0].facts)
+            if answer := self._renewed(state, *known):
+                return answer
         if reason := why_hooked_globally():
             return reason
         entries = state.entries.setdefault((type(self), form, is_compiled), [])
@@ -191,10 +199,11 @@ class StackWatch(Watch):
     def _renewed(self, state: _State, entry: Entry, answer: Any) -> Any:
         if not isinstance(answer, Loop):
             return answer if self._is_current(state, entry) else None
-        found = []
+        found: list[Found] = []
+        held: set[Facts] = set()
         for step, (_, _, reading) in zip(answer.steps, entry.asked, strict=True):
             each = vars(state.ends[step.path]).get(WATCH)
-            each = each and each._answer(step.form, step.own.window, False)
+            each = each and each._answer(step.form, step.own.window, False, held)
             if type(each) is not Found or each.reading[1:] != reading[1:]:
                 return None
             found.append(each)
