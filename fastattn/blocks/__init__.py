@@ -5,6 +5,7 @@ guards     whether a module may be fused, and whether a layer has changed since 
 batch      `Batch`: what a stack's layers all attend under
 parts      torch's norms and dropouts as parts of a block
 weights    fetching the weights that a block names
+stack      the driver, which packs, runs a stack's layers and unpacks
 layer      a module beside its block, which runs as one plan where it can
 runner     a block op by op
 stacking   one matmul for Q, K and V that are separate modules

@@ -80,7 +80,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         _batch: Batch | None = None,
     ) -> Tensor:
         found = describe(self)
-        if _batch is not None:  # see `run`
+        if _batch is not None:  # from a stack, under FSDP
             return total(run_layer(self, found, Stream(src), _batch))
         check_is_tensor("src", src)
         masks = own_masks((self,), src, src_mask, src_key_padding_mask, "is_causal", is_causal)
@@ -89,7 +89,8 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         x, masks = unnest_keys("src", src, masks, self)
         check_encoding(self, found.part, x, masks, SOURCE)
         stream = entering(self, found.part, x)
-        return nest_like(total(run(self, found, stream, Batch(masks), called=True)), src)
+        batch = without_unread_masks(found, Batch(masks))
+        return nest_like(total(run_layer(self, found, stream, batch)), src)
 
 
 class TransformerDecoderLayer(nn.TransformerDecoderLayer):
@@ -154,8 +155,8 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         batch = Batch(masks, memory_masks, memory)
         check_decoding(self, found.part, x, batch)
         stream = entering(self, found.part, x)
-        batch = batch._replace(memory=unshared_memory(self, memory))
-        return nest_like(total(run(self, found, stream, batch, called=True)), tgt)
+        batch = without_unread_masks(found, batch._replace(memory=unshared_memory(self, memory)))
+        return nest_like(total(run_layer(self, found, stream, batch)), tgt)
 
 
 ENCODER_LAYERS = (TransformerEncoderLayer, nn.TransformerEncoderLayer)
@@ -206,21 +207,14 @@ def unshared_memory(layer: nn.Module, memory: Tensor) -> Tensor:
     return memory
 
 
-def run(
-    layer: nn.Module, found: Described[Block], stream: Stream, batch: Batch, name: str = "",
-    followed: bool = False, called: bool = False,
-) -> Stream:  # fmt: skip
-    """Run a layer on a batch that passed the checks. Unless this is its call, FSDP needs one."""
-    if not called and is_sharded(layer):
-        memory = () if batch.memory is None else (batch.memory,)
-        return Stream(layer(total(stream), *memory, _batch=batch._replace(memory=None)))
-    if not found.opaque:
-        own, cross = batch.own, batch.cross
-        if isinstance(own, Masks) and own.causal:
-            batch = batch._replace(own=unread_dropped(own))
-        if isinstance(cross, Masks) and cross.causal:
-            batch = batch._replace(cross=unread_dropped(cross))
-    return run_layer(layer, found, stream, batch, name, followed)
+def without_unread_masks(found: Described[Block], batch: Batch) -> Batch:
+    """A mask that a causal hint stands for is needed only by a part that has to be called."""
+    own, cross = batch.own, batch.cross
+    if not found.opaque and isinstance(own, Masks) and own.causal:
+        batch = batch._replace(own=unread_dropped(own))
+    if not found.opaque and isinstance(cross, Masks) and cross.causal:
+        batch = batch._replace(cross=unread_dropped(cross))
+    return batch
 
 
 def encode_natively(

@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fastattn.blocks.batch import Batch
-from fastattn.blocks.block import Norm, weight_names
+from fastattn.blocks.block import Block, Norm, weight_names
 from fastattn.blocks.guards import inherits, is_plain
+from fastattn.blocks.layer import Described
 from fastattn.blocks.masks import as_floats, is_causal_mask, length, spelled_out, with_hint
-from fastattn.blocks.packing import Lengths, Packing, check_lengths, pack, unpack
+from fastattn.blocks.packing import Lengths, check_lengths
 from fastattn.blocks.parts import describe_norm
+from fastattn.blocks.sharded import is_sharded
+from fastattn.blocks.stack import Driver
 from fastattn.blocks.stream import Stream, normalize, total
 from fastattn.blocks.weights import check_weights, fetch
 from fastattn.blocks.wrapped import own_forward, runs_forward_of
@@ -35,8 +38,8 @@ from fastattn.nn.transformer.layers import (
     encode_natively,
     entering,
     own_masks,
-    run,
     unshared_memory,
+    without_unread_masks,
 )
 from fastattn.nn.transformer.multihead import MultiheadAttention
 from fastattn.nn.transformer.nested import nest_like, unnest_keys
@@ -117,33 +120,15 @@ class TransformerEncoder(nn.TransformerEncoder):
         if masks.padding is not None and (unpad or nests):
             packed = pack_encoding(layers, x, masks, src_lengths, bool(unpad), self.token_budget)
             if isinstance(packed, Packed):
-                output = nest_like(_run_packed(self, packed, x), src)
+                output = nest_like(_drive_packed(self, packed, x), src)
                 return mark_skipped(output) if unpad else output
             if packed.zeroes_padding and unpad:
                 zeroed = masks.padding
-            elif (
-                packed.zeroes_padding and nests
-            ):  # torch's nested tensor would hold none of the padding
+            elif packed.zeroes_padding and nests:  # torch's nested tensor would hold no padding
                 zeroed = nested_away(masks.padding)
                 x = zero_padding(Stream(x), zeroed, first).residual
 
-        stream, checked = Stream(x), False
-        for index, layer in enumerate(layers):
-            if plain[index]:
-                found = describe(layer)
-                if not checked:
-                    check_encoding(layer, found.part, stream.residual, masks, SOURCE_OF_STACK)
-                    stream = entering(layer, found.part, stream.residual)
-                place = f"layers.{index}", layer is not layers[-1]
-                stream, checked = run(layer, found, stream, Batch(masks), *place), True
-                continue
-            if not runs_forward_of(layer, TransformerEncoderLayer):
-                masks = as_floats(spelled_out(masks, x, x, is_batch_first(first)), x.dtype)
-            keywords = {"src_mask": masks.dense, "src_key_padding_mask": masks.padding}
-            output = layer(total(stream), **keywords, is_causal=masks.hint)
-            stream, checked = Stream(output), False
-        stream = stream if zeroed is None else zero_padding(stream, zeroed, first)
-        output = nest_like(finish(self, stream), src)
+        output = nest_like(_drive(self, x, Batch(masks), plain, zeroed), src)
         return mark_skipped(output) if unpad and zeroed is not None else output
 
 
@@ -207,38 +192,11 @@ class TransformerDecoder(nn.TransformerDecoder):
             lengths = tgt_lengths, memory_lengths
             packed = pack_decoding(layers, x, Batch(own, cross, memory), lengths, self.token_budget)
             if isinstance(packed, Packed):
-                return nest_like(_run_packed(self, packed, x, memory), tgt)
+                return nest_like(_drive_packed(self, packed, x, memory), tgt)
             zeroed = own.padding if packed.zeroes_padding else None
 
-        stream, checked, saved = Stream(x), False, memory
-        for index, layer in enumerate(layers):
-            if is_plain(layer, *DECODER_LAYERS):
-                found = describe(layer)
-                if not checked:
-                    check_decoding(layer, found.part, stream.residual, Batch(own, cross, memory))
-                    stream = entering(layer, found.part, stream.residual)
-                if saved is memory:  # one copy serves all the layers
-                    saved = unshared_memory(layer, memory)
-                batch = Batch(own, cross, saved)
-                place = f"layers.{index}", layer is not layers[-1]
-                stream, checked = run(layer, found, stream, batch, *place), True
-                continue
-            if not runs_forward_of(layer, TransformerDecoderLayer):
-                own = spelled_out(own, x, x, is_batch_first(first))
-                cross = spelled_out(cross, x, memory, is_batch_first(first))
-            output = layer(
-                total(stream),
-                memory,
-                tgt_mask=own.dense,
-                memory_mask=cross.dense,
-                tgt_key_padding_mask=own.padding,
-                memory_key_padding_mask=cross.padding,
-                tgt_is_causal=own.hint,
-                memory_is_causal=cross.hint,
-            )
-            stream, checked = Stream(output), False
-        stream = stream if zeroed is None else zero_padding(stream, zeroed, first)
-        return nest_like(finish(self, stream), tgt)
+        plain = [is_plain(layer, *DECODER_LAYERS) for layer in layers]
+        return nest_like(_drive(self, x, Batch(own, cross, memory), plain, zeroed), tgt)
 
 
 # Ours keep no state beyond the stock classes', so changing `__class__` makes one of the other.
@@ -302,25 +260,86 @@ def finish(stack: Any, stream: Stream) -> Tensor:
     return normalize(norm, weights, stack, stream)
 
 
-def _run_packed(stack: Any, packed: Packed, x: Tensor, memory: Tensor | None = None) -> Tensor:
-    first, batch = stack.layers[0], packed.batch
+def _drive(stack: Any, x: Tensor, batch: Batch, plain: list[bool], zeroed: Tensor | None) -> Tensor:
+    """The `plain` layers run as blocks, and the others are called. `zeroed` is a padding mask."""
+    driver, layers, saved = Driver(), tuple(stack.layers), batch.memory
+    driver.enter(x)
+    for index, layer in enumerate(layers):
+        if not plain[index]:
+            batch = _spelled_out_for(layer, x, batch, is_batch_first(layers[0]))
+            driver.enter(_call(layer, driver.leave(), batch))
+            continue
+        found = describe(layer)
+        if index == 0 or not plain[index - 1]:
+            _check(layer, found.part, driver.stream.residual, batch)
+            driver.stream = entering(layer, found.part, driver.stream.residual)
+        if saved is not None and saved is batch.memory:  # one copy serves all the layers
+            saved = unshared_memory(layer, saved)
+        given = batch if saved is batch.memory else batch._replace(memory=saved)
+        _run(driver, layer, found, given, f"layers.{index}", layer is not layers[-1])
+    stream = driver.stream
+    return finish(stack, stream if zeroed is None else zero_padding(stream, zeroed, layers[0]))
+
+
+def _drive_packed(stack: Any, packed: Packed, x: Tensor, memory: Tensor | None = None) -> Tensor:
+    driver, batch = Driver(packed.queries, packed.keys), packed.batch
     # A side without padding isn't gathered, so it is still the caller's.
     if packed.queries.rows is None:
-        x = entering(first, packed.layers[0].part, x).residual
+        x = entering(stack.layers[0], packed.layers[0].part, x).residual
     if memory is not None:
         for layer in stack.layers if packed.keys.rows is None else ():
             if (copy := unshared_memory(layer, memory)) is not memory:
                 memory = copy
                 break
-        batch = batch._replace(memory=pack(memory, packed.keys))
-    stream = Stream(pack(x, packed.queries))
+        batch = batch._replace(memory=driver.pack_memory(memory))
+    driver.enter(x)
     for layer, found in zip(stack.layers, packed.layers, strict=True):
-        stream = run(layer, found, stream, batch, followed=found is not packed.layers[-1])
-    return _finish_packed(stack, stream, packed.queries)
-
-
-def _finish_packed(stack: Any, stream: Stream, packing: Packing) -> Tensor:
-    """`finish`, as if the stream had zeros for padding. A norm makes those its bias."""
+        _run(driver, layer, found, batch, "", found is not packed.layers[-1])
+    # As if the stream had zeros for padding. A norm makes those its bias.
     if stack.norm is not None and isinstance(describe_norm(stack, "norm"), Norm):
-        return unpack(finish(stack, stream), packing, getattr(stack.norm, "bias", None))
-    return finish(stack, Stream(unpack(total(stream), packing)))
+        driver.stream = Stream(finish(stack, driver.stream))
+        return driver.leave(getattr(stack.norm, "bias", None))
+    return finish(stack, Stream(driver.leave()))
+
+
+def _run(
+    driver: Driver, layer: Any, found: Described[Block], batch: Batch, name: str, followed: bool
+) -> None:
+    if is_sharded(layer):  # only its call gathers its weights
+        inputs = total(driver.stream), *[batch.memory] * (batch.memory is not None)
+        driver.stream = Stream(layer(*inputs, _batch=batch._replace(memory=None)))
+    else:
+        driver.run(layer, found, without_unread_masks(found, batch), name, followed)
+
+
+def _check(layer: nn.Module, block: Block, x: Tensor, batch: Batch) -> None:
+    if batch.memory is not None:
+        check_decoding(layer, block, x, batch)
+    elif isinstance(batch.own, Masks):
+        check_encoding(layer, block, x, batch.own, SOURCE_OF_STACK)
+
+
+def _spelled_out_for(layer: nn.Module, x: Tensor, batch: Any, batch_first: bool) -> Batch:
+    """The masks as torch's stack would hand them to a layer that isn't ours."""
+    if batch.memory is None and not runs_forward_of(layer, TransformerEncoderLayer):
+        return Batch(as_floats(spelled_out(batch.own, x, x, batch_first), x.dtype))
+    if batch.memory is not None and not runs_forward_of(layer, TransformerDecoderLayer):
+        own = spelled_out(batch.own, x, x, batch_first)
+        return Batch(own, spelled_out(batch.cross, x, batch.memory, batch_first), batch.memory)
+    return batch
+
+
+def _call(layer: nn.Module, x: Tensor, batch: Any) -> Tensor:
+    own, cross, memory = batch[:3]
+    if memory is None:
+        return layer(x, src_mask=own.dense, src_key_padding_mask=own.padding, is_causal=own.hint)
+    return layer(
+        x,
+        memory,
+        tgt_mask=own.dense,
+        memory_mask=cross.dense,
+        tgt_key_padding_mask=own.padding,
+        memory_key_padding_mask=cross.padding,
+        tgt_is_causal=own.hint,
+        memory_is_causal=cross.hint,
+    )
