@@ -48,7 +48,8 @@ def sum_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         sizes = encode_size(row_count), partials.stride(0), width, constant(columns)
         jobs.append(Sum(partials, target, *sizes))
         programs += cdiv(width, columns)
-    if jobs:
+    if jobs:  # with empty ones, so that layers of several shapes share a compiled kernel
+        jobs += [jobs[-1]._replace(width=0)] * (-len(jobs) % 4 if len(jobs) > 1 else 0)
         launch(column_sums, (programs,), jobs[0].target.device, tuple(jobs))
 
 

@@ -29,7 +29,8 @@ def copy_all(pairs: Sequence[tuple[Tensor | None, Tensor]]) -> None:
         sizes, zeros = (encode_size(target.numel() // align), constant(align)), source is None
         jobs.append(Copy(target if zeros else source, target, *sizes, constant(zeros)))
         programs += cdiv(target.numel(), BLOCK.value)
-    if jobs:
+    if jobs:  # with empty ones, so that layers of several shapes share a compiled kernel
+        jobs += [jobs[-1]._replace(size=encode_size(0))] * (-len(jobs) % 4)
         launch(copies, (programs,), jobs[0].target.device, tuple(jobs), num_warps=8)
 
 
