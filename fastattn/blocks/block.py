@@ -21,6 +21,15 @@ class Opaque(NamedTuple):
     tokenwise: bool = False  # whether it is known to treat packed tokens as it does a batch
 
 
+class Given(NamedTuple):
+    """In a stage, a part whose result is among the weights. With no name, it returns its input."""
+
+    name: str | None = None
+
+    def result(self, weights: Weights, x: Tensor) -> Any:
+        return x if self.name is None else weights[self.name]
+
+
 class LowRank(NamedTuple):
     """LoRA's term, `scale * linear(linear(dropout(x), a), b)`. Its dtype may be float32."""
 
@@ -105,8 +114,8 @@ class Sublayer(NamedTuple):
     `branch(x)` is `drop_path(scale * layer_scale * dropout(branch_norm(body(x))))`.
     """
 
-    norm: Norm | Opaque | None
-    body: Attention | FeedForward | Opaque
+    norm: Norm | Opaque | Given | None
+    body: Attention | FeedForward | Opaque | Given
     dropout: float | Opaque = 0.0
     norm_first: bool = False
     branch_norm: Norm | Opaque | None = None
@@ -171,6 +180,8 @@ def weight_names(part: object) -> list[str]:
     for each in parts_of(part):
         if isinstance(each, (Linear, Norm)):
             names += each.weight, each.bias
+        elif isinstance(each, Given):
+            names.append(each.name)
         elif isinstance(each, LowRank):
             names += each.a, each.b
         elif isinstance(each, Attention):
@@ -211,7 +222,7 @@ def _with_own_rates(part: Any, rest: Iterator[Any]) -> Any:
     sublayers = []
     for each in part.sublayers:
         body, (inner, dropout, drop_path) = each.body, (next(rest), next(rest), next(rest))
-        if not isinstance(body, Opaque) and not isinstance(body.dropout_p, Opaque):
+        if not isinstance(body, (Opaque, Given)) and not isinstance(body.dropout_p, Opaque):
             body = body._replace(dropout_p=inner)
         dropout = each.dropout if isinstance(each.dropout, Opaque) else dropout
         sublayers.append(each._replace(body=body, dropout=dropout, drop_path=drop_path))
@@ -220,7 +231,7 @@ def _with_own_rates(part: Any, rest: Iterator[Any]) -> Any:
 
 def _rates(sublayer: Sublayer) -> tuple[float, float, float]:
     body, dropout = sublayer.body, sublayer.dropout
-    inner = body if isinstance(body, Opaque) else body.dropout_p
+    inner = 0.0 if isinstance(body, (Opaque, Given)) else body.dropout_p
     return (
         0.0 if isinstance(inner, Opaque) else inner,
         0.0 if isinstance(dropout, Opaque) else dropout,

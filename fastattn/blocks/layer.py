@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from itertools import groupby, repeat
+from itertools import repeat
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -24,6 +24,7 @@ from fastattn.blocks.guards import ReplicaSnapshot, Snapshot
 from fastattn.blocks.precision import cast_ahead, with_rounded_copy
 from fastattn.blocks.runner import run_block
 from fastattn.blocks.stacking import stack_projections
+from fastattn.blocks.stages import Calls, stages
 from fastattn.blocks.stream import Stream
 from fastattn.blocks.weights import check_weights, fetch, homes
 from fastattn.plans.inputs import Fixed
@@ -51,15 +52,16 @@ class Described(Generic[Part]):
         if not self.opaque and not torch.compiler.is_compiling():
             self.rates = rates_of(part)
             self.key = _key(with_rates(part, repeat(0.0)), type(module).__name__)
-        self._runs: dict[str, list[Described[Block]]] = {}
+        self._stages: dict[str, list[Described[Block] | Calls]] = {}
 
-    def runs(self, module: nn.Module, name: str) -> "list[Described[Block]]":
-        """A block's runs of sublayers that have an opaque part, and of those that have none."""
-        if name not in self._runs and isinstance(self.part, Block):
-            sublayers = self.part.named(name).sublayers
-            groups = groupby(sublayers, lambda sublayer: bool(opaque_parts(sublayer)))
-            self._runs[name] = [Described(module, Block(tuple(group))) for _, group in groups]
-        return self._runs[name]
+    def stages(self, module: nn.Module, name: str) -> "list[Described[Block] | Calls]":
+        """Of a block, whose layer has this `name`."""
+        if name not in self._stages and isinstance(self.part, Block):
+            self._stages[name] = [
+                each if isinstance(each, Calls) else Described(module, each)
+                for each in stages(self.part.named(name))
+            ]
+        return self._stages[name]
 
     def __reduce__(self) -> tuple:
         return tuple, ()  # a copy of the module, or a pickle, starts afresh
@@ -112,8 +114,7 @@ def run_layer(
     layer: nn.Module, described: Described[Block], stream: Stream, batch: Batch, name: str = "",
     followed: bool = False,
 ) -> Stream:  # fmt: skip
-    """As one plan where that can be. A sublayer that has an opaque part runs op by op, between the
-    plans of the others.
+    """As one plan where that can be, and with opaque parts in `stages`.
 
     `name` is the layer's in its stack, and `followed` says that the stream goes on to another.
     """
@@ -123,18 +124,20 @@ def run_layer(
     if batch.cache is not None or torch.compiler.is_compiling() or not reaches_kernels(stream[0]):
         block = described.part.named(name) if described.opaque else described.part
         return _op_by_op(layer, block, weights, stream, batch)
-    runs = described.runs(layer, name)
-    for run in runs:
-        own = {each: weights[each] for each in run.names}
-        if run.key is None:
-            stream = _op_by_op(layer, run.part, own, stream, batch)
+    steps = described.stages(layer, name)
+    for stage in steps:
+        if isinstance(stage, Calls):
+            stream, results = stage.run(layer, stream, batch)
+            weights |= results
             continue
-        given = batch
-        if batch.memory is not None and not any(each.cross for each in run.part.attentions):
+        own, given = {each: weights[each] for each in stage.names}, batch
+        if stage.key is None:
+            stream = _op_by_op(layer, stage.part, own, stream, batch)
+            continue
+        if batch.memory is not None and not any(each.cross for each in stage.part.attentions):
             stream, given = stream._replace(memory=None), batch._replace(memory=None)
-        stream = _planned_block(
-            run.key, run.rates, own, stream, given, followed and run is runs[-1]
-        )
+        is_followed = followed and stage is steps[-1]
+        stream = _planned_block(stage.key, stage.rates, own, stream, given, is_followed)
     return stream
 
 

@@ -8,13 +8,17 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.blocks.block import Linear, LowRank, Opaque, Weights, weight_of
+from fastattn.blocks.block import Given, Linear, LowRank, Opaque, Weights, weight_of
 from fastattn.blocks.stream import call
 from fastattn.casting import autocast
 from fastattn.functional.low_rank import Term, add_low_rank
 
 
-def project(part: Linear | Opaque, weights: Weights, layer: nn.Module | None, x: Tensor) -> Tensor:
+def project(
+    part: Linear | Opaque | Given, weights: Weights, layer: nn.Module | None, x: Tensor
+) -> Tensor:
+    if isinstance(part, Given):
+        return part.result(weights, x)
     if isinstance(part, Opaque):
         return call(part, layer, x)
     if not part.low_rank:
@@ -77,7 +81,7 @@ def narrowed(part: Linear | Opaque, start: int, stop: int) -> Linear | Opaque:
 def _span(parts: Sequence[Any]) -> tuple[int, int] | None:
     """The rows of them all, if in some order each one's start where the last one's stop."""
     for part in parts:
-        if isinstance(part, Opaque) or part.rows is None:
+        if not isinstance(part, Linear) or part.rows is None:
             return None
     spans = sorted(part.rows for part in parts)
     if any(one[1] != other[0] for one, other in pairwise(spans)):

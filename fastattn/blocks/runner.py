@@ -13,6 +13,8 @@ from fastattn.blocks.block import (
     Attention,
     Block,
     FeedForward,
+    Given,
+    Linear,
     Opaque,
     Weights,
     low_rank_terms,
@@ -83,17 +85,20 @@ def _find_sequences(places: Tensor, offsets: Tensor) -> None:
 
 
 def _body(
-    body: Attention | FeedForward | Opaque, weights: Weights, layer: nn.Module | None, x: Tensor,
-    batch: Batch, seed: Tensor | None,
+    body: Attention | FeedForward | Opaque | Given, weights: Weights, layer: nn.Module | None,
+    x: Tensor, batch: Batch, seed: Tensor | None,
 ) -> Tensor:  # fmt: skip
     if isinstance(body, Attention):
         return attention_sublayer(body, weights, layer, x, batch, seed)
     if isinstance(body, Opaque):
         return call(body, layer, x, batch)
-    op = "feed_forward" if body.gate is None else "gated_feed_forward"
-    if Opaque not in map(type, body) and fuses(op, x):
-        return (_adapted if low_rank_terms(body) else _feed_forward)(body, weights, x, seed)
-    return _part_by_part(body, weights, layer, x)
+    if isinstance(body, Given):
+        return body.result(weights, x)
+    op, kinds = "feed_forward" if body.gate is None else "gated_feed_forward", [*map(type, body)]
+    if Opaque in kinds or not fuses(op, x):
+        return _part_by_part(body, weights, layer, x)
+    is_whole = Given not in kinds and not low_rank_terms(body)
+    return (_feed_forward if is_whole else _in_three_steps)(body, weights, x, seed)
 
 
 def _feed_forward(part: Any, weights: Weights, x: Tensor, seed: Tensor | None) -> Tensor:
@@ -109,11 +114,12 @@ def _feed_forward(part: Any, weights: Weights, x: Tensor, seed: Tensor | None) -
     return seeded_feed_forward(x, w1, b1, w2, b2, activation, dropout_p, seed, **gating)
 
 
-def _adapted(part: Any, weights: Weights, x: Tensor, seed: Tensor | None) -> Tensor:
-    """A low-rank term comes between a matmul and the activation, which so has its own launch."""
+def _in_three_steps(part: Any, weights: Weights, x: Tensor, seed: Tensor | None) -> Tensor:
+    """Where a linear is more than a matmul, the activation has its own launch."""
     up, down, activation, dropout_p, gate = part
-    x = autocast(x)
-    pre, *gated = project_each([up] if gate is None else [gate, up], weights, None, (x, x))
+    firsts = [up] if gate is None else [gate, up]
+    x = autocast(x) if Linear in map(type, firsts) else x
+    pre, *gated = project_each(firsts, weights, None, (x, x))
     hidden = seeded_activation(pre, gated[0] if gated else None, activation, dropout_p, seed)
     return project(down, weights, None, hidden)
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastattn.blocks.block import Attention, Block, Linear, Opaque, Weights
+from fastattn.blocks.block import Attention, Block, Linear, Weights
 from fastattn.blocks.linear import joined, operands
 from fastattn.casting import autocast, cast_dtype
 from fastattn.plans.tensors import TracedTensor
@@ -41,7 +41,7 @@ def _is_extra(weight: Any) -> bool:
 
 def _stacked(parts: tuple[Any, ...], weights: Weights) -> Linear | None:
     """One part for all. A new weight goes into `weights`."""
-    if any(isinstance(part, Opaque) or part.rows or part.transposed for part in parts):
+    if any(not isinstance(part, Linear) or part.rows or part.transposed for part in parts):
         whole = joined(parts)
         return whole if whole and all(a.rows < b.rows for a, b in pairwise(parts)) else None
     matrices, biases = zip(*(operands(part, weights) for part in parts), strict=True)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastattn.backend import note, reaches_kernels, takes_kernels
-from fastattn.blocks.block import Norm, Opaque, Weights, weight_of
+from fastattn.blocks.block import Given, Norm, Opaque, Weights, weight_of
 from fastattn.functional.layer_norm import seeded_add_norm
 from fastattn.reference import layer_norm as reference
 
@@ -47,13 +47,15 @@ def total(stream: Stream) -> Tensor:
 
 
 def normalize(
-    norm: Norm | Opaque, weights: Weights, layer: nn.Module | None, stream: Stream,
+    norm: Norm | Opaque | Given, weights: Weights, layer: nn.Module | None, stream: Stream,
     return_sum: bool = False,
 ) -> Any:  # fmt: skip
     """`norm(total(stream))`. With `return_sum` also the total, which flows past a pre-norm."""
-    if isinstance(norm, Opaque):
+    if not isinstance(norm, Norm):
         summed = total(stream)
-        normed = call(norm, layer, summed)
+        normed = (
+            norm.result(weights, summed) if isinstance(norm, Given) else call(norm, layer, summed)
+        )
         return (normed, summed) if return_sum else normed
     if norm.offset not in (0, 1):
         raise ValueError(f"a norm's offset must be 0 or 1, got {norm.offset}")

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastattn.backend import may_hand_over, note, takes_kernels
@@ -149,12 +150,15 @@ seeded_feed_forward = planned("feed_forward")(_feed_forward)
 def seeded_activation(
     pre: Tensor, up: Tensor | None, activation: str, dropout_p: float, seed: Tensor | None
 ) -> Tensor:
-    """`dropout(activation(pre) * up)` on the kernels, of linear maps' results. Internal."""
+    """`dropout(activation(pre) * up)`, of two linear maps' results. Internal."""
     _check_activation(activation)
     check_probability("dropout_p", dropout_p)
     check_shape("up", up, pre.shape, "pre.shape")
-    check_same_float_dtype(pre=pre, up=up)
-    note("feed_forward" if up is None else "gated_feed_forward", "triton", "beside low-rank terms")
+    if up is not None:
+        pre, up = (each.to(torch.promote_types(pre.dtype, up.dtype)) for each in (pre, up))
+    if not takes_kernels("activation", pre):
+        hidden = reference.ACTIVATIONS[activation](pre)
+        return F.dropout(hidden if up is None else hidden * up, dropout_p)
     rows = [None if each is None else each.reshape(-1, pre.shape[-1]) for each in (pre, up)]
     options = dropout_seed(dropout_p, pre, seed), as_float(dropout_p), activation
     return activate(*rows, *options)[0].view(pre.shape)

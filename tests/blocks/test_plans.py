@@ -11,6 +11,7 @@ from fastattn import backend, tuning
 from fastattn.blocks import layer as blocks
 from fastattn.blocks.batch import Batch
 from fastattn.blocks.block import Block, Opaque, Rotary, Sublayer, with_rates
+from fastattn.blocks.linear import project
 from fastattn.checks.layers import Masks
 from fastattn.plans.tensors import is_traced
 from fastattn.testing import count_work
@@ -87,7 +88,9 @@ def test_rates_follow_a_schedule_on_one_program(kernels, kind):
         assert bool(programs) == (step == 0)
 
 
-@pytest.mark.parametrize(("kind", "which"), [("qwen3", 0), ("gpt2", 1)])
+@pytest.mark.parametrize(
+    ("kind", "which"), [("modernbert", 0), pytest.param("gpt2", 1, marks=pytest.mark.slow)]
+)
 def test_an_opaque_part_costs_only_its_own_sublayer(kernels, kind, which):
     layer = Layer(KINDS[kind])
     inputs, sublayers = inputs_of(layer), list(layer.block.sublayers)
@@ -122,3 +125,52 @@ def test_a_block_compiles_whole(name, kind):
     with fastattn.use_backend(name):
         found, expected = (results(lambda f=f: f(x, batch, 2), leaves) for f in (compiled, layer))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def with_called_linears(layer, fields):
+    """These fields of each body are opaque, and of `projections` the first and the last."""
+
+    def called(part):
+        def call(layer, x):
+            return project(part, layer._parameters, None, x)
+
+        return part and Opaque("linear", part.weight, "it is a test's", call)
+
+    def changed(body):
+        changes = {name: getattr(body, name) for name in fields if name in body._fields}
+        if parts := changes.pop("projections", None):
+            ends = 0, len(parts) - 1
+            parts = [called(part) if i in ends else part for i, part in enumerate(parts)]
+            body = body._replace(projections=tuple(parts))
+        return body._replace(**{name: called(part) for name, part in changes.items()})
+
+    return Block(tuple(each._replace(body=changed(each.body)) for each in layer.block.sublayers))
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "autocast"),
+    [
+        ("qwen3", ("projections", "gate", "down"), True),
+        pytest.param("lora", ("out", "up"), False, marks=pytest.mark.slow),
+        pytest.param("gpt2", ("projections", "out", "up", "down"), False, marks=pytest.mark.slow),
+        pytest.param("grouped", ("projections",), False, marks=pytest.mark.slow),
+    ],
+)
+def test_all_round_an_opaque_linear_is_planned(kernels, kind, fields, autocast):
+    layer = Layer(KINDS[kind])
+    inputs = inputs_of(layer)
+    leaves = [*inputs.values(), *layer.parameters()]
+
+    def call():
+        return layer(*arguments(True, **inputs), 2)
+
+    expected = results(call, leaves, autocast)
+    layer.block = with_called_linears(layer, fields)
+    with fastattn.explain() as choices:
+        found = results(call, leaves, autocast)
+    assert not [choice for choice in choices if choice.op == "plan"]
+    assert any("has to be called" in choice.reason for choice in choices)
+    largest = max(each.norm() for each in expected[1:])
+    for ours, theirs in zip(found, expected, strict=True):
+        size = max(theirs.norm(), 0.01 * largest)  # the keys' bias has no gradient but rounding
+        assert (ours - theirs).norm() <= (0.05 if autocast else 1e-4) * size

@@ -171,7 +171,7 @@ def test_a_custom_activation_leaves_the_rest_fused_and_so_does_a_hook_until_remo
     assert fused(build(fastattn.nn, LAYER, activation=F.mish)) == rest
     layer = build(fastattn.nn, LAYER)
     with layer.linear1.register_forward_hook(double_output):
-        assert fused(layer) == rest
+        assert fused(layer) == ["attention", "add_layer_norm", "activation", "add_layer_norm"]
     assert "feed_forward" in fused(layer)
 
 

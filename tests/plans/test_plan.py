@@ -159,8 +159,10 @@ def test_explain_says_why_a_layer_runs_op_by_op(kernels):
         (reason,) = why_op_by_op(lambda: layer(x))
     assert reason.startswith(LAYER) and "anomaly" in reason
     layer.linear1.register_forward_hook(lambda *_: None)
+    assert why_op_by_op(lambda: layer(x)) == []
+    layer.norm1.register_forward_hook(lambda *_: None)
     (reason,) = why_op_by_op(lambda: layer(x))
-    assert "linear1" in reason and "hook" in reason
+    assert "norm1" in reason and "hook" in reason
 
 
 def test_an_unforeseen_failure_to_trace_warns_and_so_fails_any_test(kernels, monkeypatch):
