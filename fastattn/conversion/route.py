@@ -24,24 +24,29 @@ FILL = 2.0**-12
 
 class Route:
     """With a `chain`, nothing looks at what passes between the layers. They then hand on the route
-    itself, whose stream stays packed. Otherwise each takes and returns a padded tensor."""
+    itself, whose stream stays packed, or if they are checkpointed, a packed tensor. Otherwise each
+    takes and returns a padded tensor."""
 
     def __init__(
         self, loop: Loop, layers: list[Any], found: tuple[Found, ...], is_chain: bool,
-        paddings: dict[str | None, Tensor | None], is_fixed: bool,
+        paddings: dict[str | None, Tensor | None], is_fixed: bool, is_checkpointed: bool,
     ) -> None:  # fmt: skip
         self.steps, self.layers, self.found = loop.steps, layers, found
         self.chain = found if is_chain else ()
+        self.is_checkpointed = is_checkpointed
         self.paddings, self.is_fixed = paddings, is_fixed
         self.packed: Batch | None = None  # the sequences, if the stack packs
         self.queries: Packing | None = None
         self.keys: Packing | None = None
-        self._done, self._shape = 0, (0, 0)
+        self._done = 0
+        self._shape: tuple[int, ...] = ()
         self._batches: dict[int, tuple[Batch, tuple]] = {}
         self._memory: Tensor | None = None
         self._stream: Any = None
 
     def run_next(self, layer: Any, arguments: Arguments) -> Any:
+        if self.is_checkpointed:
+            return self._run_checkpointed(layer, arguments)
         step, found = self.steps[self._done], self.chain[self._done]
         reading, x = found.reading, self._stream
         if x is None:
@@ -56,8 +61,28 @@ class Route:
         self._stream = stream if followed else None
         return returned(reading, self if followed else self._leaving(stream), rest)
 
+    def _run_checkpointed(self, layer: Any, arguments: Arguments) -> Any:
+        """Backward calls this again, in any order. It has to run the same operators then, and all
+        that has a gradient has to come from the arguments."""
+        index = self.layers.index(layer)
+        step, found = self.steps[index], self.chain[index]
+        reading, stream = found.reading, Stream(arguments[found.reading.hidden])
+        if index == 0:
+            self._shape, stream = stream.residual.shape[:2], self._entering(stream.residual)
+        if index != step.like and step.like in self._batches:
+            batch, rest = self._batches[step.like]
+        else:
+            batch, rest = self._batch(layer, step, reading, arguments, stream, self._shape)
+            are_constant = all(not each.requires_grad for each in batch.rotary or ())
+            if reading.side_inputs is not None and are_constant:
+                if batch.memory is batch.bias is batch.cross_bias is None:
+                    self._batches[index] = batch, rest
+        stream = run(layer, reading, found.ready(layer), stream, batch)
+        is_last = index == len(self.chain) - 1
+        return returned(reading, self._leaving(stream) if is_last else total(stream), rest)
+
     def run_apart(self, layer: Any, found: Found, arguments: Arguments) -> Any:
-        """All that has a gradient comes from the arguments, as checkpointing and FSDP expect."""
+        """All that has a gradient comes from the arguments, as FSDP expects."""
         reading, x = found.reading, arguments[found.reading.hidden]
         stream = self._entering(x)
         batch, rest = self._batch(layer, self._step(layer), reading, arguments, stream, x.shape[:2])
@@ -139,10 +164,10 @@ class Route:
     def _packed(self, memory: Tensor) -> Tensor:
         if self.keys is None:
             return memory
-        if self._memory is None or not self.chain:
-            packed = pack(memory, self.keys)
-            self._memory = packed if self.chain else None
-            return packed
+        if not self.chain or self.is_checkpointed:
+            return pack(memory, self.keys)
+        if self._memory is None:
+            self._memory = pack(memory, self.keys)
         return self._memory
 
     def _masks(self, meaning: Meaning | None, reading: Reading, length: int) -> Masks:

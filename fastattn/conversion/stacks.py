@@ -151,7 +151,11 @@ def _route(stack: Any, arguments: Arguments, loop: Loop, found: tuple[Found, ...
             return "a query whose window holds only padding would average all the values"
     # Sound has one length, and so have images unless the model is told to interpolate.
     is_fixed = _tokens(arguments) is None and not arguments.get("interpolate_pos_encoding")
-    route = Route(loop, layers, found, loop.is_chain and not is_kept, paddings, is_fixed)
+    is_checkpointed = any(map(_is_checkpointed, layers))
+    if is_checkpointed and (torch.compiler.is_compiling() or len(set(layers)) < len(layers)):
+        is_kept = True  # a layer couldn't tell where it is in the chain
+    is_chain = loop.is_chain and not is_kept
+    route = Route(loop, layers, found, is_chain, paddings, is_fixed, is_checkpointed)
     # With a cache or a mask, transformers takes `position_ids` for nothing but positions.
     if first.own.splits and mask is None and not caches:
         if (positions := arguments.get("position_ids")) is not None:
@@ -226,9 +230,12 @@ def _is_harmless(hook: Any) -> bool:
 
 
 def _is_wrapped(layer: Any) -> bool:
-    """Whether code that expects tensors runs round the layer."""
-    checkpoints = getattr(layer, "gradient_checkpointing", False) and layer.training
-    return checkpoints or is_sharded(layer) or layer._compiled_call_impl is not None
+    """Whether code runs round the layer that may change its arguments, or guard on them."""
+    return is_sharded(layer) or layer._compiled_call_impl is not None
+
+
+def _is_checkpointed(layer: Any) -> bool:
+    return bool(getattr(layer, "gradient_checkpointing", False) and layer.training)
 
 
 def _tokens(arguments: Arguments) -> Any:

@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.blocks.block import Linear, Norm, Opaque
+from fastattn.blocks.block import Linear, LowRank, Norm, Opaque
 from fastattn.blocks.weights import attribute
+from fastattn.functional.low_rank import HIGHEST_RANK
 from fastattn.recognize.graph import CASTS, COPIES, RESHAPES, Node, evaluate, leaves
 from fastattn.recognize.symbols import Size
 from fastattn.recognize.trace import DRAWS, LayerRecorder, dropout_arguments
@@ -51,6 +52,7 @@ class Pieces:
         self.hidden = next(node for node in trace.nodes if node.flows)
         self.dtype = trace.form.autocast or self.hidden.dtype  # of the matmuls
         self.used: set[Node] = set()  # the calls, draws and caches that a part accounts for
+        self._adapter_of: dict[Node, Node] = {}  # each low-rank term's dropout, with its sum
 
     def skip(self, node: Node, casts: bool = True, reshapes: bool = True) -> Node:
         """Past what changes no token's values, nor their order."""
@@ -116,11 +118,12 @@ class Pieces:
             return self.opaque("dropout", node), node.parents[0]
         return 0.0, node
 
-    def weight(self, node: Any, *shape: int) -> str | None:
-        """The name of a weight of this shape."""
+    def weight(self, node: Any, *shape: int, may_be_wide: bool = False) -> str | None:
+        """The name of a weight of this shape. One that `may_be_wide` may be in float32."""
         if type(node) is not Node or (node := self.skip(node)).op != "weight":
             return None
-        if self.trace.form.autocast is None and node.dtype != self.dtype:
+        is_wide = may_be_wide and node.dtype == torch.float32
+        if self.trace.form.autocast is None and node.dtype != self.dtype and not is_wide:
             raise node.refusal(f"{node.name} is in another dtype than the hidden states")
         return node.name if node.shape == shape and node.dtype.is_floating_point else None
 
@@ -141,6 +144,43 @@ class Pieces:
                 found: Any = self.linear(self.skip(product_))
                 if found and type(found[0]) is Linear and found[0].bias is None:
                     return found[0]._replace(bias=bias), found[1]
+            elif (adapted := self._adapted(node, product_, added)) is not None:
+                return adapted
+        return self._matmul(node)
+
+    def _adapted(self, total: Node, base: Node, added: Any) -> tuple[Linear, Node] | None:
+        """`linear(x) + scale * linear(linear(dropout(x)))`, wherever the scale stands."""
+        if type(added) is not Node or added.shape != base.shape:
+            return None
+        factors, (scale, x) = [], self._scaled(1.0, added)
+        for _ in "BA":
+            if (factor := self._matmul(x, may_be_wide=True)) is None or factor[0].bias:
+                return None
+            factors.append(factor[0])
+            rank = x.shape[-1]
+            scale, x = self._scaled(scale, factor[1])
+        (b, a), rate, found = factors, 0.0, self.linear(self.skip(base))
+        linear, source = found or (None, base)
+        if not isinstance(linear, Linear) or a.transposed != b.transposed:
+            return None
+        if x.op == "dropout" and x is not self.skip(source):
+            if self._adapter_of.setdefault(x, total) is not total:
+                raise x.refusal("its adapters share one dropout mask")
+            rate = dropout_arguments(x.function, x.args, x.kwargs)[1]
+            scale, x = self._scaled(scale, x.parents[0])
+        if x is not self.skip(source):
+            return None
+        if rank > HIGHEST_RANK:
+            raise total.refusal(f"an adapter's rank is above {HIGHEST_RANK}")
+        term = LowRank(a.weight, b.weight, scale, rate, transposed=a.transposed)
+        return linear._replace(low_rank=(*linear.low_rank, term)), source
+
+    def _scaled(self, scale: float, node: Node) -> tuple[float, Node]:
+        while (found := self.scale(node := self.skip(node))) is not None:
+            scale, node = scale * found[0], found[1]
+        return scale, node
+
+    def _matmul(self, node: Node, may_be_wide: bool = False) -> tuple[Linear, Node] | None:
         if node.op == "linear":
             (x, matrix, added), transposed = node.bind("input weight bias"), False
         elif node.op == "addmm":
@@ -149,10 +189,12 @@ class Pieces:
             (x, matrix), added, transposed = node.bind("input other"), None, True
         else:
             return None
-        if (matrix := self.skip(matrix)).op == "mT":
+        matrix = self.skip(matrix)
+        axes = {axis % 2 for axis in matrix.args[1:]} if matrix.op == "transpose" else None
+        if matrix.op == "mT" or axes == {0, 1}:
             matrix, transposed = matrix.parents[0], not transposed
         shape = node.shape[-1], x.shape[-1]
-        name = self.weight(matrix, *shape[:: -1 if transposed else 1])
+        name = self.weight(matrix, *shape[:: -1 if transposed else 1], may_be_wide=may_be_wide)
         bias = self.weight(added, shape[0])
         if name is None or (added is not None and bias is None):
             return None

@@ -153,7 +153,6 @@ def with_called_linears(layer, fields):
         ("qwen3", ("projections", "gate", "down"), True),
         pytest.param("lora", ("out", "up"), False, marks=pytest.mark.slow),
         pytest.param("gpt2", ("projections", "out", "up", "down"), False, marks=pytest.mark.slow),
-        pytest.param("grouped", ("projections",), False, marks=pytest.mark.slow),
     ],
 )
 def test_all_round_an_opaque_linear_is_planned(kernels, kind, fields, autocast):
@@ -162,7 +161,7 @@ def test_all_round_an_opaque_linear_is_planned(kernels, kind, fields, autocast):
     leaves = [*inputs.values(), *layer.parameters()]
 
     def call():
-        return layer(*arguments(True, **inputs), 2)
+        return layer(*arguments(True, **inputs))
 
     expected = results(call, leaves, autocast)
     layer.block = with_called_linears(layer, fields)

@@ -128,6 +128,17 @@ def test_compare_a_transformers_folder(run, kernels, tmp_path):
     assert figures("launches", output)[2] > 1.5 and "layer_norm_backward" in kernels
 
 
+@pytest.mark.slow
+def test_compare_with_lora_and_checkpointing(run, kernels, tmp_path):
+    transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "image_size": 8, "patch_size": 4}
+    config = transformers.ViTConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path)
+    options = "--dtype", "float32", "--lora", 4, "--checkpointing"
+    status, output = run("compare", "--model", tmp_path, *options)
+    assert status == 0 and "No plan" not in output and "low_rank_gradient" in kernels, output
+
+
 def test_compare_without_triton(run, monkeypatch):
     monkeypatch.setattr(backend, "TRITON_OBSTACLE", "Triton is not installed")
     with fastattn.explain() as choices:

@@ -1,5 +1,7 @@
 """Converted pretrained models give stock's tokens and embeddings."""
 
+import copy
+
 import pytest
 import torch
 
@@ -34,6 +36,44 @@ def assert_generates_as_stock(stock, inputs, packed):
 def test_t5_generates_stocks_tokens(name):
     inputs = load("AutoTokenizer", name)(TEXTS, padding=True, return_tensors="pt")
     assert_generates_as_stock(load("AutoModelForSeq2SeqLM", name), inputs, packed=1)
+
+
+@pytest.mark.slow
+def test_flan_t5_with_lora_and_checkpointing_trains_as_stock_does(tmp_path):
+    peft, name = pytest.importorskip("peft"), "google/flan-t5-small"
+    pytest.importorskip("accelerate")
+    tokenizer, base = load("AutoTokenizer", name), load("AutoModelForSeq2SeqLM", name)
+    for module in base.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        elif isinstance(getattr(module, "dropout", None), float):
+            module.dropout = 0.0
+    targets = "Ein Hund rennt am Strand entlang.", "Hallo"
+    rows = [dict(tokenizer(x, text_target=y)) for x, y in zip(TEXTS, targets, strict=True)]
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+    arguments = transformers.TrainingArguments(
+        tmp_path, per_device_train_batch_size=2, max_steps=3, optim="sgd", learning_rate=2.0,
+        gradient_checkpointing=True, logging_steps=1, save_strategy="no", report_to=[],
+        disable_tqdm=True, dataloader_pin_memory=False,
+    )  # fmt: skip
+
+    def trained(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=8, target_modules="all-linear", task_type="SEQ_2_SEQ_LM")
+        model = peft.get_peft_model(model, config)
+        (trainer := transformers.Trainer(model, arguments, collator, rows)).train()
+        return model, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    _, expected = trained(copy.deepcopy(base))
+    with fastattn.explain() as choices:
+        ours, losses = trained(converted(base, unpad=True, fused_loss=True))
+    assert losses == pytest.approx(expected, rel=1e-3) and losses[-1] < 0.95 * losses[0]
+    assert packed_stacks(choices) == 6 and "add_low_rank" in {choice.op for choice in choices}
+
+    ours.save_pretrained(tmp_path / "adapter")
+    stock = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").to(DEVICE)
+    inputs = collator(rows).to(DEVICE)
+    torch.testing.assert_close(stock(**inputs).loss, ours.eval()(**inputs).loss, rtol=1e-4, atol=0)
 
 
 def test_whisper_generates_stocks_tokens():

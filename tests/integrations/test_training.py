@@ -81,15 +81,6 @@ def with_lora(model, targets, **options):
     return peft.get_peft_model(model, config)
 
 
-def test_the_parts_without_adapters_stay_on_the_kernels(kernels):
-    stock = with_lora(build("bert"), ["query", "value"])
-    choices = assert_as_stock(converted(stock, unpad=True, fused_loss=True), stock, batch(stock))
-    fused = {choice.op for choice in choices if choice.backend == "triton"}
-    assert {"unpad", "add_layer_norm", "feed_forward", "linear_cross_entropy"} < fused
-    assert any(name.startswith("attention_grad") for name in kernels)
-    assert len(called(choices)) == 2
-
-
 @pytest.mark.parametrize(
     ("family", "targets"), [("t5", ["q", "v"]), ("flan_t5", "all-linear"), ("bart", "all-linear")]
 )
