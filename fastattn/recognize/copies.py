@@ -15,13 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastattn.backend import is_dtensor
 from fastattn.blocks.guards import has_state
-from fastattn.blocks.sharded import original_type
+from fastattn.blocks.sharded import is_sharded, original_type
 from fastattn.blocks.wrapped import own_forward
 from fastattn.recognize.guards import DEPTH, attributes, is_ordinary
 from fastattn.recognize.symbols import Unread
 
 LARGEST_BUFFER = 2**24  # that keeps its values, in elements
+HUGE = 2**22  # elements of a matrix, past which verifying takes no gradient for it
 
 
 class Copy:
@@ -29,13 +31,16 @@ class Copy:
     floating-point tensor has that one, and `seeds` are leaves that get the weights' gradients."""
 
     def __init__(
-        self, module: nn.Module, call: Callable[..., Any], dtype: torch.dtype | None = None
-    ) -> None:
+        self, module: nn.Module, call: Callable[..., Any], dtype: torch.dtype | None = None,
+        gathered: Any = None,
+    ) -> None:  # fmt: skip
+        """`gathered` is the dtype in which FSDP is expected to gather its weights."""
         self.generator = torch.Generator().manual_seed(0)
         self.weights: dict[str, Tensor] = {}
         self.unreadable: set[str] = set()  # the weights that are no ordinary tensors
         self.seeds: list[Tensor] = []
         self._dtype = dtype
+        self._gathered = (gathered or dtype) if any(map(is_sharded, module.modules())) else None
         self._copies: dict[int, Any] = {}
         named = dict(module.named_modules())
         for each in named.values():
@@ -54,7 +59,7 @@ class Copy:
         extent = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
         seed = self.random(extent, dtype=dtype)
         seed = seed / math.sqrt(max(shape) or 1) if len(shape) > 1 else seed / 4 + 0.7
-        if self._dtype is not None:
+        if self._dtype is not None and math.prod(shape) <= HUGE:
             self.seeds.append(seed.requires_grad_())
         if len(shape) == 2 and min(shape) > 0:
             return seed.unfold(0, shape[1], 2)  # whose backward pass is the quicker
@@ -81,14 +86,15 @@ class Copy:
         if id(tensor) in self._copies:
             return self._copies[id(tensor)]
         shape = tuple(tensor.shape)
-        if not is_ordinary(tensor):
+        is_ungathered = is_dtensor(tensor) and self._gathered is not None
+        if not (is_ordinary(tensor) or is_ungathered):
             self.unreadable.add(name)
         is_small = tensor.numel() <= LARGEST_BUFFER
         if keeps_values and is_small and type(tensor) is Tensor and not tensor.is_meta:
             dtype = self._dtype if tensor.is_floating_point() else None
             made = tensor.detach().to("cpu", dtype, copy=True)
         elif tensor.is_floating_point():
-            made = self.matrix(shape, tensor.dtype)
+            made = self.matrix(shape, self._gathered if is_ungathered else tensor.dtype)
         else:
             made = torch.zeros((), dtype=tensor.dtype).expand(shape)
         self._copies[id(tensor)] = self.weights[name] = made

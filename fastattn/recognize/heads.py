@@ -87,10 +87,7 @@ def read_heads(pieces: Pieces, end: Node, order: Any) -> Heads:
         if _layout(stored, width, pieces, end, False) != (rows, stored.shape[1], True):
             raise end.refusal(_LAYOUT)
     if "norm" in found:
-        norm = found["norm"]
         _check_rows(evaluate(normed_at, given), width, rows[0], (dim, count * dim), end)
-        if norm.centered or norm.bias is not None:
-            raise normed_at.refusal("its queries or keys have a LayerNorm")
     if "rotation" in found:
         _check_rows(evaluate(rotated_at, given), width, rows[0], (dim,), end)
     return Heads(node, *projected, rows, count, batch_first, **found)

@@ -24,7 +24,7 @@ from fastattn.blocks.wrapped import own_forward
 from fastattn.integrations.transformers.interface import attention_forward
 from fastattn.internals import set_grad_enabled, version_of
 from fastattn.recognize.copies import Copy, call_own
-from fastattn.recognize.forms import Form
+from fastattn.recognize.forms import Form, Shaped
 from fastattn.recognize.graph import Node, Refusal, Scope, leaves, mapped
 from fastattn.recognize.guards import is_foreign
 from fastattn.recognize.symbols import Rate, Size, Sizes, Unread
@@ -84,9 +84,9 @@ def op_of(function: Any) -> str:
 class Runner(TorchFunctionMode):
     """Runs a copy of `module`, with no dropout."""
 
-    def __init__(self, module: nn.Module, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, module: nn.Module, dtype: Any = None, gathered: Any = None) -> None:
         super().__init__()
-        self.copy = Copy(module, self.call, dtype)
+        self.copy = Copy(module, self.call, dtype, gathered)
 
     def call(self, path: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(module, nn.MultiheadAttention):
@@ -125,7 +125,11 @@ class Recorder(Runner):
     """Notes each operator, and the code that runs."""
 
     def __init__(self, module: nn.Module, form: Form) -> None:
-        super().__init__(module)
+        # Under FSDP's mixed precision, the inputs have the dtype that the weights will have.
+        plain = [w.dtype for w in module.parameters() if not backend.is_dtensor(w)]
+        given = [spec.dtype for _, spec in form.arguments if type(spec) is Shaped]
+        floats = (each for each in (*plain, *given, torch.float32) if each.is_floating_point)
+        super().__init__(module, gathered=next(floats))
         self.form, self.device = form, torch.device(form.device)
         self.nodes: list[Node] = []
         self.executed: set[CodeType] = set()

@@ -3,6 +3,7 @@
 Both run on one copy, with dropout off. A part that has to be called is a random function here.
 """
 
+import math
 from itertools import repeat
 from typing import Any
 
@@ -21,11 +22,14 @@ from fastattn.recognize.trace import FAILURES, Runner
 SIZES = [3, 2, 4, 6, 9]
 # A layer may round to float32 inside. That can put a unit on ReLU's other side, for the gradients.
 OUTPUTS, GRADIENTS = 1e-4, 2e-2
+_WIDE, _RANK = 1536, 32
 
 
 class _Verifier(Runner):
     def __init__(self, layer: nn.Module, widths: dict[str, tuple[int, int]]) -> None:
         super().__init__(layer, torch.float64)
+        # `nn.MultiheadAttention` is one operator, whose matmuls can't be seen.
+        self._saves_work = not any(isinstance(m, nn.MultiheadAttention) for m in layer.modules())
         self._parts = {path: self.copy.matrix(each, torch.float64) for path, each in widths.items()}
         for module in self.copy.module.modules():
             if vars(module).get("gradient_checkpointing"):
@@ -42,6 +46,13 @@ class _Verifier(Runner):
             "bernoulli",
         ):  # stochastic depth keeps every branch, and its factor is taken out below
             return super().run(op, function, args, kwargs).fill_(0.999 if op == "rand" else 1)
+        at = {"linear": 1, "matmul": 1, "addmm": 2}.get(op, len(args))
+        if self._saves_work and at < len(args) and args[at].dim() == 2:
+            x, matrix = args[at - 1], args[at].t() if op == "linear" else args[at]
+            if min(matrix.shape) > _WIDE:  # a few of its rows, for a few mixtures of the inputs
+                mixing = torch.arange(_RANK * len(matrix)).square().sin().view(-1, _RANK).to(x)
+                few = matrix[:_RANK].t() if op == "linear" else matrix[:_RANK]
+                args = (*args[: at - 1], x @ mixing / math.sqrt(_RANK), few, *args[at + 1 :])
         return super().run(op, function, args, kwargs)
 
 
@@ -59,38 +70,32 @@ def verify(
         inputs.append(tensor.requires_grad_(is_free))
         return tensor
 
-    def results(is_ours: bool) -> list[Any]:
+    def results(is_ours: bool) -> tuple[list[Any], Any]:
         inputs.clear()
         copy.generator.manual_seed(1)
         arguments = make_arguments(
             form, case, sizes, copy, note, lambda _, __, run, args: run(*args), sizes.values["past"]
         )
-        if is_ours:
-            output = run_alone(copy.module, reading, Described(copy.module, block), arguments)
-        else:
-            with runner:
+        with runner:
+            if is_ours:
+                output = run_alone(copy.module, reading, Described(copy.module, block), arguments)
+            else:
                 output = call_own(copy.module, arguments, form.positional)
         found = leaves(output)
-        if form.records and case == Case():
-            roots = [each for each in (*inputs, *copy.seeds) if each.requires_grad]
-            incoming = torch.arange(found[0].numel()).cos().view(found[0].shape).double()
-            found.append(torch.autograd.grad(found[0], roots, incoming, True, allow_unused=True))
-        return found
+        if not (form.records and case == Case()):
+            return found, []
+        roots = [each for each in (*inputs, *copy.seeds) if each.requires_grad]
+        incoming = torch.arange(found[0].numel()).cos().view(found[0].shape).double()
+        return found, torch.autograd.grad(found[0], roots, incoming, True, materialize_grads=True)
 
     try:
-        expected, found = results(False), results(True)
+        (expected, right), (found, gradients) = results(False), results(True)
     except FAILURES as error:
         reason = f"it can't be verified, for {type(error).__name__}: {error}"
         raise Refusal(reason.partition("\n")[0]) from error
-    if form.records and case == Case():
-        pairs = [
-            [0 * (b if a is None else a) if x is None else x for x in (a, b)]
-            for a, b in zip(found.pop(), expected.pop(), strict=True)
-            if a is not None or b is not None
-        ]
-        floor = max(float(b.norm()) for _, b in pairs) * 1e-5
-        if not all(_is_close(a, b, GRADIENTS, floor) for a, b in pairs):
-            raise Refusal("its gradients are not those of its operators")
+    floor = 1e-5 * max((float(each.norm()) for each in right), default=0.0)
+    if not all(map(_is_close, gradients, right, repeat(GRADIENTS), repeat(floor))):
+        raise Refusal("its gradients are not those of its operators")
     if len(found) != len(expected) or not all(map(_is_close, found, expected, repeat(OUTPUTS))):
         sizes_of_1 = f" when its {' and '.join(sorted(case.ones))} is 1" * bool(case.ones)
         raise Refusal(f"it computes something else than its operators show{sizes_of_1}")

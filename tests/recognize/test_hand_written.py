@@ -132,10 +132,10 @@ def test_a_first_call_may_come_inside_anything(readings, context):
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda block: pickle.loads(pickle.dumps(block))])
-def test_a_copy_is_fused_and_reverts(clone):
+def test_a_copy_is_fused_and_reverts(kernels, clone):
     stock = build(Block)
     ours = clone(converted(stock))
-    assert assert_as_its_copy(ours.double(), stock.double(), tokens())
+    assert assert_as_its_copy(ours, stock, tokens())
     assert type(fastattn.revert(ours)) is Block and vars(ours).keys() == vars(stock).keys()
 
 
