@@ -123,8 +123,6 @@ class Snapshot:
         for state, parameters in zip(self._states, self._parameters, strict=True):
             state["_parameters"] = parameters  # which then equals itself at a glance
         self._states[0] |= {name: _AnyOf(kind) for name, kind in beside.items()}
-        self._objects = list(map(vars, _objects_in(modules).values()))
-        self._inner = [self._comparable(each, depth=2) for each in self._objects]
         self._global_hooks = [self._comparable(hooks, depth=1) for hooks in GLOBAL_HOOKS]
 
     def holds(self, layer: nn.Module) -> bool:
@@ -138,15 +136,11 @@ class Snapshot:
                 and vars(type(layer)) == self._methods
                 and all(map(is_, self._parameters, map(_PARAMETERS, states)))
                 and self._states == states
-                and self._inner == self._objects
                 and self._weights == self._names_and_classes()
                 and self._global_hooks == GLOBAL_HOOKS
             )
         except Exception:  # a number has become an array, or the like, which has its own `==`
             return False
-
-    def weights(self) -> list[Tensor]:
-        return [each for each in chain(*map(dict.values, self._parameters)) if each is not None]
 
     def with_new_floats(self, layer: nn.Module) -> "Snapshot | None":
         """If only floats have changed, as a rate on a schedule does. It is quicker than anew."""
@@ -197,33 +191,6 @@ class ReplicaSnapshot(Snapshot):
             )
         except (RuntimeError, ValueError):  # a number has become a tensor or an array
             return False
-
-
-def has_state(value: Any) -> bool:
-    """Whether it is a plain object, such as a config, whose attributes are all there is to it.
-
-    A module is one if it is just a function: transformers keeps some beside its submodules.
-    """
-    kind: Any = type(value)
-    if issubclass(kind, nn.Module):
-        return not (value._parameters or value._modules or why_called(value, kind))
-    return kind.__new__ is object.__new__ and bool(kind.__dictoffset__)
-
-
-def _objects_in(owners: Iterable[Any]) -> dict[int, Any]:
-    """The plain objects among their attributes, and among those of these. Ours and accelerate's
-    change with every call."""
-    found: dict[int, Any] = {}
-    for _ in range(2):
-        owners = [
-            found.setdefault(id(value), value)
-            for owner in owners
-            for name, held in vars(owner).items()
-            if not name.startswith(("_fastattn", "_hf_hook", "__composable", "_modules"))
-            for value in (held.values() if type(held) is dict and len(held) < 8 else (held,))
-            if has_state(value) and id(value) not in found
-        ]
-    return found
 
 
 def _shared_states(replica: nn.Module) -> list[dict]:

@@ -26,6 +26,7 @@ class Options(NamedTuple):
     reads_last: bool = False  # the model pools a stack's last position, even if that is padding
     why_padded: str = ""  # any of a stack's padding may be read
     is_memory: bool = False  # a stack is the encoder of an encoder-decoder
+    reads_tokens: bool = False  # the model finds a decoder's last token by `pad_token_id`
 
 
 class Role(NamedTuple):

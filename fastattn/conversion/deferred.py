@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 
-from fastattn.blocks.guards import Snapshot
 from fastattn.internals import version_of
 from fastattn.recognize.forms import Arguments, cache_of
+from fastattn.recognize.watch import State
 
 CHANGED = (
-    "this cache is filled when it is first read, but its model or its inputs have changed since "
-    "the call: pass use_cache=True to have it filled at once"
+    "this cache is filled when it is first read, but its call had dropout, or its model or its "
+    "inputs have changed since: pass use_cache=True to have it filled at once"
 )
 
 
@@ -52,13 +52,14 @@ class DeferredCache(DynamicCache):
 
 def defer(
     arguments: Arguments, call: Callable[[], Any], device: str,
-    snapshots: list[tuple[nn.Module, Snapshot]],
+    states: list[tuple[nn.Module, State]], drops: bool,
 ) -> DeferredCache:  # fmt: skip
-    """`snapshots` are of the stack and its layers, as they were for the first call."""
+    """`states` are of the stack and its layers in the first call. With dropout, which it `drops`,
+    no second call would give the same."""
     tensors = [each for each in arguments.values() if isinstance(each, Tensor)]
     # Inference tensors count no versions, so the tokens and masks among them are compared.
     kept = [(x, x.clone()) for x in tensors if x.is_inference() and not x.is_floating_point()]
-    weights = [w for _, snapshot in snapshots for w in snapshot.weights()]
+    weights = [each for _, state in states for each in state.tensors()]
     tensors = [each for each in (*tensors, *weights) if not each.is_inference()]
     versions = list(map(version_of, tensors))
     records, infers = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
@@ -66,8 +67,9 @@ def defer(
 
     def is_same() -> bool:
         return (
-            versions == list(map(version_of, tensors))
-            and all(snapshot.holds(module) for module, snapshot in snapshots)
+            not drops
+            and versions == list(map(version_of, tensors))
+            and all(state.holds(module) for module, state in states)
             and all(torch.equal(*pair) for pair in kept)
         )
 

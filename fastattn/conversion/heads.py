@@ -1,6 +1,7 @@
 """A converted language model's call: its stacks hear of the labels, and its loss may be fused."""
 
 import logging
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,12 +26,14 @@ from fastattn.recognize.watch import StackWatch
 
 logger = logging.getLogger("fastattn")
 
+_STOCKS: tuple = (None, None), (None, None)
+
 
 class Known(NamedTuple):
     """Of a model that takes labels."""
 
     head: Head | str
-    outputs: tuple[type | None, ...]  # with gaps for nothing, the cache, the logits and both
+    outputs: tuple  # their classes, by whether they lack the logits, and then the cache
     scored: tuple[str, ...]  # the stacks whose outputs the labels may score
     why_untold: str | None  # why the labels can't reach those
 
@@ -42,23 +45,31 @@ class HeadWatch(StackWatch):
         return read_head(module, state.structure, state.ends)
 
     def _made(self, module: Any, state: Any, entry: Entry, window: Any) -> Known:
-        head, scored, outputs = entry.answer, _scored(module), [None] * 4
+        head, scored, outputs = entry.answer, _scored(module), _STOCKS
         if isinstance(head, Head):
-            outputs[1:] = (with_gaps(head.output, index > 1, index != 2) for index in (1, 2, 3))
+            gaps = partial(with_gaps, head.output)
+            outputs = (None, gaps(False, True)), (gaps(True, False), gaps(True, True))
         untold = next(filter(None, (_why_untold(module, path) for path in scored)), None)
-        return Known(head, tuple(outputs), scored, untold)
+        if isinstance(head, str):
+            untold = untold or head
+        elif lost := [path for path in scored if path in head.untold]:
+            untold = untold or f"{lost[0]} isn't given its model's keywords"
+        return Known(head, outputs, scored, untold)
 
 
 def read(model: Any) -> Known:
     answer = watch_of(model).ask(Form((), "cpu", None, True))
-    return Known(answer, (None,) * 4, _scored(model), answer) if isinstance(answer, str) else answer
+    return Known(answer, _STOCKS, _scored(model), answer) if isinstance(answer, str) else answer
 
 
 def forward(model: Any, arguments: Arguments, count: int) -> Any:
     labels = arguments.get("labels")
     if not isinstance(labels, Tensor) or active_transform():
         return call_own(model, arguments, count)
-    known, loss = read(model), Loss(labels, model.config.is_encoder_decoder)
+    known = read(model)
+    if any(arguments.get(name) is not None for name in ("shift_labels", "ignore_index")):
+        labels = torch.zeros_like(labels)  # to the stacks, any position may count
+    loss = Loss(labels, model.config.is_encoder_decoder, _shifts(model, known.head))
     as_dict = arguments.get("return_dict")
     as_dict = model.config.return_dict if as_dict is None else as_dict
     # A tuple has no way to say what is missing from it, so it gets all of stock's.
@@ -84,10 +95,16 @@ def forward(model: Any, arguments: Arguments, count: int) -> Any:
             "positions that have labels: let your hooks pass every keyword on, or convert without "
             "unpad=True"
         )
-    kind: Any = known.outputs[2 * (fused is not None) + drops_cache]
+    kind: Any = known.outputs[fused is not None][drops_cache]
     if kind is None:
         return result
     return kind(**{name: x for name, x in result.items() if name in kind.__dataclass_fields__})
+
+
+def _shifts(model: Any, head: Head | str) -> bool:
+    if isinstance(head, Head) and isinstance(head.loss, FusedLoss):
+        return head.loss.shifts
+    return any(task in type(model).__name__ for task in ("CausalLM", "LMHead", "Decoder"))
 
 
 def _scored(model: Any) -> tuple[str, ...]:
@@ -158,11 +175,15 @@ def _why_not(model: Any, fused: FusedLoss, arguments: Arguments, as_dict: bool) 
         return "with return_dict=False, the logits are found by their position"
     if arguments["labels"].shape[-1] > getattr(model, "max_target_positions", 2**62):
         return "the labels are too long"
-    if arguments["labels"].is_floating_point():
-        return "the labels are probabilities"
+    if arguments["labels"].is_floating_point() or arguments["labels"].dim() != 2:
+        return "the labels are not (batch, length) token ids"
     for name in (*fused.own_arguments, "shift_labels", "ignore_index"):
         value = arguments.get(name)
-        if name != "labels" and value is not None and not (type(value) is int and value == 0):
+        if (
+            name != "labels"
+            and value is not None
+            and not (name == "logits_to_keep" and type(value) is int and value == 0)
+        ):
             return f"the call has {name}"
     return None
 

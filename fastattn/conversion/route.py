@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastattn.blocks.batch import Batch
-from fastattn.blocks.packing import Packing, pack, unpack
+from fastattn.blocks.packing import pack
+from fastattn.blocks.stack import Driver
 from fastattn.blocks.stream import Stream, total
 from fastattn.checks.layers import Masks
 from fastattn.integrations.transformers.blind import averaging, with_position_bias
 from fastattn.recognize.forms import Arguments, Form, Shaped
-from fastattn.recognize.reading import Reading, Sides, returned, run
+from fastattn.recognize.reading import Reading, Sides, limited, returned
 from fastattn.recognize.rehearsal import Meaning
 from fastattn.recognize.stacks import Loop, Step
 from fastattn.recognize.watch import Found
@@ -22,7 +23,7 @@ from fastattn.recognize.watch import Found
 FILL = 2.0**-12
 
 
-class Route:
+class Route(Driver):
     """With a `chain`, nothing looks at what passes between the layers. They then hand on the route
     itself, whose stream stays packed, or if they are checkpointed, a packed tensor. Otherwise each
     takes and returns a padded tensor."""
@@ -31,63 +32,62 @@ class Route:
         self, loop: Loop, layers: list[Any], found: tuple[Found, ...], is_chain: bool,
         paddings: dict[str | None, Tensor | None], is_fixed: bool, is_checkpointed: bool,
     ) -> None:  # fmt: skip
+        super().__init__()
         self.steps, self.layers, self.found = loop.steps, layers, found
+        self.drops = loop.drops
         self.chain = found if is_chain else ()
         self.is_checkpointed = is_checkpointed
         self.paddings, self.is_fixed = paddings, is_fixed
         self.packed: Batch | None = None  # the sequences, if the stack packs
-        self.queries: Packing | None = None
-        self.keys: Packing | None = None
         self._done = 0
         self._shape: tuple[int, ...] = ()
         self._batches: dict[int, tuple[Batch, tuple]] = {}
         self._memory: Tensor | None = None
-        self._stream: Any = None
 
     def run_next(self, layer: Any, arguments: Arguments) -> Any:
         if self.is_checkpointed:
             return self._run_checkpointed(layer, arguments)
         step, found = self.steps[self._done], self.chain[self._done]
-        reading, x = found.reading, self._stream
-        if x is None:
-            x = arguments[reading.hidden]
-            self._shape, x = x.shape[:2], self._entering(x)
+        reading = found.reading
+        if self._done == 0:
+            self._shape = arguments[reading.hidden].shape[:2]
+            self.enter(arguments[reading.hidden])
         self._done += 1
         if step.like not in self._batches:
-            self._batches[step.like] = self._batch(layer, step, reading, arguments, x, self._shape)
+            self._batches[step.like] = self._batch(layer, step, reading, arguments, self._shape)
         batch, rest = self._batches[step.like]
         followed = self._done < len(self.chain)
-        stream = run(layer, reading, found.ready(layer), x, batch, followed)
-        self._stream = stream if followed else None
-        return returned(reading, self if followed else self._leaving(stream), rest)
+        self._run(layer, found, batch, followed)
+        return returned(reading, self if followed else self._leave(), rest)
 
     def _run_checkpointed(self, layer: Any, arguments: Arguments) -> Any:
         """Backward calls this again, in any order. It has to run the same operators then, and all
         that has a gradient has to come from the arguments."""
         index = self.layers.index(layer)
         step, found = self.steps[index], self.chain[index]
-        reading, stream = found.reading, Stream(arguments[found.reading.hidden])
+        reading, x = found.reading, arguments[found.reading.hidden]
+        self.stream = Stream(x)
         if index == 0:
-            self._shape, stream = stream.residual.shape[:2], self._entering(stream.residual)
+            self._shape = x.shape[:2]
+            self.enter(x)
         if index != step.like and step.like in self._batches:
             batch, rest = self._batches[step.like]
         else:
-            batch, rest = self._batch(layer, step, reading, arguments, stream, self._shape)
+            batch, rest = self._batch(layer, step, reading, arguments, self._shape)
             are_constant = all(not each.requires_grad for each in batch.rotary or ())
             if reading.side_inputs is not None and are_constant:
                 if batch.memory is batch.bias is batch.cross_bias is None:
                     self._batches[index] = batch, rest
-        stream = run(layer, reading, found.ready(layer), stream, batch)
-        is_last = index == len(self.chain) - 1
-        return returned(reading, self._leaving(stream) if is_last else total(stream), rest)
+        self._run(layer, found, batch)
+        return returned(reading, self._leave(unpacks=index == len(self.chain) - 1), rest)
 
     def run_apart(self, layer: Any, found: Found, arguments: Arguments) -> Any:
         """All that has a gradient comes from the arguments, as FSDP expects."""
         reading, x = found.reading, arguments[found.reading.hidden]
-        stream = self._entering(x)
-        batch, rest = self._batch(layer, self._step(layer), reading, arguments, stream, x.shape[:2])
-        stream = run(layer, reading, found.ready(layer), stream, batch)
-        return returned(reading, self._leaving(stream), rest)
+        self.enter(x)
+        batch, rest = self._batch(layer, self._step(layer), reading, arguments, x.shape[:2])
+        self._run(layer, found, batch)
+        return returned(reading, self._leave(), rest)
 
     def question(self, layer: Any, form: Form) -> tuple[Form, Any]:
         """The call's form as it would be with transformers' masks, and the layer's window."""
@@ -124,21 +124,24 @@ class Route:
             return self.steps[0]
         return next(s for s, each in zip(self.steps, self.layers, strict=True) if each is layer)
 
-    def _entering(self, x: Tensor) -> Stream:
-        return Stream(x if self.queries is None else pack(x, self.queries))
+    def _run(self, layer: Any, found: Found, batch: Batch, followed: bool = False) -> None:
+        self.run(layer, found.ready(layer), batch, type(layer).__name__, followed)
+        self.stream = limited(found.reading, self.stream)
 
-    def _leaving(self, stream: Stream) -> Tensor:
-        output, queries = total(stream), self.queries
-        if queries is None:
-            return output
-        return unpack(output, queries, None if queries.rows is None else fill_like(output))
+    def _leave(self, unpacks: bool = True) -> Tensor:
+        """A checkpoint keeps the route for backward, so that must keep no hidden states."""
+        skips = unpacks and self.queries is not None and self.queries.rows is not None
+        fill = fill_like(self.stream.residual) if skips else None
+        output = self.leave(fill) if unpacks else total(self.stream)
+        self.stream = None  # type: ignore[assignment]
+        return output
 
     def _batch(
-        self, layer: Any, step: Step, reading: Reading, arguments: Arguments, stream: Stream,
+        self, layer: Any, step: Step, reading: Reading, arguments: Arguments,
         shape: tuple[int, ...],
     ) -> tuple[Batch, tuple]:  # fmt: skip
         """With what the layer returns beside its hidden states."""
-        (count, length), queries, x = shape, self.queries, stream.residual
+        (count, length), queries, x = shape, self.queries, self.stream.residual
         if queries is not None and reading.bias_source == "distances":
             length = min(queries.longest, x.shape[0])
         sides = Sides(*reading.sides(layer, arguments, x.device, count, length))
@@ -162,12 +165,10 @@ class Route:
         return self.packed._replace(memory=memory, bias=bias, rotary=tables), rest
 
     def _packed(self, memory: Tensor) -> Tensor:
-        if self.keys is None:
-            return memory
         if not self.chain or self.is_checkpointed:
-            return pack(memory, self.keys)
+            return self.pack_memory(memory)
         if self._memory is None:
-            self._memory = pack(memory, self.keys)
+            self._memory = self.pack_memory(memory)
         return self._memory
 
     def _masks(self, meaning: Meaning | None, reading: Reading, length: int) -> Masks:

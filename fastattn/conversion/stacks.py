@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fastattn.backend import active_transform, note, reaches_kernels
 from fastattn.blocks.batch import Batch, Sequences
+from fastattn.blocks.block import opaque_parts
 from fastattn.blocks.guards import why_called
 from fastattn.blocks.masks import why_unreadable
 from fastattn.blocks.packing import Packing, Padded, between, is_padding, watched, whole
@@ -41,8 +42,9 @@ _OUTPUT_OPTIONS = "output_hidden_states", "return_dict", "num_items_in_batch", "
 class Loss:
     """A head's labels, and what its stacks then found."""
 
-    def __init__(self, labels: Tensor, decodes: bool) -> None:
-        self.labels, self.decodes = labels, decodes
+    def __init__(self, labels: Tensor, decodes: bool, shifts: bool) -> None:
+        """With `shifts`, a position may be scored by the next one's label."""
+        self.labels, self.decodes, self.shifts = labels, decodes, shifts
         self.has_arrived = False
         self.tokens: Packing | None = None  # of the stack that they score, if it packed
         self.source: tuple[Tensor, Packing] | None = None  # an encoder's, with its mask
@@ -88,8 +90,12 @@ def _with_deferred_cache(
 ) -> Any:
     from fastattn.conversion.deferred import defer
 
-    snapshots = [(each, watch_of(each).snapshot()) for each in (stack, *route.layers)]
-    cache = defer(given, lambda: call_own(stack, given, count), result[0].device.type, snapshots)
+    states = [(each, watch_of(each).state()) for each in (stack, *route.layers)]
+    blocks = [found.reading.block for found in route.found]
+    drops = route.drops or any(b.drops or (stack.training and opaque_parts(b)) for b in blocks)
+    cache = defer(
+        given, lambda: call_own(stack, given, count), result[0].device.type, states, drops
+    )
     name = "cache" if "cache" in result.__dataclass_fields__ else "past_key_values"
     return type(result)(**result, **{name: cache})
 
@@ -291,11 +297,14 @@ def _choose(
         if "hidden_states" not in arguments:  # as a transcript is, beside sound
             return Padded("the labels are not shaped as the tokens")
         labels = None
+    ignored = None if labels is None else labels.to(like.device) == -100
+    if ignored is not None and loss is not None and loss.shifts:
+        ignored = ignored & F.pad(ignored[:, 1:], (0, 1), value=True)
     positions = Positions(
         like,
         route.paddings[first.own.argument],
         blank=None if ids is None or pad is None else ids == pad,
-        ignored=None if labels is None else labels.to(like.device) == -100,
+        ignored=ignored,
     )
     readings = [found.reading for found in route.found]
     rules = Rules(
@@ -303,6 +312,7 @@ def _choose(
         has_bias=any(reading.bias_source is not None for reading in readings),
         has_window=any(_cuts(step.own.window, like.shape[1]) for step in loop.steps),
         is_memory=is_memory, reads_last=options.reads_last, is_alone=first.cross is None,
+        reads_tokens=options.reads_tokens,
     )  # fmt: skip
     own = (of_decoder if first.own.causal else of_encoder)(positions, rules)
     if isinstance(own, Padded):

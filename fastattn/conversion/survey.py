@@ -38,13 +38,13 @@ def read_layers(model: nn.Module) -> dict[nn.Module, Reading | str]:
     return answers
 
 
-def _rehearse(model: Any, disturb: Any = None) -> tuple[Rehearsal, Any]:
+def _rehearse(model: Any, disturb: Any = None, pads: bool = True) -> tuple[Rehearsal, Any]:
     """With the model's result, or a `Refusal`."""
 
     def run() -> tuple[Rehearsal, Any]:
         form = usual_form(model)
         rehearsal = Rehearsal(model, form, layers_in(model), reading_of, disturb)
-        inputs = make_inputs(form, model.config)
+        inputs = make_inputs(form, model.config, pads)
         for module in rehearsal.copy.module.modules():
             if is_model(module) and hasattr(module.config, "use_cache"):
                 module.config.use_cache = False
@@ -104,6 +104,11 @@ def _options(model: Any, usual: Rehearsal, expected: Any, path: str) -> dict[str
     is_causal = meaning is not None and meaning.causal
     kept[:, 0] |= not (is_causal or model.get_submodule(path)._fastattn_options.is_memory)
     if not _is_read(model, usual, expected, prefix, kept):
+        # A decoder goes by its mask alone, unless the model's own code goes by the tokens.
+        pools = any(x.shape[:2] != shape for x in leaves(expected) if isinstance(x, Tensor))
+        if is_causal and pools and not model.config.is_encoder_decoder:
+            if _is_read(model, *_rehearse(model, pads=False), prefix, kept, pads=False):
+                return {"reads_tokens": True}
         return {}
     kept[:, -1] = True
     is_read = is_causal or _is_read(model, usual, expected, prefix, kept)
@@ -120,7 +125,9 @@ def _masks(rehearsal: Rehearsal, visit: Visit) -> list[Any]:
     return [mask for mask in map(rehearsal.mask_of, visit.arguments.values()) if mask is not None]
 
 
-def _is_read(model: nn.Module, usual: Any, expected: Any, prefix: str, kept: Tensor) -> bool:
+def _is_read(
+    model: nn.Module, usual: Any, expected: Any, prefix: str, kept: Tensor, pads: bool = True
+) -> bool:
     """Whether anything changes elsewhere, if a stack's outputs change where they aren't `kept`."""
 
     def disturb(_: Rehearsal, visit: Visit, output: Tensor) -> Tensor:
@@ -139,7 +146,7 @@ def _is_read(model: nn.Module, usual: Any, expected: Any, prefix: str, kept: Ten
                 tensors += [first] if is_masked else [first, *rest]
         return tensors
 
-    disturbed, result = _rehearse(model, disturb)
+    disturbed, result = _rehearse(model, disturb, pads)
     before, after = seen(usual, expected), seen(disturbed, result)
     return len(before) != len(after) or not all(
         a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True)

@@ -22,6 +22,7 @@ from fastattn.integrations.transformers.blind import blind_rows
 COUNTED = "a label other than -100 lies on a position that the decoder's mask calls padding"
 PREDICTS = "a decoder's position that the attention mask calls padding predicts a real token"
 BLIND = "a row's attention mask hides every key, so that its queries average the padding"
+POOLED = "the model pools by pad_token_id, and a masked position has another token"
 SPANS = "a position bias or a window spans padding that lies between real tokens"
 PRECEDES = (
     "a position bias or a window spans a position that is masked, yet read, before a real token"
@@ -52,6 +53,7 @@ class Rules(NamedTuple):
     is_memory: bool  # a decoder reads the output, and no pooler does
     reads_last: bool  # a pooler reads the last position
     is_alone: bool  # it has no cross-attention
+    reads_tokens: bool  # a pooler reads the last token that isn't the pad token, masked or not
 
 
 class Tokens(NamedTuple):
@@ -99,18 +101,15 @@ def of_decoder(positions: Positions, rules: Rules) -> Tokens | Padded:
     if padding is not None and (ignored is None or rules.is_alone):
         # As when T5's start token, which is its pad token, is masked.
         obstacles[PREDICTS] = padding[:, :-1] > masked[:, 1:]  # type: ignore[index]
-    if ignored is not None and rules.is_alone:  # it may be scored by the next position's label
-        ignored = ignored & F.pad(ignored[:, 1:], (0, 1), value=True)
-        if padding is not None:
-            obstacles[COUNTED] = padding > ignored
+    if masked is not None and rules.reads_tokens:
+        obstacles[POOLED] = masked if blank is None else masked > blank
 
     skipped, free = padding, masked
-    if ignored is not None and blank is not None:
+    if ignored is not None and blank is not None and not rules.is_alone:
         # A label is the next position's input, even one that equals the pad token, as in Whisper.
         unread = blank & ignored & F.pad(ignored[:, :-1], (1, 0))
         skipped, free = unread.flip(1).cummin(1).values.flip(1), ignored
         skipped = skipped if padding is None else skipped | padding
-        free = free if blind is None else free | blind
     if skipped is None or free is None:
         return _all_keys(_whole(like), causal=True)
     asked = [] if blind is None else [blind]

@@ -19,6 +19,7 @@ assemble   the block, beside its masks and what it returns
 replay     what a layer computes beside its hidden states, as a function
 reading    the result, and how it runs a call
 verify     that against the layer's own code
+state      what counts as an attribute's state
 guards     what a reading depended on
 inputs     arguments for the copy
 

@@ -75,7 +75,7 @@ def _limit(output: Node, checked: list[Node]) -> tuple[float | None, Node]:
     limit = None
     if output.op == "clamp":
         x, low, high = output.bind("input min max")
-        if isinstance(high, (int, float)) and low == -high:
+        if type(high) in (int, float) and low == -high:
             limit, output = float(high), x
     is_overflow = limit is not None and limit > 6e4 and output.dtype == torch.float16
     if checked and not (is_overflow and set(checked) == {output}):

@@ -15,6 +15,7 @@ from fastattn.recognize.graph import CASTS, COPIES, MOVES, RESHAPES, Node, evalu
 from fastattn.recognize.heads import Heads, check_joined, past_moves, read_heads, table_nodes
 from fastattn.recognize.pieces import Pieces
 from fastattn.recognize.reading import Masking
+from fastattn.recognize.symbols import Size
 
 Order = Callable[[Tensor], Tensor]
 
@@ -30,6 +31,7 @@ class Term(NamedTuple):
     kind: str
     node: Node
     averages: bool = False  # a hidden score is finite, so that a query with no key averages all
+    replaces: bool = False  # and that number takes the place of the score itself
 
 
 class Core(NamedTuple):
@@ -108,7 +110,7 @@ def _tables(pieces: Pieces, q: Heads, k: Heads, cross: bool, at: Node) -> tuple[
     if q.rotation is None and k.rotation is None:
         return None
     if q.rotation and k.rotation and not cross and q.batch_first:
-        if q.rotation[::2] == k.rotation[::2] and all(
+        if q.rotation._replace(tables=k.rotation.tables) == k.rotation and all(
             map(same, q.rotation.tables, k.rotation.tables)
         ):
             return table_nodes(pieces, q.rotation)
@@ -151,7 +153,7 @@ def _sdpa(pieces: Pieces, node: Node) -> Core:
     names = "query key value attn_mask dropout_p is_causal scale enable_gqa"
     *inputs, mask, rate, causal, scale, _ = node.bind(names, dropout_p=0.0, is_causal=False)
     terms = [] if mask is None else _terms(pieces, mask)
-    if len(node.shape) != 4 or not isinstance(scale, (float, int, type(None))):
+    if len(node.shape) != 4 or type(scale) is Size:
         raise node.refusal("its heads are laid out in another way")
     return Core(tuple((each, _as_is) for each in inputs), _as_is, terms, scale, rate, causal)
 
@@ -269,7 +271,7 @@ def _step(pieces: Pieces, node: Node) -> tuple[list[Term], Node] | None:
         value = evaluate(value, {}).item()
     if type(scores) is not Node or mask.flows or not isinstance(value, float) or value > _HIDING:
         return None
-    return [Term(kind, mask, averages=value > -math.inf)], scores
+    return [Term(kind, mask, value > -math.inf, value > -math.inf and scores.flows)], scores
 
 
 def _terms(pieces: Pieces, node: Node) -> list[Term]:
@@ -298,7 +300,9 @@ def _is_whole(pieces: Pieces, node: Node) -> bool:
 
 def _masking(pieces: Pieces, core: Core, at: Node) -> tuple[Masking, Node | None, Node | None]:
     """With the mask and the bias."""
-    terms = [term for term in core.terms if not _is_causal(pieces, term)]
+    if any(term.replaces for term in core.terms[1:]):  # the last to be applied comes first
+        raise at.refusal("it goes on with scores that it has replaced by a finite number")
+    terms = [term for term in core.terms if not _is_causal(pieces, term, len(core.terms) == 1)]
     causal = core.causal or len(terms) < len(core.terms)
     masks = [
         term
@@ -311,13 +315,16 @@ def _masking(pieces: Pieces, core: Core, at: Node) -> tuple[Masking, Node | None
     bias = biases[0] if biases else None
     if not masks:
         return Masking(causal=causal), None, bias
-    kind, mask, averages = masks[0]
+    kind, mask, averages, replaces = masks[0]
     argument = mask.name[0] if mask.op == "argument" and len(mask.name) == 1 else None
-    return Masking(kind, argument, False, averages), mask, bias
+    return Masking(kind, argument, False, averages, replaces), mask, bias
 
 
-def _is_causal(pieces: Pieces, term: Term) -> bool:
-    """Made from the length alone, with no number in it that could be a window's."""
+def _is_causal(pieces: Pieces, term: Term, is_alone: bool) -> bool:
+    """Made from the length alone, with no number in it that could be a window's. Beside another
+    term that hides keys, a finite number would let a query see later ones."""
+    if term.replaces and not is_alone:
+        return False
     nodes = term.node.ancestors()
     constants = [each for node in nodes for each in leaves((node.args, node.kwargs))]
     if any(node.op not in _CAUSAL_OPS for node in nodes) or len(term.node.shape) < 2:
@@ -329,7 +336,9 @@ def _is_causal(pieces: Pieces, term: Term) -> bool:
     if term.node.shape[-2] != length or not pieces.sizes.varies(length):
         return False
     if term.kind == "adds":
-        return bool(torch.where(seen, mask == 0, mask <= _HIDING).all())
+        return bool(
+            torch.where(seen, mask == 0, mask <= (_HIDING if is_alone else -math.inf)).all()
+        )
     return bool((mask == (seen if term.kind == "keeps" else ~seen)).all())
 
 

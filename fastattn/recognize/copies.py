@@ -4,22 +4,21 @@ It has no hooks, and shares nothing that its code could change. Its weights are 
 and take next to no memory: the rows of each matrix overlap in one short vector.
 """
 
-import copy
 import inspect
 import math
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastattn.backend import is_dtensor
-from fastattn.blocks.guards import has_state
 from fastattn.blocks.sharded import is_sharded, original_type
 from fastattn.blocks.wrapped import own_forward
-from fastattn.recognize.guards import DEPTH, attributes, is_ordinary
+from fastattn.recognize.guards import attributes, is_ordinary
+from fastattn.recognize.state import CODE, DEPTH, SIMPLE, parts, rebuilt
 from fastattn.recognize.symbols import Unread
 
 LARGEST_BUFFER = 2**24  # that keeps its values, in elements
@@ -83,8 +82,6 @@ class Copy:
     def _tensor(self, name: str, tensor: Tensor | None, keeps_values: bool) -> Tensor | None:
         if tensor is None:
             return None
-        if id(tensor) in self._copies:
-            return self._copies[id(tensor)]
         shape = tuple(tensor.shape)
         is_ungathered = is_dtensor(tensor) and self._gathered is not None
         if not (is_ordinary(tensor) or is_ungathered):
@@ -97,42 +94,35 @@ class Copy:
             made = self.matrix(shape, self._gathered if is_ungathered else tensor.dtype)
         else:
             made = torch.zeros((), dtype=tensor.dtype).expand(shape)
-        self._copies[id(tensor)] = self.weights[name] = made
+        self.weights[name] = made  # tied ones too have each their own, so that they may be untied
         return made
 
     def _value(self, name: str, value: Any, depth: int) -> Any:
         if id(value) in self._copies:
             return self._copies[id(value)]
-        is_module = isinstance(value, nn.Module) and not (depth and has_state(value))
-        if is_module or isinstance(value, Tensor) or _holds_module(value):
-            return Unread(f"{name}, which is set on the instance")
-        if type(value) is MethodType and id(value.__self__) in self._copies:
-            return MethodType(value.__func__, self._copies[id(value.__self__)])
-        if depth and type(value) in (list, tuple):
-            return type(value)(self._value(name, each, depth - 1) for each in value)
-        if depth and type(value) is dict:
-            return {key: self._value(name, each, depth - 1) for key, each in value.items()}
-        if depth and has_state(value):
-            made = self._copies[id(value)] = object.__new__(type(value))
-            vars(made).update(self._value(name, vars(value), depth))
-            if isinstance(made, nn.Module):
-                vars(made)["_compiled_call_impl"] = made.forward
-            return made
-        return copy.copy(value) if isinstance(value, (list, set, dict)) else value
+        if isinstance(value, (*SIMPLE, *CODE)) and not _holds_module(value):
+            return value
+        stand_in = self._copies[id(value)] = Unread(f"{name}, which can't be watched")
+        if not depth or (inner := parts(value)) is None:
+            return stand_in
+        made = {key: self._value(name, each, depth - 1) for key, each in inner.items()}
+        if type(value) in (MethodType, partial) and Unread in map(type, made.values()):
+            return stand_in
+        copy = self._copies[id(value)] = rebuilt(value, made)
+        if isinstance(copy, nn.Module):
+            vars(copy)["_compiled_call_impl"] = copy.forward
+        return copy
 
 
 def _holds_module(value: Any, depth: int = 3) -> bool:
     """Whether a function would run the original's submodules, and their hooks."""
-    if type(value) is partial:
-        held = [value.func, *value.args, *value.keywords.values()]
-    elif type(value) is FunctionType:
-        held = [*(cell.cell_contents for cell in value.__closure__ or ()), value.__defaults__]
-    else:
+    if type(value) is not FunctionType:
         return False
+    cells = (cell for cell in value.__closure__ or () if cell != CellType())
     return any(
         isinstance(getattr(each, "__self__", each), nn.Module)
         or (depth > 0 and _holds_module(each, depth - 1))
-        for each in held
+        for each in (*(cell.cell_contents for cell in cells), *(value.__defaults__ or ()))
     )
 
 

@@ -103,6 +103,8 @@ def _axis(name: str, x: Tensor, axis: int, known: dict[str, int], is_cached: boo
     size, rank = x.shape[axis], x.dim()
     is_last = axis == rank - 1
     counts_keys = is_last and rank > 1 and ("mask" in name or "bias" in name)
+    if is_last and rank == 4 and not counts_keys and x.shape[1] == 1 == x.shape[2]:
+        counts_keys = True
     if rank > 1 and axis == 0 and size == known["batch"]:
         return "batch"
     if "length" not in known or (rank == 4 and axis == 1) or (rank > 2 and axis == 0 and size == 1):

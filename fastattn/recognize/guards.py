@@ -1,28 +1,28 @@
 """What a reading depended on: the layer's `Structure`, and `Facts` about the code that it ran."""
 
-import inspect
+import os
 import re
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextvars import ContextVar
-from enum import Enum
 from functools import partial
-from operator import attrgetter, getitem, is_
+from logging import Logger
+from operator import attrgetter, is_
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 
-from fastattn.blocks.guards import ORDINARY, has_state, why_called
+from fastattn.blocks.guards import ORDINARY, why_called
 from fastattn.blocks.sharded import is_sharded, original_type
 from fastattn.blocks.wrapped import placement
+from fastattn.recognize.state import CODE, DEPTH, SIMPLE, Held, is_plain_object, parts
 
-DEPTH = 4  # of the objects among a module's attributes, as far as they count by value
 INDEX = "layer_idx"  # transformers' name for a layer's place in the cache
-_SIMPLE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size, Enum)
 # Torch's, accelerate's and transformers' bookkeeping, which no `forward` computes with.
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {
     "forward", "_old_forward", "_original_forward", "_hf_hook", "_compiled_call_impl",
@@ -30,7 +30,8 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {
     "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_output_capturing_hooks_installed",
 }  # fmt: skip
 RATE = re.compile(r"(\bp|drop\w*)$")  # the names of rates that a call makes no use of
-_CONTENTS = attrgetter("cell_contents")
+_CONTENTS, _CODE = attrgetter("cell_contents"), attrgetter("__code__")
+_NO_STATE = "__dict__", "__doc__", "__module__"
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
@@ -89,24 +90,25 @@ def structure_of(module: nn.Module, ends: Collection[nn.Module] = ()) -> Structu
 
 
 def _by_value(value: Any, depth: int, known: dict[int, Any]) -> Any:
-    if isinstance(value, _SIMPLE) or value is ...:
+    if isinstance(value, SIMPLE):
         return value
-    if isinstance(value, Tensor):  # the last number shows which of them are one tensor
-        return tuple(value.shape), value.dtype, known.setdefault(id(value), len(known))
-    if type(value) is MethodType:
-        return _Same(value.__func__), _by_value(value.__self__, 0, known)
-    if not depth:
-        return _Same(value)
-    if isinstance(value, (list, tuple, set, frozenset)):
-        return tuple(_by_value(each, depth - 1, known) for each in value)
-    if isinstance(value, dict):
-        return tuple((key, _by_value(each, depth - 1, known)) for key, each in value.items())
-    if not has_state(value):
-        return _Same(value)
+    if isinstance(value, Tensor):
+        return tuple(value.shape), value.dtype
     if id(value) not in known:
-        known[id(value)] = None
-        known[id(value)] = type(value), _by_value(vars(value), depth, known)
+        known[id(value)] = _Same(value)
+        if depth and (inner := parts(value)) is not None:
+            entries = ((key, _by_value(each, depth - 1, known)) for key, each in inner.items())
+            known[id(value)] = type(value), *entries
     return known[id(value)]
+
+
+def watch_attributes(modules: Collection[nn.Module]) -> Held:
+    """What lies within them. A `Snapshot` has the attributes themselves."""
+    held, seen = Held(), set(map(id, modules))
+    for module in modules:
+        for value in attributes(module).values():
+            held.add_within(value, seen)
+    return held
 
 
 class _Same:
@@ -133,79 +135,81 @@ class Facts:
         self._executed = set(executed)
         self._names = {"forward", "__call__"}.union(*map(_names_in, self._executed))
         self._seen: dict[int, Any] = {}
-        self._tables: list[Any] = []
-        self._keys: list[Any] = []
-        self._sized: list[Any] = []  # tables that may gain a name, and lists and sets
+        self._held = Held()
         self._cells: list[CellType] = []
-        self.is_by_thread = False  # whether any is another in each thread
+        self._functions: list[FunctionType] = []
+        self.unwatched: str | None = None  # something that may change with no sign
         self.draws = False  # whether NumPy's generators are among them
         for root in roots:
             self._visit(root)
-        self._values = list(map(getitem, self._tables, self._keys))
-        self._contents = list(map(_CONTENTS, self._cells))
-        self._sizes = list(map(len, self._sized))
+        self._contents = self._read()
+        texts = (each for code in self._executed for each in code.co_consts if type(each) is str)
+        self._variables = list(filter(str.isupper, texts)) * (id(os) in self._seen)
+        self._environment = list(map(os.environ.get, self._variables))
 
     def hold(self) -> bool:
         return (
-            self._sizes == list(map(len, self._sized))
-            and self._are_in_place()
-            and all(map(is_, map(_CONTENTS, self._cells), self._contents))
+            self._held.hold()
+            and all(map(is_, self._read(), self._contents))
+            and self._environment == list(map(os.environ.get, self._variables))
         )
 
-    def _are_in_place(self) -> bool:
-        try:
-            return all(map(is_, map(getitem, self._tables, self._keys), self._values))
-        except KeyError:
-            return False
+    def _read(self) -> list[Any]:
+        return [*map(_CONTENTS, self._cells), *map(_CODE, self._functions)]
 
     def _visit(self, value: Any) -> None:
-        if isinstance(value, (*_SIMPLE, Tensor)) or id(value) in self._seen:
+        if isinstance(value, (*SIMPLE, Tensor, Logger)) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         home = value.__name__ if isinstance(value, ModuleType) else str(type(value).__module__)
         self.draws |= home.startswith("numpy.random")
-        self.is_by_thread |= isinstance(value, (threading.local, ContextVar))
         if isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, type):
             for base in value.__mro__:
                 if base is not nn.Module and is_foreign(base.__module__):
-                    self._hold(vars(base), self._names, may_grow=True)
+                    self._hold(vars(base), self._names)
         elif isinstance(value, ModuleType):
+            self._hold(vars(value), self._names, is_whole=False)
+        elif isinstance(value, (property, staticmethod, classmethod)):
+            self._visit(value.fget if isinstance(value, property) else value.__func__)
+        elif value is os.environ or type(value).__name__ == "CompileableContextVar":
+            pass  # transformers sets the second within the call that reads it
+        elif isinstance(value, (threading.local, ContextVar, np.ndarray, deque)) or (
+            is_foreign(home) and hasattr(value, "__slots__") and not isinstance(value, tuple)
+            and not hasattr(value, "__dict__")
+        ):  # fmt: skip
+            self.unwatched = type(value).__name__
+        elif isinstance(value, (dict, list, set)):
+            keys = value if isinstance(value, dict) else range(len(value))
+            if isinstance(value, set):
+                self._held.add(value, ())
+            else:
+                self._hold(value, keys if len(value) <= 256 else self._names)
+        elif is_plain_object(value) and not home.startswith("torch."):
             self._hold(vars(value), self._names)
-        elif isinstance(value, dict):
-            self._hold(value, value if len(value) <= 64 else self._names, may_grow=True)
-        elif isinstance(value, list):
-            self._hold(dict(enumerate(value[:64])), range(64), may_grow=True, table=value)
-        elif isinstance(value, set):
-            self._sized.append(value)
-        elif type(value).__name__ == "CompileableContextVar":
-            pass  # transformers sets it within the call that reads it
-        elif has_state(value) and is_foreign(home):
-            self._hold(vars(value), self._names, may_grow=True)
             self._visit(type(value))
-        else:
-            for each in _wrapped_by(value):
+        elif isinstance(value, (tuple, MethodType, partial)):
+            for each in (parts(value) or dict(enumerate(value))).values():  # type: ignore[arg-type]
                 self._visit(each)
 
     def _visit_function(self, function: FunctionType) -> None:
         if function.__code__ not in self._executed:
             return
-        self._hold(function.__globals__, function.__code__.co_names)
+        self._functions.append(function)
+        self._hold(function.__globals__, function.__code__.co_names, is_whole=False)
         for cell in function.__closure__ or ():
             if cell != CellType():
                 self._cells.append(cell)
                 self._visit(cell.cell_contents)
         self._visit(function.__defaults__)
 
-    def _hold(self, items: Any, keys: Iterable, may_grow: bool = False, table: Any = None) -> None:
-        table = items if table is None else table
-        self._sized += [table] * may_grow
-        for key in items.keys() & keys:
-            if key not in ("__dict__", "__doc__", "__module__"):
-                self._tables.append(table)
-                self._keys.append(key)
-                self._visit(items[key])
+    def _hold(self, table: Any, keys: Iterable, is_whole: bool = True) -> None:
+        present = range(len(table)) if isinstance(table, list) else table
+        found = [key for key in keys if key in present and key not in _NO_STATE]
+        self._held.add(table, found, is_whole)
+        for key in found:
+            self._visit(table[key])
 
 
 class Entry(NamedTuple):
@@ -228,8 +232,17 @@ def facts_of(executed: Any, modules: Any) -> Facts:
     roots = []
     for module in modules:
         held = attributes(module).values()
-        roots += [type(module), *map(type, held), *filter(inspect.isfunction, held)]
+        roots += [type(module), *(code for value in held for code in _code_in(value, DEPTH))]
     return Facts(executed, roots)
+
+
+def _code_in(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, CODE):
+        yield value
+    elif depth and not isinstance(value, SIMPLE) and (inner := parts(value)) is not None:
+        yield type(value)
+        for each in inner.values():
+            yield from _code_in(each, depth - 1)
 
 
 def is_foreign(home: str) -> bool:
@@ -242,14 +255,3 @@ def is_foreign(home: str) -> bool:
 
 def _names_in(code: CodeType) -> set[str]:
     return {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
-
-
-def _wrapped_by(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
-        yield from value
-    elif isinstance(value, partial):
-        yield from (value.func, *value.args, value.keywords)
-    elif isinstance(value, property):
-        yield value.fget
-    elif isinstance(value, (staticmethod, classmethod, MethodType)):
-        yield value.__func__

@@ -48,7 +48,7 @@ def make_arguments(
         if type(spec) is not Other:
             return spec
         if spec.kind == "unread":
-            return Unread(f"the argument {path[0]}")
+            return Unread(f"the argument {path[0]}, which is no tensor or flag")
         from fastattn.recognize.caches import OneCache, TwoCaches
 
         own = OneCache("cache", mark, past, sizes.values["past"])

@@ -8,12 +8,21 @@ import numpy as np
 from torch import Tensor, nn
 
 from fastattn.blocks.block import rates_of, with_rates
-from fastattn.blocks.guards import has_state
 from fastattn.internals import version_of
 from fastattn.recognize.assemble import assemble
 from fastattn.recognize.forms import Form, cache_of
 from fastattn.recognize.graph import CASTS, MOVES, Node, Refusal, leaves, mapped
-from fastattn.recognize.guards import INDEX, RATE, Entry, Facts, Structure, attributes, facts_of
+from fastattn.recognize.guards import (
+    INDEX,
+    RATE,
+    Entry,
+    Facts,
+    Structure,
+    attributes,
+    facts_of,
+    modules_of,
+    watch_attributes,
+)
 from fastattn.recognize.inputs import Case, make_arguments, sizes_for
 from fastattn.recognize.pieces import Pieces
 from fastattn.recognize.reading import Reading
@@ -40,8 +49,9 @@ def read_layer(layer: nn.Module, form: Form, structure: Structure) -> Entry:
     facts = reader.facts()
     if facts.draws:
         np.random.set_state(state)
-    if facts.draws or facts.is_by_thread:
-        answer = "it reads NumPy's generator, or a setting of its thread"
+        answer = "it draws from NumPy's generator"
+    elif facts.unwatched is not None:
+        answer = f"it reads a {facts.unwatched}, which can't be watched"
     if answer == _SIDE_EFFECT:  # or each call would have it read again
         facts = facts_of((), layer.modules())
     fixed = {name: x for name, x in structure.loose.items() if name not in (*free, *reader.indices)}
@@ -67,16 +77,22 @@ class _Reader:
             if case != Case():
                 traces.append(self._trace(case))
                 _check_within(traces[-1].recorder, trace.recorder)
-            verify(self.layer, self.form, case, reading, widths)
+                verify(self.layer, self.form, case, reading, widths, {})
             cases += [each for each in _others(case, traces[-1].recorder) if each not in cases]
-        if not before.hold():
-            raise Refusal(_SIDE_EFFECT)
         used = {name for each in traces for name, x in each.lent.items() if _is_used(x)}
         given = rates_of(reading.block)
         rates = tuple(x.name if type(x) is Rate and x.name not in used else None for x in given)
         block = with_rates(reading.block, map(float, given))
         idle = [n for n, x in trace.lent.items() if type(x) is Rate and RATE.search(n)]
         free = {*filter(None, rates), *idle} - used
+        try:  # a rate may have gone where we can't see, as into `math.sqrt`
+            others = {name: self.loose[name] / 2 for name in free}
+            verify(self.layer, self.form, Case(), reading, widths, others)
+        except Refusal:
+            verify(self.layer, self.form, Case(), reading, widths, {})
+            free, rates = set(), (None,) * len(rates)
+        if not before.hold():
+            raise Refusal(_SIDE_EFFECT)
         return reading._replace(block=block), rates, tuple(free)
 
     def _understand(self) -> tuple[Trace, Reading]:
@@ -135,14 +151,18 @@ class _Reader:
             if name in self.indices or (isinstance(value, float) and 0 < value < 1):
                 lent[name] = Unread(name) if name in self.indices else Rate(value, name)
                 vars(copy.module.get_submodule(path))[key] = lent[name]
-        before = _state(copy.module, self.called)
+        ends = [copy.module.get_submodule(path) for path in self.called]
+        modules = list(modules_of(copy.module, ends).values())
+        before, within = list(map(_tables, modules)), watch_attributes(modules)
         try:
             output = mapped(recorder.node_of, recorder.record(arguments))
         finally:
             self.executed |= recorder.executed
-        after = _state(copy.module, self.called)
-        if changed := [name for name in before | after if before.get(name) != after.get(name)]:
-            raise Refusal(f"it changes its attribute {changed[0]}")
+        for old, new in zip(before, map(_tables, modules), strict=True):
+            if changed := [name for name in old | new if old.get(name) is not new.get(name)]:
+                raise Refusal(f"it changes its attribute {changed[0]}")
+        if not within.hold():
+            raise Refusal("it changes something inside an attribute")
         if any(version_of(tensor) != version for tensor, version in given):
             raise Refusal("it changes an argument or a buffer in place")
         cache = cache_of(arguments)
@@ -159,24 +179,8 @@ def _is_used(lent: Any) -> bool:
     return type(lent) is Rate and lent.is_used
 
 
-def _state(copy: nn.Module, called: Any) -> dict[str, Any]:
-    """To compare with the same of the same copy."""
-    ends = [copy.get_submodule(path) for path in called]
-    state: dict[str, Any] = {}
-    for path, module in copy.named_modules(memo=set(ends)):
-        tables = attributes(module) | module._parameters | module._buffers | module._modules
-        state |= {f"{path}.{name}".lstrip("."): _marks(x, 3) for name, x in tables.items()}
-    return state
-
-
-def _marks(value: Any, depth: int) -> Any:
-    if type(value) in (bool, int, float, str):
-        return value
-    if depth and type(value) in (list, set, dict):
-        return [_marks(x, depth - 1) for x in (value.values() if type(value) is dict else value)]
-    if depth and type(value) is not Unread and has_state(value):
-        return _marks(vars(value), depth)
-    return id(value)
+def _tables(module: nn.Module) -> dict[str, Any]:
+    return attributes(module) | module._parameters | module._buffers | module._modules
 
 
 def _primes(layer: nn.Module, form: Form) -> list[int]:

@@ -10,15 +10,16 @@ from torch import Tensor, nn
 
 from fastattn.blocks.weights import attribute
 from fastattn.blocks.wrapped import own_forward
-from fastattn.recognize.copies import takes_keywords
+from fastattn.recognize.copies import is_transformers, takes_keywords
 from fastattn.recognize.forms import Arguments, Shaped
 from fastattn.recognize.graph import CASTS, MOVES, Node, Refusal, evaluate, leaves
 from fastattn.recognize.guards import Entry, Structure
-from fastattn.recognize.rehearsal import Rehearsal, make_inputs
+from fastattn.recognize.rehearsal import LOSS, Rehearsal, make_inputs
 from fastattn.recognize.replay import Program, program
 from fastattn.recognize.usual import usual_form
 
 IGNORED = -100
+_KNOWN = "transformers.", "torch.", "kernels.", "peft."
 
 
 class FusedLoss(NamedTuple):
@@ -39,6 +40,7 @@ class Head(NamedTuple):
     output: type
     caches: bool  # whether it fills a cache beside labels
     loss: FusedLoss | str
+    untold: tuple[str, ...]  # the submodules that it calls without the keyword `LOSS`
 
 
 def read_head(model: Any, structure: Structure, layers: dict[str, nn.Module]) -> Entry:
@@ -52,10 +54,11 @@ def read_head(model: Any, structure: Structure, layers: dict[str, nn.Module]) ->
     rehearsal = Rehearsal(model, form, layers, lambda *_: "it isn't looked at")
     inputs = rehearsal.inputs(make_inputs(form, model.config))
     labels = inputs["labels"].copy_(torch.arange(inputs["labels"].numel()).view(3, -1) % 2)
+    keyword = {LOSS: True} if takes_keywords(own_forward(model)) else {}
     loss: FusedLoss | str
     result, loss = None, "its config has return_dict=False"
     try:
-        if isinstance(result := rehearsal.record(inputs), dict):
+        if isinstance(result := rehearsal.record(inputs | keyword), dict):
             loss = fused = _loss(model, rehearsal, structure, result, labels)
             _check_body(
                 model, rehearsal, fused, make_inputs(form, model.config) | {"labels": labels}
@@ -64,7 +67,8 @@ def read_head(model: Any, structure: Structure, layers: dict[str, nn.Module]) ->
         loss = str(refusal)
     answer: Head | str = loss
     if isinstance(result, dict):
-        answer = Head(type(result), any("cache" in each or "past" in each for each in result), loss)
+        caches = any("cache" in each or "past" in each for each in result)
+        answer = Head(type(result), caches, loss, tuple(rehearsal.results.keys() - rehearsal.told))
     return rehearsal.entry(answer, model, structure)
 
 
@@ -84,6 +88,9 @@ def _loss(model: Any, trace: Rehearsal, structure: Structure, result: Any, label
     unknown = Refusal("its loss is not the cross-entropy of a linear layer")
     if not isinstance(result.get("loss"), Tensor):
         raise unknown
+    # A rehearsal sees one length, and neither hooks on tensors nor keywords that it doesn't know.
+    if not is_transformers(model) or not all(home.startswith(_KNOWN) for home in trace.homes):
+        raise Refusal("its loss is not transformers' own")
     node, divides = _past(trace.node_of(result["loss"])), False
     if node.op == "div" and getattr(_past(node.args[1]), "name", None) == ("num_items_in_batch",):
         node, divides = node.args[0], True
@@ -207,6 +214,8 @@ def _shifts(logits: Node, scores: Node, target: Node, trace: Rehearsal, labels: 
     if any(node.op not in (*MOVES, *CASTS, "pad", "argument") for node in target.ancestors()):
         raise Refusal("it changes its labels")
     rows = evaluate(logits, {scores: numbers[..., None].expand(scores.shape).contiguous()})
+    if rows.shape[1] != scores.shape[-1]:
+        raise Refusal("it scores only some of its logits")
     pairs = zip(rows[:, 0].tolist(), evaluate(target, given).tolist(), strict=True)
     found = [pair for pair in pairs if pair[1] != IGNORED]
     for shifts, (own, scored) in enumerate(((numbers, numbers), (numbers[:, :-1], numbers[:, 1:]))):

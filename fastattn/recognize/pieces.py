@@ -129,7 +129,8 @@ class Pieces:
 
     def opaque(self, op: str, node: Node) -> Opaque:
         """A submodule that is called on the tokens, laid out as the layer takes them."""
-        if {node.shape[:-1], node.parents[0].shape[:-1]} != {node.shape[:2]}:
+        tokens = self.hidden.shape if node.flows else self.skip(node.parents[0]).shape
+        if {node.shape[:-1], node.parents[0].shape[:-1]} != {tokens[:2]}:
             raise node.refusal(self._reasons[node.name])
         self.used.add(node)
         is_tokenwise = _is_tokenwise(attribute(self._layer, node.name))

@@ -13,6 +13,7 @@ from fastattn.blocks.masks import unread_dropped, with_hint
 from fastattn.blocks.stream import Stream, total
 from fastattn.blocks.weights import attribute
 from fastattn.checks.layers import Masks
+from fastattn.checks.values import host_values
 from fastattn.integrations.transformers.blind import averaging, with_position_bias
 from fastattn.integrations.transformers.interface import attention_forward
 from fastattn.integrations.transformers.masks import Pattern
@@ -28,6 +29,7 @@ class Masking(NamedTuple):
     argument: str | None = None  # the layer's argument, if that is the mask just as it is
     causal: bool = False
     averages: bool = False  # see `blind`
+    replaces: bool = False  # such a query's scores are constants, which pass no gradient on
     overruled: bool = False  # whether torch would apply the mask beside the causal hint
 
 
@@ -56,6 +58,10 @@ class Reading(NamedTuple):
     bias_source: str | None  # an argument, "distances" if it depends on just those, or "other"
     returns: tuple[str | None, ...]  # of `Sides.returned`: "zeros", "bias" or "other"
 
+    def is_called_like(self, other: "Reading") -> bool:
+        """Whether the two differ in nothing but their blocks."""
+        return self[1:] == other[1:]
+
 
 def run_alone(
     layer: nn.Module, reading: Reading, described: Described, arguments: Arguments
@@ -71,7 +77,8 @@ def run_alone(
         if reading.multihead[1] is not None:
             assert memory is not None
             (memory,) = unshared(attribute(layer, reading.multihead[1]), memory)
-    if reading.places != (None, None) or _is_intricate(own[0]) or _is_intricate(cross[0]):
+    is_intricate = _is_intricate(reading.own, own[0]) or _is_intricate(reading.cross, cross[0])
+    if reading.places != (None, None) or is_intricate:
         cache = _Attending(reading, arguments, own[0], cross[0])
         batch = Batch(Masks(None, None, False), None, memory, sides.bias, cache)
     else:
@@ -79,15 +86,11 @@ def run_alone(
         is_bool = isinstance(own[0], Tensor) and own[0].dtype == torch.bool
         batch = with_position_bias(Batch(*masks, memory), sides.bias, is_bool)
     batch = batch._replace(cross_bias=sides.cross_bias, rotary=sides.rotary)
-    stream = run(layer, reading, described, Stream(x), batch)
-    return returned(reading, total(stream), sides.returned)
+    stream = run_layer(layer, described, Stream(x), batch, type(layer).__name__)
+    return returned(reading, total(limited(reading, stream)), sides.returned)
 
 
-def run(
-    layer: nn.Module, reading: Reading, described: Described, stream: Stream, batch: Batch,
-    followed: bool = False,
-) -> Stream:  # fmt: skip
-    stream = run_layer(layer, described, stream, batch, type(layer).__name__, followed)
+def limited(reading: Reading, stream: Stream) -> Stream:
     if reading.limit is None:
         return stream
     return Stream(total(stream).clamp(-reading.limit, reading.limit))
@@ -111,7 +114,11 @@ def _masks(masking: Masking, given: tuple, length: int) -> Masks:
     return averaging(masks, length) if masking.averages else masks
 
 
-def _is_intricate(mask: Any) -> bool:
+def _is_intricate(masking: Masking, mask: Any) -> bool:
+    """Whether a `Batch` can't say what the mask does."""
+    if masking.replaces and torch.is_grad_enabled():
+        is_blind = host_values(mask.all(-1) if masking.kind == "hides" else ~mask.any(-1))
+        return is_blind is None or bool(is_blind.any())
     return type(mask) is Pattern and not (
         mask.window is None and mask.cache_lengths is None and mask.packing is None
     )
@@ -143,6 +150,8 @@ class _Attending:
         masking, mask = reading.cross if cross else reading.own, self._masks[cross]
         if isinstance(mask, Tensor):
             mask = (~mask if masking.kind == "hides" else mask)[(None,) * (4 - mask.dim())]
+            if masking.replaces:
+                queries = queries * mask.any(-1, keepdim=True)
         output, _ = attention_forward(
             layer, queries, keys, values, mask, attention.dropout_p, attention.scale,
             is_causal=masking.causal, position_bias=batch.cross_bias if cross else batch.bias,

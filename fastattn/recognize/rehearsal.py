@@ -62,6 +62,7 @@ class Rehearsal(Recorder):
         self.visits: list[Visit] = []
         self.masks: dict[int, tuple[Any, Mask]] = {}
         self.results: dict[str, Any] = {}  # of each submodule's last call
+        self.told: set[str] = set()  # the submodules that got the keyword `LOSS`
         self.hides_meaning = False  # it made no mask, where another call might have one
         self._making: tuple[FrameType, Any, Any] | None = None
         self._pattern: Any = None
@@ -77,6 +78,8 @@ class Rehearsal(Recorder):
     def call(self, path: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_paused:
             return super().call(path, module, *args, **kwargs)
+        if LOSS in kwargs:
+            self.told.add(path)
         if path in self.layers:
             with self.paused():
                 return self._visit(path, module, bind(module, args, kwargs), len(args))
@@ -95,6 +98,7 @@ class Rehearsal(Recorder):
         if type(x) is Tensor and x.dim() == 3 and x.is_floating_point():
             form = self._form(arguments, first)._replace(positional=count)
             answer = self.ask(self.layers[path], form)
+        self.homes.clear()  # so that it ends with those after the last layer
         node = Node("layer", None, (), mapped(self.node_of, arguments), name=path)
         self.visits.append(Visit(path, node, arguments, form, answer, self.scope, is_routed))
         if isinstance(answer, Reading):
@@ -187,8 +191,9 @@ def _own_mask_functions() -> list[Any]:
     return [getattr(each, "__wrapped__", each).__code__ for each in functions]
 
 
-def make_inputs(form: Form, config: Any) -> Arguments:
-    """Three rows: one whole, one padded on the right and one on the left."""
+def make_inputs(form: Form, config: Any, pads: bool = True) -> Arguments:
+    """Three rows: one whole, one padded on the right and one on the left. Without `pads`, the
+    padding holds ordinary tokens."""
     sizes: dict[Any, int] = {"batch": 3, "patches": 5, "length": 7, "memory": 11}
     generator = torch.Generator().manual_seed(0)
 
@@ -203,7 +208,7 @@ def make_inputs(form: Form, config: Any) -> Arguments:
         if spec.dtype.is_floating_point:
             return torch.randn(shape, generator=generator, dtype=torch.float32).to(spec.dtype)
         if len(shape) == 2 and name.endswith("input_ids"):
-            return _tokens(_real(shape[1]), config).to(spec.dtype)
+            return _tokens(_real(shape[1]), config, pads).to(spec.dtype)
         if name == "position_ids":
             return torch.arange(shape[-1]).expand(shape).to(spec.dtype)
         return torch.full(shape, int(not shape), dtype=spec.dtype)
@@ -216,14 +221,14 @@ def _real(length: int) -> Tensor:
     return torch.stack((positions >= 0, positions < kept, positions >= length - kept))
 
 
-def _tokens(real: Tensor, config: Any) -> Tensor:
+def _tokens(real: Tensor, config: Any, pads: bool) -> Tensor:
     """Each row ends in the token that a pooler may look for."""
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     pad, end = (getattr(config, f"{name}_token_id", None) for name in ("pad", "eos"))
     count = getattr(config, "vocab_size", 0)
     pad, end = (each if type(each) is int and 0 <= each < count else None for each in (pad, end))
     word = max(set(range(min(count, 6))) - {pad, end}, default=0)
-    ids = torch.where(real, word, pad or 0)
+    ids = torch.where(real, word, (pad or 0) if pads else word)
     last = real.flip(1).int().argmax(1).neg() - 1
     ids[torch.arange(3), last] = word if end is None else end
     return ids

@@ -14,7 +14,7 @@ from fastattn.recognize.graph import Node, Refusal, leaves
 from fastattn.recognize.guards import Entry, Structure
 from fastattn.recognize.reading import Masking, Reading
 from fastattn.recognize.rehearsal import ROUTE, Meaning, Rehearsal, Visit, make_inputs
-from fastattn.recognize.trace import DESCRIBES, DRAWS, SHAPES
+from fastattn.recognize.trace import DESCRIBES, DRAWS, SHAPES, dropout_arguments
 
 
 class Step(NamedTuple):
@@ -33,6 +33,7 @@ class Loop(NamedTuple):
     unread: tuple[str, ...]  # the mask arguments that serve only to make the layers' masks
     why_padded: str | None
     has_tail: bool  # the stack's first output isn't the last layer's, as after a last norm
+    drops: bool  # whether it has dropout beside its layers'
 
 
 def read_stack(
@@ -87,8 +88,12 @@ def _loop(stack: nn.Module, rehearsal: Rehearsal, structure: Structure) -> Loop:
         if visit.answer.memory is not None:
             cross = _meaning(rehearsal, visit, visit.answer.cross, "encoder_attention_mask")
         pairs = zip(steps, visits, strict=False)
-        alike = (s.like for s, v in pairs if s[2:4] == (own, cross) and _share_sides(v, visit))
+        alike = (
+            s.like for s, v in pairs if (s.own, s.cross) == (own, cross) and _share_sides(v, visit)
+        )
         steps.append(Step(visit.path, visit.form, own, cross, next(alike, len(steps))))  # type: ignore[arg-type]
+    if len({step.path for step in steps}) < len({(step.path, step.own) for step in steps}):
+        raise Refusal("it calls one layer under several masks")
     if reason := _why_foreign(stack, ""):
         raise Refusal(reason)
 
@@ -111,7 +116,10 @@ def _loop(stack: nn.Module, rehearsal: Rehearsal, structure: Structure) -> Loop:
     has_tail = rehearsal.node_of(first) is not outputs[-1] and first.shape[:2] == shape
     why_padded = _why_padded(rehearsal, steps) if is_line else "it works between its layers"
     unread = _unread(stack, rehearsal, users, kept)
-    return Loop(tuple(steps), is_chain, unread, why_padded, has_tail and first.dim() == 3)
+    dropouts = (node for node in rehearsal.nodes if node.op == "dropout")
+    drops = any(all(dropout_arguments(n.function, n.args, n.kwargs)[1:3]) for n in dropouts)
+    drops = drops or _may_skip(rehearsal)
+    return Loop(tuple(steps), is_chain, unread, why_padded, has_tail and first.dim() == 3, drops)
 
 
 def _why_foreign(stack: nn.Module, path: str) -> str | None:
@@ -124,7 +132,12 @@ def _meaning(rehearsal: Rehearsal, visit: Visit, masking: Masking, argument: str
     if masking.kind is None:
         return Meaning(masking.causal)
     mask = rehearsal.mask_of(visit.arguments.get(masking.argument or ""))
-    if masking.kind not in ("keeps", "adds") or mask is None or mask.meaning is None:
+    if (
+        masking.kind not in ("keeps", "adds")
+        or masking.replaces
+        or mask is None
+        or mask.meaning is None
+    ):
         raise Refusal(f"{visit.path} gets a mask whose meaning isn't known")
     if mask.meaning.argument not in (None, argument):
         raise Refusal(f"{visit.path} gets a mask that is made from {mask.meaning.argument}")
@@ -136,7 +149,7 @@ def _meaning(rehearsal: Rehearsal, visit: Visit, masking: Masking, argument: str
 def _share_sides(a: Visit, b: Visit) -> bool:
     """A bias that a layer hands on is the one that it has used."""
     first, second = a.answer, b.answer
-    if first.sides is not second.sides or first.side_inputs is None or first[1:3] != second[1:3]:
+    if first.sides is not second.sides or first.side_inputs is None or first.own != second.own:
         return False
     return all(
         list(map(_origin, leaves(a.node.kwargs[name])))

@@ -88,6 +88,7 @@ class Size(torch.SymInt):
         return self != 0
 
     __radd__, __rmul__ = __add__, __mul__
+    __class__ = property(lambda _: int)  # to `isinstance`
 
     def _compare(self, test: Callable[[int, int], bool], other: Any) -> bool:
         """The answer has to be the same for all sizes from 2 up. Sizes of 1 are read apart."""
@@ -107,7 +108,7 @@ class Size(torch.SymInt):
         return test(least, 0)
 
     def _terms_of(self, other: Any) -> Terms:
-        if not isinstance(other, (int, Size)):
+        if not isinstance(other, int):
             self._escape()
         return other.terms if isinstance(other, Size) else {(): other}
 
@@ -167,7 +168,7 @@ for _name in (*_OPERATORS, *_COMPARISONS, *_CONVERSIONS):
 
 class Touched(Refusal):
     def __init__(self, name: str) -> None:
-        super().__init__(f"it reads {name}, which is no tensor or flag")
+        super().__init__(f"it reads {name}")
         self.name = name
 
 

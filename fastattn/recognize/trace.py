@@ -54,6 +54,7 @@ DESCRIBES = frozenset((
 ).split())  # fmt: skip
 _FACTORIES = frozenset("zeros ones full empty".split())
 _WIDENED = frozenset("layer_norm group_norm softmax".split())  # by CUDA's autocast
+_OUTSIDE = print, open, torch.is_inference_mode_enabled
 _LARGE = 2**18  # elements of a weight, from which a trace multiplies by only some of its rows
 
 
@@ -133,6 +134,7 @@ class Recorder(Runner):
         self.form, self.device = form, torch.device(form.device)
         self.nodes: list[Node] = []
         self.executed: set[CodeType] = set()
+        self.homes: list[str] = []  # the Python module of each call that isn't torch's or Python's
         self.scope: tuple[Scope, ...] = ()
         self.is_paused = False
         self._tensors: dict[int, tuple[Tensor, Node, int]] = {}
@@ -161,8 +163,9 @@ class Recorder(Runner):
                 raise Refusal(reason.partition("\n")[0], self.scope) from error
 
     def profile(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call" and is_foreign(frame.f_globals.get("__name__", "")):
+        if event == "call" and is_foreign(home := frame.f_globals.get("__name__", "")):
             self.executed.add(frame.f_code)
+            self.homes.append(home)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -299,9 +302,9 @@ class LayerRecorder(Recorder):
         if event == "c_call":
             home = frame.f_globals.get("__name__", "")
             owner = getattr(argument, "__self__", None)
-            is_outside = argument in (print, open) or getattr(owner, "__name__", "") == "time"
+            is_outside = argument in _OUTSIDE or getattr(owner, "__name__", "") == "time"
             if isinstance(owner, random.Random) or (is_outside and is_foreign(home)):
-                raise Refusal(f"it calls Python's {argument.__name__}")
+                raise Refusal(f"it calls {argument.__name__}")
 
     def node_of(self, value: Any) -> Any:
         if type(value) is Unread:

@@ -57,11 +57,16 @@ class _Verifier(Runner):
 
 
 def verify(
-    layer: nn.Module, form: Form, case: Case, reading: Reading, widths: dict[str, tuple[int, int]]
-) -> None:
-    """`widths` has those of the input and the output of each part that is called."""
+    layer: nn.Module, form: Form, case: Case, reading: Reading, widths: dict[str, tuple[int, int]],
+    rates: dict[str, float],
+) -> None:  # fmt: skip
+    """`widths` has those of the input and the output of each part that is called. `rates` are
+    attributes to set, on which the reading claims not to depend."""
     runner, sizes = _Verifier(layer, widths), sizes_for(form, case, SIZES)
     copy, inputs = runner.copy, []
+    for name, rate in rates.items():
+        path, _, key = name.rpartition(".")
+        setattr(copy.module.get_submodule(path), key, rate)
     sublayers = [s._replace(scale=s.scale / (1 - s.drop_path)) for s in reading.block.sublayers]
     block = with_rates(reading.block._replace(sublayers=tuple(sublayers)), repeat(0.0))
 

@@ -1,12 +1,13 @@
 """Where a module asks what it computes. The answer is made again once anything has changed."""
 
 import weakref
-from operator import attrgetter
+from collections.abc import Iterable
+from operator import attrgetter, getitem
 from threading import Lock
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastattn.blocks.block import Attention, Block, rates_of, with_rates
 from fastattn.blocks.guards import Snapshot, why_hooked_globally
@@ -14,7 +15,14 @@ from fastattn.blocks.layer import Described
 from fastattn.blocks.weights import homes
 from fastattn.internals import constant_for_dynamo
 from fastattn.recognize.forms import Form, flattened, unflattened
-from fastattn.recognize.guards import Entry, Facts, Structure, structure_of
+from fastattn.recognize.guards import (
+    Entry,
+    Facts,
+    Structure,
+    modules_of,
+    structure_of,
+    watch_attributes,
+)
 from fastattn.recognize.layers import read_layer
 from fastattn.recognize.reading import Reading
 from fastattn.recognize.stacks import Loop, read_stack
@@ -46,20 +54,27 @@ class Found(NamedTuple):
         return self.described
 
 
-class _State:
+class State:
     """A module as it was at one time."""
 
     def __init__(self, module: nn.Module, ends: dict[str, nn.Module], before: Any) -> None:
-        # The snapshot comes first, in case a thread changes the module.
-        self.snapshot = before and before.snapshot.with_new_floats(module)
         self.ends = ends
-        if self.snapshot and before.shapes == before.measure():  # as on a dropout schedule
-            self.shapes, self.entries = before.shapes, before.entries
+        # The snapshot comes first, in case a thread changes the module.
+        self.snapshot = (
+            before and before.is_same_within() and before.snapshot.with_new_floats(module)
+        )
+        if self.snapshot:  # as on a dropout schedule
+            self.within, self.homes, self.shapes = before.within, before.homes, before.shapes
             loose = {name: _attribute(module, name) for name in before.structure.loose}
             self.structure: Structure = before.structure._replace(loose=loose)
+            self.entries = before.entries
         else:
             self.snapshot = Snapshot(module, {}, ends.values())
-            self.shapes = self.measure()
+            modules = modules_of(module, ends.values()).values()
+            tables = [t for m in modules for t in (m._parameters, m._buffers, vars(m))]
+            homes = [(t, key) for t in tables for key, x in t.items() if isinstance(x, Tensor)]
+            self.within, self.homes = watch_attributes(modules), list(zip(*homes, strict=True))
+            self.shapes = list(map(_SHAPE_AND_DTYPE, self.tensors()))
             self.structure = structure_of(module, ends.values())
             with _lock:
                 self.entries = _entries.setdefault(self.structure.key, {})
@@ -67,9 +82,19 @@ class _State:
                     del _entries[next(iter(_entries))]
         self.answers: dict[tuple, tuple[Entry, Any]] = {}
 
-    def measure(self) -> list:
-        """An edit through `.data`, as by `half()` or by pruning, leaves the parameter itself."""
-        return list(map(_SHAPE_AND_DTYPE, self.snapshot.weights()))
+    def tensors(self) -> Iterable[Tensor]:
+        return map(getitem, *self.homes) if self.homes else ()
+
+    def holds(self, module: nn.Module) -> bool:
+        return self.snapshot.holds(module) and self.is_same_within()
+
+    def is_same_within(self) -> bool:
+        """An edit through `.data`, as by `half()` or by pruning, leaves the tensor itself."""
+        try:
+            shapes = list(map(_SHAPE_AND_DTYPE, self.tensors()))
+        except (AttributeError, KeyError):  # one is None now, or gone
+            return False
+        return shapes == self.shapes and self.within.hold()
 
 
 def _attribute(module: nn.Module, name: str) -> Any:
@@ -82,7 +107,7 @@ class Watch:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = weakref.ref(module)
-        self.states: list[_State] = []
+        self.states: list[State] = []
         self.readings = 0
         # Dynamo doesn't trace through a proxy. It reads the attribute again before each call.
         self.proxy = weakref.proxy(self)
@@ -104,9 +129,9 @@ class Watch:
                 return answer if isinstance(answer, str) else answer.reading
         return None
 
-    def snapshot(self) -> Snapshot:
-        """Of the module as it was when it last asked."""
-        return self.states[0].snapshot
+    def state(self) -> "State":
+        """The module as it was when it last asked."""
+        return self.states[0]
 
     def __getattr__(self, name: str) -> Any:
         if name not in _questions:
@@ -142,14 +167,14 @@ class Watch:
         state.answers[form, window, is_compiled] = entry, answer
         return self._renewed(state, entry, answer)
 
-    def _state(self, module: nn.Module) -> _State:
+    def _state(self, module: nn.Module) -> State:
         states = self.states
         for state in states:
-            if state.snapshot.holds(module) and state.shapes == state.measure():
+            if state.holds(module):
                 if state is not states[0]:
                     self.states = [state, *(other for other in states if other is not state)]
                 return state
-        state = _State(module, self._ends(module), states[0] if states else None)
+        state = State(module, self._ends(module), states[0] if states else None)
         is_rate = bool(states) and state.shapes is states[0].shapes
         self.states = [state, *states[is_rate : _STATES - 1 + is_rate]]
         return state
@@ -157,16 +182,16 @@ class Watch:
     def _ends(self, module: nn.Module) -> dict[str, nn.Module]:
         return {}
 
-    def _read(self, module: nn.Module, form: Form, state: _State) -> Entry:
+    def _read(self, module: nn.Module, form: Form, state: State) -> Entry:
         return read_layer(module, form, state.structure)
 
-    def _is_current(self, state: _State, entry: Entry) -> bool:
+    def _is_current(self, state: State, entry: Entry) -> bool:
         return True
 
-    def _renewed(self, state: _State, entry: Entry, answer: Any) -> Any:
+    def _renewed(self, state: State, entry: Entry, answer: Any) -> Any:
         return answer
 
-    def _made(self, module: nn.Module, state: _State, entry: Entry, window: Window | None) -> Any:
+    def _made(self, module: nn.Module, state: State, entry: Entry, window: Window | None) -> Any:
         if isinstance(entry.answer, str):
             return entry.answer
         block, loose = entry.answer.block, state.structure.loose
@@ -184,19 +209,19 @@ class StackWatch(Watch):
     def _ends(self, module: nn.Module) -> dict[str, nn.Module]:
         return layers_in(module)
 
-    def _read(self, module: nn.Module, form: Form, state: _State) -> Entry:
+    def _read(self, module: nn.Module, form: Form, state: State) -> Entry:
         return read_stack(module, form, state.structure, state.ends, reading_of)
 
-    def _is_current(self, state: _State, entry: Entry) -> bool:
+    def _is_current(self, state: State, entry: Entry) -> bool:
         return all(
             path in state.ends and _is_same(reading_of(state.ends[path], form), answer)
             for path, form, answer in entry.asked
         )
 
-    def _made(self, module: nn.Module, state: _State, entry: Entry, window: Window | None) -> Any:
+    def _made(self, module: nn.Module, state: State, entry: Entry, window: Window | None) -> Any:
         return entry.answer
 
-    def _renewed(self, state: _State, entry: Entry, answer: Any) -> Any:
+    def _renewed(self, state: State, entry: Entry, answer: Any) -> Any:
         if not isinstance(answer, Loop):
             return answer if self._is_current(state, entry) else None
         found: list[Found] = []
@@ -204,7 +229,7 @@ class StackWatch(Watch):
         for step, (_, _, reading) in zip(answer.steps, entry.asked, strict=True):
             each = vars(state.ends[step.path]).get(WATCH)
             each = each and each._answer(step.form, step.own.window, False, held)
-            if type(each) is not Found or each.reading[1:] != reading[1:]:
+            if type(each) is not Found or not each.reading.is_called_like(reading):
                 return None
             found.append(each)
         return answer, tuple(found)
@@ -223,7 +248,7 @@ def reading_of(layer: nn.Module, form: Form) -> Reading | str:
 
 def _is_same(a: Reading | str, b: Reading | str) -> bool:
     """To a stack, which doesn't look into the block."""
-    return a == b if isinstance(a, str) or isinstance(b, str) else a[1:] == b[1:]
+    return a == b if isinstance(a, str) or isinstance(b, str) else a.is_called_like(b)
 
 
 def _windowed(block: Block, window: Window) -> Block:

@@ -118,3 +118,54 @@ def test_that_cache_is_never_filled_by_another_model_or_from_other_tokens(change
             (norm.weight if change == "weight" else inputs["input_ids"]).add_(1)
     with pytest.raises(RuntimeError, match="pass use_cache=True"):
         cache.get_seq_length()
+
+
+def test_that_cache_is_not_filled_with_other_dropout_masks():
+    ours, inputs = converted(language_model("gpt2", embd_pdrop=0.5)), batch()
+    with pytest.raises(RuntimeError, match="pass use_cache=True"):
+        ours(inputs["input_ids"])[1].get_seq_length()
+    assert ours(inputs["input_ids"], use_cache=True)[1].get_seq_length() == 12
+
+
+def reversing(logits, labels, vocab_size, **keywords):
+    logits.register_hook(torch.neg)
+    return transformers.loss.loss_utils.ForCausalLMLoss(logits, labels, vocab_size)
+
+
+@pytest.mark.parametrize("change", ["loss_function", "ignore_index", "shift_labels", "no mask"])
+def test_a_loss_or_a_call_of_the_users_own_gets_stocks_logits_and_gradients(change):
+    stock, inputs = language_model("llama"), batch()
+    if change == "loss_function":
+        stock.loss_function = reversing
+    elif change == "ignore_index":
+        inputs |= {"labels": inputs["labels"].clamp(min=0), "ignore_index": 0}
+    elif change == "shift_labels":
+        inputs["shift_labels"] = inputs["input_ids"].roll(-1, 1)
+    else:
+        del inputs["attention_mask"]
+    ours = converted(stock, unpad=True, fused_loss=change != "no mask")
+    assert_close(tiny.results(ours, inputs), tiny.results(stock, inputs))
+    if change != "loss_function":
+        assert_close(ours(**inputs).logits, stock(**inputs).logits)
+
+
+@pytest.mark.parametrize("pad", [1, 2])
+def test_a_classifier_that_pools_by_the_pad_token_packs_only_that_token(pad):
+    config, inputs = language_model("llama").config, batch()
+    stock = transformers.AutoModelForSequenceClassification.from_config(config).to(tiny.DEVICE)
+    inputs["input_ids"].masked_fill_(inputs["attention_mask"] == 0, pad)
+    inputs["labels"] = inputs["input_ids"][:, 0] % 2
+    assert packed_stacks(assert_as_stock(converted(stock, unpad=True), stock, inputs)) == (pad == 1)
+
+
+def test_a_shifted_loss_on_an_encoder_reads_the_last_of_the_left_padding():
+    stock = language_model("bert", is_decoder=False)
+    assert packed_stacks(assert_as_stock(converted(stock, unpad=True), stock, batch(True))) == 1
+
+
+def test_a_model_that_drops_keywords_keeps_its_scored_stack_padded():
+    config = transformers.AutoConfig.for_model("mvp")
+    config = transformers.AutoConfig.for_model("mvp", **shrunk(config))
+    stock = transformers.AutoModelForSeq2SeqLM.from_config(config).eval().to(tiny.DEVICE)
+    inputs = batch()
+    assert_close(converted(stock, unpad=True)(**inputs).loss, stock(**inputs).loss)

@@ -1,9 +1,12 @@
 """A block that only looks like one that we fuse keeps its results, and so does one that changes."""
 
+import argparse
 import contextvars
 import math
+import os
 import random
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +21,7 @@ from tests.recognize.blocks import Block, build, converted, is_whole, results, t
 PLACES = "normed q k v skip branch up hidden output".split()
 SETTINGS = {"gain": 1.0}
 LOCAL, VARIABLE = threading.local(), contextvars.ContextVar("gain", default=1.0)
-LOG = []
+LOG, FLAGS = [], argparse.Namespace(gain=1.0)
 
 
 class Reversed(torch.autograd.Function):
@@ -116,6 +119,16 @@ TWISTS = {
     "an attribute": lambda block, x: x * block.gain,
     "a list": lambda block, x: x * block.gains[0],
     "an object": lambda block, x: x * block.options.gain,
+    "a namespace": lambda block, x: x * block.nested["inner"].gain,
+    "an array": lambda block, x: x * float(block.array[0]),
+    "a set": lambda block, x: x * len(block.names),
+    "a method's object": lambda block, x: x * block.method(),
+    "a buffer's shape": lambda block, x: x * block.table.shape[0],
+    "a rate's root": lambda block, x: x * math.sqrt(block.dropout),
+    "the environment": lambda _, x: x * float(os.environ.get("LOOK_ALIKE_GAIN", 1)),
+    "a global namespace": lambda _, x: x * FLAGS.gain,
+    "branch on an int": lambda _, x: x / 2 if isinstance(n := length_of(x), int) and n > 30 else x,
+    "kept inside": lambda block, x: block.nested.update(last=x.shape) or x,
     "a thread's own": lambda _, x: x * getattr(LOCAL, "gain", 1.0),
     "a context's own": lambda _, x: x * VARIABLE.get(),
 }
@@ -150,6 +163,17 @@ class Options:
     def __init__(self):
         self.gain = 1.0
 
+    def get(self):
+        return self.gain
+
+
+CHANGES = (
+    "gain = 2.0", "gains[0] = 2.0", "options.gain = 2.0", "nested['inner'].gain = 2.0",
+    "array[0] = 2.0", "names.add('b')", "method.__self__.gain = 2.0", "dropout = 0.25",
+    "table = block.table.repeat(2)", "norm2.bias = torch.nn.Parameter(2 * block.norm1.bias.data)",
+    "eval()",
+)  # fmt: skip
+
 
 def mutant(twists, methods):
     """`twists` has one for each of some places."""
@@ -161,6 +185,10 @@ def mutant(twists, methods):
         block = build(type("Mutant", (Block,), {"at": at, **methods})).double()
         block.gain, block.gains, block.options = 1.0, [1.0], Options()
         block.register_buffer("steps", torch.zeros((), device=blocks.DEVICE))
+        block.register_buffer("table", torch.ones(1, device=blocks.DEVICE))
+        block.nested, block.array = {"inner": SimpleNamespace(gain=1.0)}, np.ones(1)
+        block.names, block.method, block.dropout = {"a"}, Options().get, 0.5
+        block.norm2.bias = block.norm1.bias
         return block
 
     return make
@@ -173,10 +201,14 @@ def observe(block, x):
     LOG.clear()
     found = results(block, x) | {"steps": block.steps.clone()}
     draws = [random.random(), np.random.rand(), torch.rand(()).item()]
-    return found | {"last": getattr(block, "last", 0)}, [getattr(block, "calls", 0), *draws]
+    return found | {"last": getattr(block, "last", 0)}, [
+        getattr(block, "calls", 0),
+        block.nested.get("last"),
+        *draws,
+    ]
 
 
-def assert_keeps_its_results(make, monkeypatch, shapes=SHAPES):
+def assert_keeps_its_results(make, monkeypatch, shapes=SHAPES, changes=CHANGES[-2:]):
     stock, ours = make(), fastattn.convert(make())
 
     def compare(batch, length, size):
@@ -194,17 +226,21 @@ def assert_keeps_its_results(make, monkeypatch, shapes=SHAPES):
     token = VARIABLE.set(1.5)
     monkeypatch.setitem(SETTINGS, "gain", 1.5)
     monkeypatch.setattr(LOCAL, "gain", 1.5, raising=False)
+    monkeypatch.setattr(FLAGS, "gain", 1.5)
+    monkeypatch.setenv("LOOK_ALIKE_GAIN", "1.5")
     compare(*shapes[0])
-    for change in ("gain = 2.0", "gains[0] = 2.0", "options.gain = 2.0", "eval()"):
+    for change in changes:
         for block in (ours, stock):
-            exec(f"block.{change}", {"block": block})
+            exec(f"block.{change}", {"block": block, "torch": torch})
         compare(*shapes[0])
     VARIABLE.reset(token)
 
 
 @pytest.mark.parametrize("name", TWISTS)
 def test_each_twist_where_it_would_otherwise_fuse(monkeypatch, name):
-    assert_keeps_its_results(mutant({"q": TWISTS[name]}, {}), monkeypatch)
+    reads_state = name.startswith(("a ", "an "))
+    changes = CHANGES if reads_state else CHANGES[-1:]
+    assert_keeps_its_results(mutant({"q": TWISTS[name]}, {}), monkeypatch, changes=changes)
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -259,3 +295,41 @@ def test_a_block_that_changes_with_every_call_is_read_only_so_often():
         with fastattn.explain() as choices, torch.no_grad():
             torch.testing.assert_close(ours(x), stock(x))
     assert "has changed" in choices[0].reason
+
+
+def positions(scores):
+    return 0.5 * torch.arange(scores.shape[-1], device=scores.device)
+
+
+def later(scores):
+    return torch.full(scores.shape[-2:], -1e9, device=scores.device).triu(1)
+
+
+MASKINGS = {
+    "replaced": lambda scores, seen: scores.masked_fill(seen == 0, -1e9),
+    "added": lambda scores, seen: scores + ~seen * -1e9,
+    "replaced before a bias": lambda s, seen: s.masked_fill(~seen, -6e4) + positions(s),
+    "replaced after a bias": lambda s, seen: torch.where(seen, s + positions(s), -1e9),
+    "hidden after a bias": lambda s, seen: (s + positions(s)).masked_fill(~seen, -math.inf),
+    "beside a finite causal mask": lambda s, seen: s + ~seen * -1e30 + later(s),
+}
+
+
+@pytest.mark.parametrize("name", MASKINGS)
+def test_a_query_that_sees_no_key_gets_the_gradients_of_its_spelling(backend, name):
+    class Masked(Block):
+        def attend(self, q, k, v, seen):
+            return MASKINGS[name](q @ k.mT / 4, seen).softmax(-1) @ v
+
+        def forward(self, x, mask):
+            x = x + self.out(self.join(self.attend(*self.split(self.norm1(x)), mask)))
+            return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+    real = torch.arange(6) >= torch.tensor([[0], [3]])
+    seen = real[:, None, None] & torch.ones(6, 6, dtype=torch.bool).tril()
+    seen |= torch.eye(6, dtype=torch.bool) * name.startswith("hidden")  # or stock gives NaN
+    stock, inputs = build(Masked), (tokens(), seen.to(blocks.DEVICE))
+    with fastattn.explain() as choices:
+        found = results(converted(stock), *inputs)
+    torch.testing.assert_close(found, results(stock, *inputs), rtol=1e-3, atol=1e-4)
+    assert is_whole(choices) == ("before" not in name and "beside" not in name)

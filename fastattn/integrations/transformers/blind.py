@@ -49,6 +49,8 @@ def with_position_bias(batch: Batch, bias: Tensor | None, replaces: bool) -> Bat
     masks = batch.own
     if bias is None or not isinstance(masks, Masks) or masks.dense is None:
         return batch._replace(bias=bias)
+    if masks.dense.dtype == torch.bool:
+        return batch._replace(bias=bias)
     if replaces:
         bias = torch.where(masks.dense > LOWEST, bias, 0.0)
     return batch._replace(own=masks._replace(dense=None), bias=bias + masks.dense)
