@@ -39,7 +39,9 @@ class Copy:
         self.unreadable: set[str] = set()  # the weights that are no ordinary tensors
         self.seeds: list[Tensor] = []
         self._dtype = dtype
-        self._gathered = (gathered or dtype) if any(map(is_sharded, module.modules())) else None
+        self._gathered: Any = (
+            (gathered or dtype) if any(map(is_sharded, module.modules())) else None
+        )
         self._copies: dict[int, Any] = {}
         named = dict(module.named_modules())
         for each in named.values():
