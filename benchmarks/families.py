@@ -1,16 +1,21 @@
-"""A random transformers model of each family that `convert` knows, at any size, and its batches."""
+"""A random transformers model of each of a few families, at any size, and its batches."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
+
+from fastattn.bench.contenders import Unavailable, installed
 
 PAD = 1
 MASKED = ["bert", "roberta", "xlm_roberta", "distilbert"]
 SEQ2SEQ = ["bart", "marian", "mbart", "m2m_100", "whisper", "t5", "flan_t5"]
 Q_AND_V = ["q", "v", "query", "value"]
 FAMILIES = [*MASKED, "vit", *SEQ2SEQ]
+ROTARY = ["modernbert", "qwen3"]
 
 
 def _settings(
@@ -43,7 +48,13 @@ def _settings(
         "head_dim": width // heads, "intermediate_size": 3 * width, "num_hidden_layers": layers,
         "attention_dropout": dropout, "initializer_range": width**-0.5, "use_cache": False,
     }  # fmt: skip
+    modernbert = tokens | {
+        "hidden_size": width, "num_attention_heads": heads, "intermediate_size": 3 * width // 2,
+        "num_hidden_layers": layers, "attention_dropout": dropout, "mlp_dropout": dropout,
+        "initializer_range": width**-0.5, "cls_token_id": 0, "sep_token_id": 2,
+    }  # fmt: skip
     return {
+        "modernbert": ("MaskedLM", "modernbert", modernbert),
         "qwen3": ("CausalLM", "qwen3", qwen3),
         "bert": ("MaskedLM", "bert", tokens | bert),
         "roberta": ("MaskedLM", "roberta", tokens | bert),
@@ -82,6 +93,20 @@ def prepared(model: Any, lora: Any = None, checkpoints: bool = False, dropout: f
 
         options = {"r": 16, "lora_dropout": dropout, "init_lora_weights": False}
         peft.inject_adapter_in_model(peft.LoraConfig(target_modules=lora, **options), model)
+    return model
+
+
+def patch_with_liger(model: Any) -> Any:
+    """Liger-Kernel also patches the family's module. Here that lasts only for a call."""
+    family, home = model.config.model_type, sys.modules[type(model).__module__]
+    patches = installed("liger_kernel.transformers.monkey_patch", "MODEL_TYPE_TO_APPLY_LIGER_FN")
+    if family not in patches:
+        raise Unavailable(f"Liger-Kernel has no patch for {family}")
+    stock = dict(vars(home))
+    patches[family](model=model)
+    changed = {name: each for name, each in vars(home).items() if each is not stock[name]}
+    vars(home).update(stock)
+    model.forward = mock.patch.multiple(home, **changed)(model.forward)
     return model
 
 

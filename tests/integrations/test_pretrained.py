@@ -1,7 +1,10 @@
-"""Converted pretrained models give stock's tokens and embeddings."""
+"""Converted pretrained models give stock's tokens, embeddings and losses."""
 
 import copy
+import wave
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,13 +15,21 @@ from tests.integrations.tiny import called, converted, packed_stacks, transforme
 pytestmark = pytest.mark.download
 
 TEXTS = ["translate English to German: A dog runs on the beach.", "summarize: Good morning"]
+# No person's voice: eSpeak NG reads "The dog runs in the water", resampled to 16 kHz.
+CLIP = Path(__file__).with_name("synthetic_speech.wav")
 
 
-def load(auto, name):
+def load(auto, name, **options):
     try:
-        return getattr(transformers, auto).from_pretrained(name)
+        return getattr(transformers, auto).from_pretrained(name, **options)
     except OSError as error:
         pytest.skip(f"can't download the model: {error}")
+
+
+def fused_attentions(choices):
+    """How many ran, where no layer or part of one kept its code."""
+    assert not called(choices)
+    return sum(choice.op in ("attention", "varlen_attention") for choice in choices)
 
 
 def assert_generates_as_stock(stock, inputs, packed):
@@ -29,6 +40,7 @@ def assert_generates_as_stock(stock, inputs, packed):
     assert choices and not called(choices) and packed_stacks(choices) == packed
     assert torch.equal(outputs.sequences, expected.sequences) and len(outputs.logits) > 1
     torch.testing.assert_close(outputs.logits, expected.logits, rtol=1e-4, atol=1e-3)
+    return choices
 
 
 @pytest.mark.slow
@@ -76,6 +88,15 @@ def test_flan_t5_with_lora_and_checkpointing_trains_as_stock_does(tmp_path):
     torch.testing.assert_close(stock(**inputs).loss, ours.eval()(**inputs).loss, rtol=1e-4, atol=0)
 
 
+@pytest.mark.slow
+def test_gpt2_generates_stocks_tokens():
+    name = "distilbert/distilgpt2"
+    tokenizer = load("AutoTokenizer", name, padding_side="left", pad_token="<|endoftext|>")
+    inputs = tokenizer(["A dog runs on the beach and", "Good"], padding=True, return_tensors="pt")
+    choices = assert_generates_as_stock(load("AutoModelForCausalLM", name), inputs, packed=0)
+    assert fused_attentions(choices) == 6 * 8
+
+
 def test_whisper_generates_stocks_tokens():
     name, chirp = "openai/whisper-tiny", (torch.arange(16_000) / 300).square().sin().numpy()
     inputs = load("AutoFeatureExtractor", name)(chirp, sampling_rate=16_000, return_tensors="pt")
@@ -96,3 +117,57 @@ def test_minilm_gives_its_embeddings():
     with fastattn.explain() as choices:
         torch.testing.assert_close(embed(converted(stock, unpad=True)), embed(stock))
     assert packed_stacks(choices) == 1
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_wav2vec2_gives_stocks_transcript():
+    name = "facebook/wav2vec2-base-960h"
+    with wave.open(str(CLIP)) as file:
+        sound = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 2**15
+    processor, model = load("AutoProcessor", name), load("AutoModelForCTC", name).to(DEVICE)
+    inputs = processor(sound, sampling_rate=16_000, return_tensors="pt").to(DEVICE)
+    expected = model(**inputs).logits
+    with fastattn.explain() as choices:
+        logits = fastattn.convert(model)(**inputs).logits
+    assert fused_attentions(choices) == 12
+    ours, stocks = (processor.decode(each[0].argmax(-1)) for each in (logits, expected))
+    assert ours == stocks and ours.startswith("THE DOG")
+    torch.testing.assert_close(logits, expected, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_dinov2_gives_stocks_features():
+    model = load("AutoModel", "facebook/dinov2-small").to(DEVICE)
+    images = torch.randn(2, 3, 8, 8, device=DEVICE)
+    images = torch.nn.functional.interpolate(images, (70, 98), mode="bilinear")
+    expected = model(images).last_hidden_state
+    with fastattn.explain() as choices:
+        features = fastattn.convert(model)(images).last_hidden_state
+    assert fused_attentions(choices) == 12
+    torch.testing.assert_close(features, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_small_llama_follows_stocks_losses():
+    """Its first four layers, of which the loss falls fast."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    inputs = load("AutoTokenizer", name)(TEXTS, padding=True, return_tensors="pt").to(DEVICE)
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    stock = load("AutoModelForCausalLM", name, dtype=torch.float32, num_hidden_layers=4)
+    stock.to(DEVICE).train().get_input_embeddings().requires_grad_(False)
+
+    def losses(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-2)
+        for _ in range(3):
+            (loss := model(**inputs).loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.item()
+
+    with fastattn.explain() as choices:
+        ours = list(losses(converted(stock, unpad=True, fused_loss=True)))
+    assert fused_attentions(choices) == 4 * 3 and packed_stacks(choices) == 3
+    assert "linear_cross_entropy" in {choice.op for choice in choices}
+    assert ours == pytest.approx(list(losses(stock)), rel=1e-4) and ours[-1] < 0.95 * ours[0]

@@ -1,4 +1,4 @@
-"""A tiny random model of each family that `convert` knows, and the rule that holds it to stock."""
+"""A tiny random model of each of a few families, and the rule that holds it to stock."""
 
 import copy
 
@@ -73,7 +73,7 @@ def converted(model, **options):
 
 
 def stacks_with_padding(family):
-    return {"vit": 0, "whisper": 1}.get(family, 1 if family in families.MASKED else 2)
+    return {"vit": 0, "whisper": 1}.get(family, 2 if family in families.SEQ2SEQ else 1)
 
 
 def packed_stacks(choices):
