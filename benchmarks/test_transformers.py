@@ -29,6 +29,8 @@ TINY = {"width": 32, "heads": 1}
 # Among so few units, one ReLU that rounding puts across zero would decide the accuracy rule.
 SMOOTH = {"feed_forward_proj": "gelu"}
 SOUND = {"num_mel_bins": 80, "max_source_positions": 1500}
+MODERNBERT = BASE | {"layers": 22, "vocab_size": 50_368}
+QWEN3 = {"layers": 28, "width": 1024, "heads": 16, "head_dim": 128, "vocab_size": 151_936}
 CLASSIFIER = {"family": "bert", "task": "SequenceClassification"}
 MODELS = {
     "bert": CLASSIFIER | size(BASE | {"vocab_size": 30_522}, TINY),
@@ -36,6 +38,8 @@ MODELS = {
     "t5": {"family": "t5"} | size(BASE | {"vocab_size": 32_128}, TINY | SMOOTH),
     "vit": {"family": "vit"} | size(BASE | {"image_size": 224, "patch_size": 16}, TINY),
     "whisper": {"family": "whisper"} | size(BASE | {"vocab_size": 51_865} | SOUND, TINY),
+    "modernbert": CLASSIFIER | {"family": "modernbert"} | size(MODERNBERT, TINY | {"layers": 2}),
+    "qwen3": {"family": "qwen3", "tie_word_embeddings": True} | size(QWEN3, TINY | {"heads": 2}),
 }
 # Each is one of those, with these arguments of `families.prepared`.
 VARIANTS = {
@@ -88,13 +92,13 @@ def compile_layers(model):
 
 
 def convert(model):
-    fastattn.convert(
-        model, unpad=True, fused_loss=model.training and model.config.is_encoder_decoder
-    )
+    fastattn.convert(model, unpad=True, fused_loss=model.training and model.can_generate())
 
 
 # What each contender does to the model.
 CHANGES = {OURS: convert, STOCK: lambda model: None, COMPILED: compile_layers}
+CHANGES |= {"liger": families.patch_with_liger}
+USUAL = OURS, STOCK, COMPILED
 
 
 def loss(model, batch):
@@ -115,7 +119,7 @@ def generate(model, batch):
 
 
 def workload(
-    name, kind, sentences, *, task=loss, dropout_p=0.0, target=1.0, shapes=SHAPES, among=CHANGES
+    name, kind, sentences, *, task=loss, dropout_p=0.0, target=1.0, shapes=SHAPES, among=USUAL
 ):
     """`task` makes a tensor of a model and a batch. `loss` trains, and any other runs in eval."""
     trains = task is loss
@@ -138,6 +142,8 @@ test_transformers = suite(
     workload("vit_base", "vit", 64, shapes=1),
     workload("whisper_small", "whisper", 8),
     workload("minilm", "minilm", 32, dropout_p=0.1),
+    workload("modernbert_base", "modernbert", 32, target=2.5, among=CHANGES),
+    workload("qwen3_600m", "qwen3", 32, target=2.5, among=CHANGES),
     *(
         workload(name, name, 32, dropout_p=0.1, target=2.0, among=(OURS, STOCK))
         for name in VARIANTS
