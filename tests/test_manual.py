@@ -101,6 +101,13 @@ def test_the_python_runs(page):
     run(page, [block for block in blocks(page, "python") if not downloads(block)])
 
 
+def test_the_recipes_of_an_earlier_release_run():
+    page = "tests/released/0.2.0/recipes.md"
+    sources = blocks(page, "python")
+    assert len(sources) == 4
+    run(page, sources)
+
+
 @pytest.mark.download
 @pytest.mark.parametrize("page", [p for p in PAGES if any(map(downloads, blocks(p, "python")))])
 def test_the_python_that_downloads_runs(page):
