@@ -8,8 +8,8 @@ import torch
 
 import fastattn
 from benchmarks import families
-from benchmarks.harness import DEVICE, over_batches, size, suite
-from fastattn.bench.contenders import COMPILED, OURS, STOCK, compiled, installed
+from benchmarks.harness import DEVICE, MACHINE, over_batches, size, suite
+from fastattn.bench.contenders import COMPILED, OURS, STOCK, Unavailable, compiled, installed
 from fastattn.bench.problem import Problem
 from fastattn.bench.runs import Workload
 
@@ -95,9 +95,14 @@ def convert(model):
     fastattn.convert(model, unpad=True, fused_loss=model.training and model.can_generate())
 
 
+def liger(model):
+    families.patch_with_liger(model)
+    if not MACHINE.on_gpu:
+        raise Unavailable("its RMSNorm calls libdevice's rsqrt, which Triton's interpreter lacks")
+
+
 # What each contender does to the model.
-CHANGES = {OURS: convert, STOCK: lambda model: None, COMPILED: compile_layers}
-CHANGES |= {"liger": families.patch_with_liger}
+CHANGES = {OURS: convert, STOCK: lambda model: None, COMPILED: compile_layers, "liger": liger}
 USUAL = OURS, STOCK, COMPILED
 
 

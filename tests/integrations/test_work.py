@@ -77,7 +77,8 @@ def test_liger_kernels_layer_lies_between_stocks_and_ours():
 
     def with_kernels(model, copies):
         with mock.patch.object(GridExecutor, "__call__") as launch:
-            counted = cost(model, copies)
+            with model.register_forward_pre_hook(lambda *_: launch.reset_mock()):  # the last step
+                counted = cost(model, copies)
         assert launch.call_count > 0
         counted.launches["liger"] = launch.call_count
         return counted
