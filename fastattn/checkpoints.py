@@ -77,6 +77,8 @@ def _saver() -> _Saver | None:
     if "frame" in cells:
         state = cells["frame"].cell_contents
         return _Saver(state, False, len(state.weak_holders))
+    if not cells.keys() >= {"target_frame_ref", "gid"}:
+        return None
     state = cells["target_frame_ref"].cell_contents()
     return _Saver(state, True, state.recomp_counter[cells["gid"].cell_contents])
 
