@@ -162,7 +162,9 @@ class Pieces:
             scale, x = self._scaled(scale, factor[1])
         (b, a), rate, found = factors, 0.0, self.linear(self.skip(base))
         linear, source = found or (None, base)
-        if not isinstance(linear, Linear) or a.transposed != b.transposed:
+        if isinstance(linear, Opaque):  # so it is called with its adapters
+            raise total.refusal(f"so has its {linear.module.rpartition('.')[2]}: {linear.reason}")
+        if linear is None or a.transposed != b.transposed:
             return None
         if x.op == "dropout" and x is not self.skip(source):
             if self._adapter_of.setdefault(x, total) is not total:

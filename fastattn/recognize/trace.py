@@ -88,6 +88,9 @@ class Runner(TorchFunctionMode):
     def __init__(self, module: nn.Module, dtype: Any = None, gathered: Any = None) -> None:
         super().__init__()
         self.copy = Copy(module, self.call, dtype, gathered)
+        for each in self.copy.module.modules():
+            if vars(each).get("gradient_checkpointing"):  # it changes nothing that is computed
+                each.gradient_checkpointing = False
 
     def call(self, path: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(module, nn.MultiheadAttention):
@@ -256,9 +259,6 @@ class LayerRecorder(Recorder):
         self.checked: list[Node] = []  # of which it asked that
         self.cached: set[Node] = set()  # whose last axis but one counts a cache's keys
         super().__init__(layer, form)
-        for module in self.copy.module.modules():
-            if vars(module).get("gradient_checkpointing"):  # that is round our call already
-                module.gradient_checkpointing = False
 
     def call(self, path: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_paused:

@@ -31,9 +31,6 @@ class _Verifier(Runner):
         # `nn.MultiheadAttention` is one operator, whose matmuls can't be seen.
         self._saves_work = not any(isinstance(m, nn.MultiheadAttention) for m in layer.modules())
         self._parts = {path: self.copy.matrix(each, torch.float64) for path, each in widths.items()}
-        for module in self.copy.module.modules():
-            if vars(module).get("gradient_checkpointing"):
-                module.gradient_checkpointing = False
 
     def call(self, path: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if path in self._parts:
