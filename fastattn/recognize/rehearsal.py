@@ -159,7 +159,7 @@ class Rehearsal(Recorder):
                     given = frame.f_locals
                     self._making = frame, given.get("attention_mask"), given.get("position_ids")
                     self._pattern, self.is_paused = None, True
-        elif event == "call" and frame.f_back and frame.f_back.f_code.co_name[:7] == "create_":
+        elif event == "call" and _caller(frame).startswith("create_"):
             if frame.f_code in _own_mask_functions():
                 request = frame.f_locals
                 request = request.get("kwargs", {}) | request.get("request", {}) | dict(request)
@@ -183,6 +183,14 @@ class Rehearsal(Recorder):
         if mask is not None and mask is not real:
             self.masks[id(mask)] = mask, Mask(meaning, real if isinstance(real, Tensor) else None)
             self.add(Node("mask", None, (self.node_of(real),)), mask)
+
+
+def _caller(frame: Any) -> str:
+    """Its name, past the wrapper that transformers 5.17 has round `sdpa_mask`."""
+    frame = frame.f_back
+    while frame and frame.f_globals.get("__name__") == "transformers.utils.deprecation":
+        frame = frame.f_back
+    return frame.f_code.co_name if frame else ""
 
 
 def _own_mask_functions() -> list[Any]:
