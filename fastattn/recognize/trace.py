@@ -166,9 +166,14 @@ class Recorder(Runner):
                 raise Refusal(reason.partition("\n")[0], self.scope) from error
 
     def profile(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call" and is_foreign(home := frame.f_globals.get("__name__", "")):
+        if event != "call":
+            return
+        home = frame.f_globals.get("__name__", "")
+        if is_foreign(home):
             self.executed.add(frame.f_code)
             self.homes.append(home)
+        elif home.endswith(".flex_attention") or frame.f_code.co_name == "compile_wrapper":
+            raise Refusal("it runs compiled code")
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -47,7 +47,9 @@ def example(name, left=False, **changes):
         if IS_LISTED_VERSION:
             raise
         pytest.skip("this version of transformers can't run it at these sizes")
-    if "input_values" in inputs and name in ("wav2vec2", "hubert"):
+    if name == "rwkv":  # whose backward pass can't follow its state
+        inputs["use_cache"] = False
+    elif "input_values" in inputs and name in ("wav2vec2", "hubert"):
         inputs["attention_mask"] = (
             torch.arange(2000) < torch.tensor([[2000], [1400], [900]])
         ).long()
@@ -70,9 +72,17 @@ def results(model, inputs):
     return output, torch.cat([each.flatten() for each in gradients])
 
 
+def has_only_layers(model):
+    """Beside those that attend, a hybrid has others, which `convert` doesn't look at."""
+    found = [inner for layer in layers_in(model).values() for inner in layer.modules()]
+    marked = transformers.modeling_layers.GradientCheckpointingLayer
+    others = (each for each in model.modules() if isinstance(each, marked) and each not in found)
+    return all("Conv" in type(each).__name__ or layers_in(each) for each in others)
+
+
 def compare(stock, inputs, unpad):
     ours = fastattn.convert(copy.deepcopy(stock), unpad=unpad)
-    is_read = len(read_layers(ours)) == len(layers_in(ours)) > 0
+    is_read = len(read_layers(ours)) == len(layers_in(ours)) > 0 and has_only_layers(ours)
     with fastattn.explain() as choices:
         found = results(ours, inputs)
     for each, expected in zip(found, results(stock, inputs), strict=True):
@@ -86,8 +96,7 @@ def listed():
     return re.findall(r"`([\w.-]+)`", PAGE.read_text().rpartition("\n\n")[2])
 
 
-def main():
-    whole = [name for name in ALL if compare(*example(name), unpad=True).is_whole]
+def write(whole):
     introduction = INTRODUCTION.format(total=len(ALL), version=VERSION, count=len(whole))
     paragraphs = "# Architectures", introduction, ", ".join(f"`{name}`" for name in whole)
     filled = (textwrap.fill(each, 100, break_on_hyphens=False) for each in paragraphs)
@@ -95,4 +104,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    write([name for name in ALL if compare(*example(name), unpad=True).is_whole])
