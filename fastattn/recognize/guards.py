@@ -176,7 +176,7 @@ class Facts:
         elif value is os.environ or type(value).__name__ == "CompileableContextVar":
             pass  # transformers sets the second within the call that reads it
         elif isinstance(value, (threading.local, ContextVar, np.ndarray, deque)) or (
-            is_foreign(home) and hasattr(value, "__slots__") and not isinstance(value, tuple)
+            is_foreign(home) and getattr(value, "__slots__", ()) and not isinstance(value, tuple)
             and not hasattr(value, "__dict__")
         ):  # fmt: skip
             self.unwatched = type(value).__name__
