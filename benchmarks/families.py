@@ -16,6 +16,16 @@ SEQ2SEQ = ["bart", "marian", "mbart", "m2m_100", "whisper", "t5", "flan_t5"]
 Q_AND_V = ["q", "v", "query", "value"]
 FAMILIES = [*MASKED, "vit", *SEQ2SEQ]
 ROTARY = ["modernbert", "qwen3"]
+# How many of Multi30k's validation sentences (Elliott et al., 2016) have 0, 1, 2 ... tokens: the
+# English ones by BERT's tokenizer, and the German ones by T5's.
+ENGLISH = (
+    0, 0, 0, 0, 0, 0, 1, 0, 2, 20, 43, 81, 90, 115, 98, 108, 82, 82, 65, 64, 42, 31, 20, 17, 17, 6,
+    7, 4, 2, 6, 4, 2, 1, 1, 2, 0, 1,
+)  # fmt: skip
+GERMAN = (
+    0, 0, 0, 0, 0, 1, 0, 2, 3, 8, 12, 24, 43, 44, 56, 62, 67, 62, 58, 60, 58, 40, 56, 43, 52, 41,
+    40, 26, 23, 20, 16, 12, 13, 7, 11, 10, 9, 8, 9, 0, 4, 2, 0, 2, 3, 0, 3, 0, 1, 0, 2, 0, 1,
+)  # fmt: skip
 
 
 def _settings(

@@ -13,16 +13,6 @@ from fastattn.bench.contenders import COMPILED, OURS, STOCK, Unavailable, compil
 from fastattn.bench.problem import Problem
 from fastattn.bench.runs import Workload
 
-# How many of Multi30k's validation sentences (Elliott et al., 2016) have 0, 1, 2 ... tokens: the
-# English ones by BERT's tokenizer, and the German ones by T5's.
-ENGLISH = (
-    0, 0, 0, 0, 0, 0, 1, 0, 2, 20, 43, 81, 90, 115, 98, 108, 82, 82, 65, 64, 42, 31, 20, 17, 17, 6,
-    7, 4, 2, 6, 4, 2, 1, 1, 2, 0, 1,
-)  # fmt: skip
-GERMAN = (
-    0, 0, 0, 0, 0, 1, 0, 2, 3, 8, 12, 24, 43, 44, 56, 62, 67, 62, 58, 60, 58, 40, 56, 43, 52, 41,
-    40, 26, 23, 20, 16, 12, 13, 7, 11, 10, 9, 8, 9, 0, 4, 2, 0, 2, 3, 0, 3, 0, 1, 0, 2, 0, 1,
-)  # fmt: skip
 BASE = {"layers": 12, "width": 768, "heads": 12}
 MINI = {"layers": 6, "width": 384, "heads": 12}
 TINY = {"width": 32, "heads": 1}
@@ -73,7 +63,7 @@ def problem(kind, sentences, *, dropout_p, trains, shapes):
     while len(batches) < shapes:
         lengths = [
             draw.choices(range(len(counts)), counts, k=size(sentences, 2))
-            for counts in (ENGLISH, GERMAN)
+            for counts in (families.ENGLISH, families.GERMAN)
         ]
         batch = families.batch(model, *lengths)
         if not trains:
@@ -91,8 +81,9 @@ def compile_layers(model):
             module.forward = compiled(module.forward, dynamic=None)
 
 
-def convert(model):
-    fastattn.convert(model, unpad=True, fused_loss=model.training and model.can_generate())
+def convert(model, **options):
+    fused_loss = model.training and model.can_generate()
+    fastattn.convert(model, unpad=True, fused_loss=fused_loss, **options)
 
 
 def liger(model):
@@ -104,6 +95,7 @@ def liger(model):
 # What each contender does to the model.
 CHANGES = {OURS: convert, STOCK: lambda model: None, COMPILED: compile_layers, "liger": liger}
 USUAL = OURS, STOCK, COMPILED
+REPLAYED = CHANGES | {OURS: partial(convert, cuda_graph=True)}
 
 
 def loss(model, batch):
@@ -124,8 +116,9 @@ def generate(model, batch):
 
 
 def workload(
-    name, kind, sentences, *, task=loss, dropout_p=0.0, target=1.0, shapes=SHAPES, among=USUAL
-):
+    name, kind, sentences, *, task=loss, dropout_p=0.0, target=1.0, shapes=SHAPES, among=USUAL,
+    changes=CHANGES,
+):  # fmt: skip
     """`task` makes a tensor of a model and a batch. `loss` trains, and any other runs in eval."""
     trains = task is loss
 
@@ -135,7 +128,7 @@ def workload(
         return over_batches(partial(task, model), named, dtype, autocasts=dtype != torch.float32)
 
     build = partial(problem, kind, sentences, dropout_p=dropout_p, trains=trains, shapes=shapes)
-    contenders = {each: partial(contender, CHANGES[each]) for each in among}
+    contenders = {each: partial(contender, changes[each]) for each in among}
     adamw = partial(torch.optim.AdamW, lr=1e-5, fused=True) if trains else None
     return Workload(name, build, contenders, {STOCK: target}, headline=True, optimizer=adamw)
 
@@ -143,6 +136,15 @@ def workload(
 # An image and a clip have one shape, in real training too.
 test_transformers = suite(
     workload("bert_base", "bert", 32, dropout_p=0.1, target=2.5),
+    workload(
+        "bert_replayed",
+        "bert",
+        32,
+        dropout_p=0.1,
+        target=4.0,
+        among=(OURS, STOCK),
+        changes=REPLAYED,
+    ),
     workload("t5_base", "t5", 32, dropout_p=0.1, target=3.0),
     workload("vit_base", "vit", 64, shapes=1),
     workload("whisper_small", "whisper", 8),

@@ -131,6 +131,7 @@ is_batched = _C._functorch.is_batchedtensor
 is_legacy_batched = _C._functorch.is_legacy_batchedtensor
 tolist = _C.TensorBase.tolist  # even while `Tensor.tolist` is patched
 unsafe_view = _aten._unsafe_view
+foreach_mul = torch._foreach_mul
 assert_async = torch._assert_async
 pytree = _pytree
 deregister_pytree_node = _pytree._deregister_pytree_node

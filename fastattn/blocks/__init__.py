@@ -6,6 +6,7 @@ batch      `Batch`: what a stack's layers all attend under
 parts      torch's norms and dropouts as parts of a block
 weights    fetching the weights that a block names
 stack      the driver, which packs, runs a stack's layers and unpacks
+graphs     a stack's layers as CUDA graphs
 layer      a module beside its block, which runs as one plan where it can
 runner     a block op by op
 stacking   one matmul for Q, K and V that are separate modules

@@ -112,13 +112,14 @@ def _described_replica(replica: nn.Module, describe: Callable[[Any], Part]) -> D
 
 def run_layer(
     layer: nn.Module, described: Described[Block], stream: Stream, batch: Batch, name: str = "",
-    followed: bool = False,
+    followed: bool = False, weights: Weights | None = None,
 ) -> Stream:  # fmt: skip
     """As one plan where that can be, and with opaque parts in `stages`.
 
     `name` is the layer's in its stack, and `followed` says that the stream goes on to another.
+    `weights` take the place of its own.
     """
-    weights = described.weights(layer)
+    weights = weights or described.weights(layer)
     if described.key is not None and batch.cache is None:
         return _planned_block(described.key, described.rates, weights, stream, batch, followed)
     if batch.cache is not None or torch.compiler.is_compiling() or not reaches_kernels(stream[0]):

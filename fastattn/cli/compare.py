@@ -34,7 +34,7 @@ INTERPRETED_WIDTH = 128  # with dropout
 # however many tokens there are, so only another pass gives the rule more numbers.
 LANGUAGE_MODEL_PASSES = 2
 NARROWEST = 16
-CONVERT_FLAGS = "unpad", "fused_loss"  # the options of `convert` that a flag sets to True
+CONVERT_FLAGS = "unpad", "fused_loss", "cuda_graph"  # the options of `convert` that flags turn on
 GPU_DEFAULTS = {"batch": 1024, "max_length": 128, "dtype": "bfloat16"}
 CPU_DEFAULTS = {"batch": 16, "max_length": 24, "dtype": "float32"}
 PRETRAINED_BATCH = {"cuda": 32, "cpu": 2}

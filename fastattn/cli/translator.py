@@ -69,7 +69,7 @@ class Translator(nn.Module):
         return torch.where(columns % 2 == 0, angles.sin(), angles.cos()).to(weight.dtype)
 
 
-def convert(model: Any, unpad: bool | None = None, fused_loss: bool = False) -> None:
+def convert(model: Any, fused_loss: bool = False, **options: Any) -> None:
     """`fastattn.convert` can't find the loss of a hand-written model, which calls ours itself."""
-    fastattn.convert(model, unpad=unpad)
+    fastattn.convert(model, **options)
     model.fused_loss = fused_loss

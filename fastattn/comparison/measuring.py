@@ -21,7 +21,7 @@ from fastattn.testing.strict_interpreter import running, skipping
 
 # A pass of more matmul FLOPs than this would take the interpreter over ten minutes or so.
 MOST_INTERPRETED_FLOPS = 10**11
-REMARKS = "unpad", "plan", "tuning"  # the entries of `explain()` that are no operation of ours
+REMARKS = "unpad", "plan", "tuning", "cuda_graph"  # entries of `explain()` that are no operation
 
 COUNTING, TIMING = "Counting launches", "Timing"
 JUDGING_REFERENCE, JUDGING_KERNELS = "Judging on PyTorch's operators", "Judging the kernels"
@@ -82,7 +82,10 @@ def measure(
             stock, survey = _stock(ours, call, notes)
         if options or not conversion.is_converted(ours):  # or it keeps its settings
             convert(ours, **options)
-        judge = _Judge(machine, scope or Scope(), notes, begin)
+        scope = scope or Scope()
+        if options.get("cuda_graph") and machine.on_gpu:  # a first pass is never a replay
+            scope = scope._replace(passes=scope.passes + 1)
+        judge = _Judge(machine, scope, notes, begin)
         return _compared(Pair(ours, stock, call, survey), options, judge)
 
 
@@ -97,7 +100,8 @@ def _compared(pair: Pair, options: dict[str, Any], judge: "_Judge") -> Compariso
     parts, judged = conversion.parts(ours), scope.call or call
     backend: Any = "triton" if machine.interprets else "auto"
     with use_backend(backend):
-        unwatched = _choices(ours, judged if machine.interprets else call)
+        for _ in range(2 if options.get("cuda_graph") else 1):  # the second pass is captured
+            unwatched = _choices(ours, judged if machine.interprets else call)
     if not any(part.is_fused for part in parts) and all(c.op in REMARKS for c in unwatched):
         return Comparison(notes=[], parts=parts, converted=False)
 
@@ -130,7 +134,9 @@ def _compared(pair: Pair, options: dict[str, Any], judge: "_Judge") -> Compariso
     for judgement in judgements.values():
         notes += judgement.notes
     notes += [f"Tuning: {reason}" for reason in _reasons(unwatched, "tuning")]
+    notes += [f"CUDA graphs: {reason}." for reason in _reasons(unwatched, "cuda_graph")]
     handovers = (c for c in choices if c.backend == "reference" and "be called" not in c.reason)
+    handovers = (c for c in handovers if c.op != "cuda_graph")  # what is counted has no graph
     changed = (name for each in judgements.values() for name in each.changed_padding)
     return Comparison(
         notes=list(dict.fromkeys(notes)),

@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from fastattn.blocks.graphs.cache import drop_graphs
 from fastattn.blocks.sharded import is_sharded
 from fastattn.blocks.wrapped import change_class
 from fastattn.checks.arguments import check_flag
@@ -43,6 +44,7 @@ def convert(
     unpad: bool | None = None,
     token_budget: int | None = None,
     fused_loss: bool = False,
+    cuda_graph: bool = False,
 ) -> Model:
     """Put the attention and Transformer layers of `model` on the kernels, in place.
 
@@ -58,8 +60,12 @@ def convert(
             static shapes and no host sync, so that compiled and captured code skips padding too.
         fused_loss: A language model of transformers' that is given labels
             in training takes its loss from `linear_cross_entropy`, and returns no logits.
+        cuda_graph: Encoders and decoders replay their layers as CUDA graphs, forward and backward.
+            With `unpad` there is one for each bucket of real tokens, and else one for each shape.
     """
-    change_modules(model, unpad=unpad, token_budget=token_budget, fused_loss=fused_loss)
+    change_modules(
+        model, unpad=unpad, token_budget=token_budget, fused_loss=fused_loss, cuda_graph=cuda_graph
+    )
     report.warn(model, parts(model))
     return model
 
@@ -70,13 +76,16 @@ def change_modules(
     unpad: bool | None = None,
     token_budget: int | None = None,
     fused_loss: bool = False,
+    cuda_graph: bool = False,
 ) -> None:
     """`convert`, which says nothing of the layers that stay unfused."""
     check_flag("fused_loss", fused_loss)
+    check_flag("cuda_graph", cuda_graph)
     drop_ins.check(model, unpad, token_budget)
     _reset(model)
-    drop_ins.change_modules(model, unpad, token_budget)
-    options = Options(bool(unpad) or token_budget is not None, token_budget, fused_loss)
+    drop_ins.change_modules(model, unpad, token_budget, cuda_graph)
+    packs = bool(unpad) or token_budget is not None
+    options = Options(packs, token_budget, fused_loss, cuda_graph=cuda_graph)
     layers = find.layers(model)
     roles = dict.fromkeys(layers, "layer") | dict.fromkeys(find.stacks(model, layers), "stack")
     for path, module in model.named_modules():
@@ -123,6 +132,7 @@ def is_converted(model: nn.Module) -> bool:
 
 def _reset(model: nn.Module) -> None:
     for module in model.modules():
+        drop_graphs(module)
         if isinstance(module, Converted):
             vars(module).pop("_fastattn_options", None)
             if is_converted_class(type(module)):

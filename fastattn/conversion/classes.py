@@ -27,6 +27,7 @@ class Options(NamedTuple):
     why_padded: str = ""  # any of a stack's padding may be read
     is_memory: bool = False  # a stack is the encoder of an encoder-decoder
     reads_tokens: bool = False  # the model finds a decoder's last token by `pad_token_id`
+    cuda_graph: bool = False
 
 
 class Role(NamedTuple):

@@ -24,7 +24,7 @@ logger = logging.getLogger("fastattn")
 
 _STOCK = {ours: stock for stock, ours in DROP_INS.items()}
 _STACKS = (TransformerEncoder, TransformerDecoder)
-_OPTIONS = "unpad", "token_budget"  # a stack's, whose class has None for each
+_OPTIONS = "unpad", "token_budget", "cuda_graph"  # a stack's, whose class has None for each
 # What `convert` has overwritten is kept on the module, so that a copy or a pickle can revert too.
 _OVERWRITTEN = "_fastattn_overwritten"
 
@@ -34,7 +34,9 @@ def check(model: nn.Module, unpad: bool | None, token_budget: int | None) -> Non
     check_unpad(unpad, token_budget)
 
 
-def change_modules(model: nn.Module, unpad: bool | None, token_budget: int | None) -> None:
+def change_modules(
+    model: nn.Module, unpad: bool | None, token_budget: int | None, cuda_graph: bool
+) -> None:
     unpad = unpad if token_budget is None else True
     _change_classes(model, DROP_INS)
     for module in model.modules():
@@ -48,7 +50,7 @@ def change_modules(model: nn.Module, unpad: bool | None, token_budget: int | Non
             unpad is False or (not is_ours and any(map(_overrides_a_block, module.layers)))
         ):
             _overwrite(module, "use_nested_tensor", False)
-        for option, value in zip(_OPTIONS, (unpad, token_budget), strict=True):
+        for option, value in zip(_OPTIONS, (unpad, token_budget, cuda_graph or None), strict=True):
             if isinstance(module, _STACKS) and value is not None:
                 vars(module).setdefault(option, None)
                 _overwrite(module, option, value)

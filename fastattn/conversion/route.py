@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastattn.blocks.batch import Batch
+from fastattn.blocks.graphs.graph import LayerCall
 from fastattn.blocks.packing import pack
 from fastattn.blocks.stack import Driver
 from fastattn.blocks.stream import Stream, total
@@ -39,6 +40,8 @@ class Route(Driver):
         self.is_checkpointed = is_checkpointed
         self.paddings, self.is_fixed = paddings, is_fixed
         self.packed: Batch | None = None  # the sequences, if the stack packs
+        self.replaying: Any = None  # the stack, if its chain may run as a graph
+        self._calls: list[LayerCall] = []
         self._done = 0
         self._shape: tuple[int, ...] = ()
         self._batches: dict[int, tuple[Batch, tuple]] = {}
@@ -57,8 +60,18 @@ class Route(Driver):
             self._batches[step.like] = self._batch(layer, step, reading, arguments, self._shape)
         batch, rest = self._batches[step.like]
         followed = self._done < len(self.chain)
-        self._run(layer, found, batch, followed)
+        if self.replaying is None:
+            self._run(layer, found, batch, followed)
+        else:  # each call's arguments make its batch, so the last call runs them all
+            self._calls.append(LayerCall(layer, found.ready(layer), batch, reading.limit))
+            if not followed:
+                self._run_all()
         return returned(reading, self if followed else self._leave(), rest)
+
+    def _run_all(self) -> None:
+        if not self.replay(self.replaying, self._calls):
+            for call, found in zip(self._calls, self.chain, strict=True):
+                self._run(call.layer, found, call.batch, call is not self._calls[-1])
 
     def _run_checkpointed(self, layer: Any, arguments: Arguments) -> Any:
         """Backward calls this again, in any order. It has to run the same operators then, and all

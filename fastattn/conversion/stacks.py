@@ -16,6 +16,7 @@ from torch import Tensor
 from fastattn.backend import active_transform, note, reaches_kernels
 from fastattn.blocks.batch import Batch, Sequences
 from fastattn.blocks.block import opaque_parts
+from fastattn.blocks.graphs.cache import note_uncaptured
 from fastattn.blocks.guards import why_called
 from fastattn.blocks.masks import why_unreadable
 from fastattn.blocks.packing import Packing, Padded, between, is_padding, watched, whole
@@ -26,6 +27,7 @@ from fastattn.conversion.classes import ROLES, Role, has_role
 from fastattn.conversion.layers import is_recording, watch_of
 from fastattn.conversion.route import Route, averages, fill_like
 from fastattn.conversion.tokens import Positions, Rules, of_decoder, of_encoder, of_memory
+from fastattn.functional.handovers import STACKED_LENGTH
 from fastattn.recognize.copies import call_own
 from fastattn.recognize.forms import Arguments, cache_of, form_of
 from fastattn.recognize.guards import recorded_by
@@ -67,11 +69,17 @@ def forward(stack: Any, arguments: Arguments, count: int) -> Any:
     if isinstance(route, str):
         if options.unpad:
             note("unpad", "reference", f"the stack runs padded: {route}")
+        if options.cuda_graph:
+            note_uncaptured(route)
         return call_own(stack, arguments, count)
 
     loop, tokens, given = answer[0], _tokens(arguments), dict(arguments)
     if options.unpad and tokens is not None:
         _pack(stack, route, loop, arguments, loss)
+    if options.cuda_graph and (route.is_checkpointed or not route.chain):
+        note_uncaptured("its layers are checkpointed or wrapped, or their outputs are read")
+    elif options.cuda_graph and not torch.compiler.is_compiling():
+        route.replaying = stack
     for name in loop.unread:
         if tokens is not None and (arguments.get(name) is not None or _makes_mask(loop)):
             arguments[name] = no_mask(tokens)
@@ -332,7 +340,9 @@ def _choose(
     if isinstance(keys, Padded):
         return keys
     # A bias keeps attention on our kernels, where a batch like the others needs no new ones.
-    if queries.rows is None and keys.rows is None and not rules.has_bias:
+    # Short batches likewise share their graphs.
+    stays_packed = rules.has_bias or (options.cuda_graph and like.shape[1] < STACKED_LENGTH)
+    if queries.rows is None and keys.rows is None and not stays_packed:
         route.paddings = dict.fromkeys(route.paddings)
         return None
     cross = None if first.cross is None else between(queries, keys, causal=False)

@@ -18,12 +18,18 @@ def dropout_seed(dropout_p: float, like: Tensor, drawn: Tensor | None = None) ->
     return _draw((1,), like) if drawn is None else drawn
 
 
-def dropout_seeds(count: int, like: Tensor) -> tuple[Tensor, ...]:
+def dropout_seeds(count: int, like: Tensor, drawn: Tensor | None = None) -> tuple[Tensor, ...]:
     """So many independent seeds from one launch, each for one call.
 
     They lie 16 bytes apart, since Triton compiles a kernel again for a pointer of other alignment.
+    `drawn` is a (count, 2) tensor that `draw_seeds` fills.
     """
-    return _draw((count, 2), like)[:, :1].unbind()
+    return (_draw((count, 2), like) if drawn is None else drawn)[:, :1].unbind()
+
+
+def draw_seeds(out: Tensor) -> None:
+    """The numbers that `dropout_seeds` would draw now."""
+    torch.randint(2**62, out.shape, out=out)
 
 
 def _draw(shape: tuple[int, ...], like: Tensor) -> Tensor:

@@ -1,21 +1,16 @@
 """A decoding step as a CUDA graph: one launch in place of the hundreds that Python would make."""
 
 import logging
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from fastattn.backend import note
+from fastattn.blocks.graphs.capture import capture, capturing, side_stream, without_autocast_cache
 from fastattn.blocks.guards import is_plain
-from fastattn.models.capture import capture
 
 logger = logging.getLogger("fastattn")
-
-_capturing = threading.Lock()  # a capture would take in another thread's work on the side stream
 
 
 def why_not_replayed(model: nn.Module, samples: bool) -> str | None:
@@ -59,8 +54,8 @@ class ReplayedStep:
             return self.step() if self.graph is None else self.graph.replay()
 
     def _warm_up(self) -> None:
-        with _capturing:
-            side, main = _side_stream(self.device), torch.cuda.current_stream()
+        with capturing:
+            side, main = side_stream(self.device), torch.cuda.current_stream()
             side.wait_stream(main)
             try:
                 with torch.cuda.stream(side):
@@ -70,25 +65,8 @@ class ReplayedStep:
 
     def _capture(self) -> None:
         try:
-            with _capturing, _without_autocast_cache():
-                self.graph = capture(self.step, _side_stream(self.device))
+            with capturing, without_autocast_cache():
+                self.graph = capture(self.step, side_stream(self.device))
         except RuntimeError as error:
             logger.warning("generate couldn't capture a step, so pass cuda_graph=False: %s", error)
             note("generate", "reference", f"the steps run without a CUDA graph: {error}")
-
-
-@contextmanager
-def _without_autocast_cache() -> Iterator[None]:
-    """A graph that read a cached cast of a weight would go on doing so after that was freed."""
-    was_enabled = torch.is_autocast_cache_enabled()
-    try:
-        torch.set_autocast_cache_enabled(False)
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(was_enabled)
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for each device, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)

@@ -331,21 +331,21 @@ def _settings(chosen: backend.Backend | None) -> tuple:
 def _may_replay(differentiable: bool) -> bool:
     if this_thread.trace is not None:  # the trace of an outer function follows this one
         return False
-    return not (_tool() if differentiable else _has_function_mode())
+    return not (active_tool() if differentiable else _has_function_mode())
 
 
 def _why_no_program(arguments: tuple) -> str | None:
     """None inside the trace of an outer function."""
     if this_thread.trace is not None:
         return None
-    if tool := _tool():
+    if tool := active_tool():
         return tool
     if device_of(arguments) is None:
         return "an argument is of a subclass, or a tensor is empty, negated or on another device"
     return f"its calls have needed more than {MOST_PROGRAMS} plans"
 
 
-def _tool() -> str | None:
+def active_tool() -> str | None:
     """What makes a differentiable call run op by op, and so save other tensors than its plan."""
     tool = "a torch function mode is active" if _has_function_mode() else _watcher()
     return checkpoints.as_at_first(tool) if internals.saved_tensors_hooks(False) else tool

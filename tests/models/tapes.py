@@ -71,5 +71,5 @@ def install(monkeypatch):
     monkeypatch.setattr(replay, "torch", SimpleNamespace(**vars(torch) | {"cuda": cuda}))
     monkeypatch.setattr(replay, "capture", capture)
     monkeypatch.setattr(replay, "can_capture", lambda _: True)
-    monkeypatch.setattr(replay, "_side_stream", lambda _: stream("side"))
+    monkeypatch.setattr(replay, "side_stream", lambda _: stream("side"))
     return cuda

@@ -12,6 +12,8 @@ from torch.nn.parameter import is_lazy
 
 from fastattn.blocks.batch import Batch
 from fastattn.blocks.block import Block, Norm, weight_names
+from fastattn.blocks.graphs.cache import note_uncaptured, replayed
+from fastattn.blocks.graphs.graph import LayerCall
 from fastattn.blocks.guards import inherits, is_plain
 from fastattn.blocks.layer import Described
 from fastattn.blocks.masks import as_floats, is_causal_mask, length, spelled_out, with_hint
@@ -70,6 +72,7 @@ class TransformerEncoder(nn.TransformerEncoder):
 
     unpad: bool | None = None  # also that of a stock module which has become one of ours
     token_budget: int | None = None
+    cuda_graph: bool | None = None
     _slow_forward = traced_forward
 
     def __init__(
@@ -141,6 +144,7 @@ class TransformerDecoder(nn.TransformerDecoder):
 
     unpad: bool | None = None
     token_budget: int | None = None
+    cuda_graph: bool | None = None
     _slow_forward = traced_forward
 
     def __init__(
@@ -264,7 +268,14 @@ def _drive(stack: Any, x: Tensor, batch: Batch, plain: list[bool], zeroed: Tenso
     """The `plain` layers run as blocks, and the others are called. `zeroed` is a padding mask."""
     driver, layers, saved = Driver(), tuple(stack.layers), batch.memory
     driver.enter(x)
-    for index, layer in enumerate(layers):
+    is_replayed = False
+    if stack.cuda_graph and not all(plain):
+        note_uncaptured(f"layers.{plain.index(False)} has to be called")
+    elif stack.cuda_graph:
+        described = [describe(layer) for layer in layers]
+        _check(layers[0], described[0].part, x, batch)
+        is_replayed = _replay(stack, driver, described, batch)
+    for index, layer in enumerate(() if is_replayed else layers):
         if not plain[index]:
             batch = _spelled_out_for(layer, x, batch, is_batch_first(layers[0]))
             driver.enter(_call(layer, driver.leave(), batch))
@@ -293,13 +304,23 @@ def _drive_packed(stack: Any, packed: Packed, x: Tensor, memory: Tensor | None =
                 break
         batch = batch._replace(memory=driver.pack_memory(memory))
     driver.enter(x)
-    for layer, found in zip(stack.layers, packed.layers, strict=True):
-        _run(driver, layer, found, batch, "", found is not packed.layers[-1])
+    if not (stack.cuda_graph and _replay(stack, driver, packed.layers, batch)):
+        for layer, found in zip(stack.layers, packed.layers, strict=True):
+            _run(driver, layer, found, batch, "", found is not packed.layers[-1])
     # As if the stream had zeros for padding. A norm makes those its bias.
     if stack.norm is not None and isinstance(describe_norm(stack, "norm"), Norm):
         driver.stream = Stream(finish(stack, driver.stream))
         return driver.leave(getattr(stack.norm, "bias", None))
     return finish(stack, Stream(driver.leave()))
+
+
+def _replay(stack: Any, driver: Driver, described: list[Described[Block]], batch: Batch) -> bool:
+    """Run all the layers as a graph, if that can be."""
+    batch = without_unread_masks(described[0], batch)
+    calls = [LayerCall(*each, batch) for each in zip(stack.layers, described, strict=True)]
+    if (output := replayed(stack, driver.stream.residual, calls)) is not None:
+        driver.stream = Stream(output)
+    return output is not None
 
 
 def _run(

@@ -1,0 +1,159 @@
+"""A stack's graphs. A bucket is captured when it is met again, as long as there is room."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Iterator
+from operator import attrgetter
+
+import torch
+from torch import Tensor, nn
+
+from fastattn import backend, internals
+from fastattn.blocks.graphs import capture
+from fastattn.blocks.graphs.buckets import Bucket
+from fastattn.blocks.graphs.graph import Graph, LayerCall
+from fastattn.blocks.sharded import is_sharded
+from fastattn.plans import plan
+
+MOST_GRAPHS = 16  # of a stack
+MEMORY_SHARE = 0.25  # of a device's memory, for the graphs of all stacks
+IDLE_CALLS = 1000  # a graph that so many calls of its stack haven't used gives way to a new one
+MOST_REMEMBERED = 1024  # buckets that have no graph
+
+logger = logging.getLogger("fastattn")
+
+_caches: "weakref.WeakKeyDictionary[nn.Module, Cache]" = weakref.WeakKeyDictionary()
+_lock = threading.RLock()  # a call's copies and its replay go into the stream together
+_LAYOUT, _WANTS_GRADIENT = attrgetter("shape", "dtype"), attrgetter("requires_grad")
+
+
+def replayed(stack: nn.Module, x: Tensor, calls: list[LayerCall]) -> Tensor | None:
+    """The layers' output, or None if the caller has to run them. `explain()` hears either way."""
+    result: Tensor | str | None = _why_not_now(x) or _why_not_these(calls)
+    if result is None:
+        with _lock:
+            result = cache_of(stack).run(x, calls)
+    if isinstance(result, str):
+        note_uncaptured(result)
+        return None
+    backend.note("cuda_graph", "triton", "the stack replays a graph")
+    return result
+
+
+def note_uncaptured(reason: str) -> None:
+    backend.note("cuda_graph", "reference", f"the stack runs without a graph: {reason}")
+
+
+def cache_of(stack: nn.Module) -> "Cache":
+    """It lies outside the module, so that a copy or a pickle starts with none."""
+    return _caches.get(stack) or _caches.setdefault(stack, Cache())
+
+
+def drop_graphs(stack: nn.Module) -> None:
+    with _lock:
+        _caches.pop(stack, None)
+
+
+class Cache:
+    def __init__(self) -> None:
+        self.graphs: dict[tuple, list[Graph]] = {}  # several, if forward passes wait for backward
+        self._met: dict[tuple, str | None] = {}  # with the reason, if its capture was given up
+        self._places: list[list] = []
+        self._calls = 0
+
+    def __iter__(self) -> Iterator[Graph]:
+        return (graph for graphs in self.graphs.values() for graph in graphs)
+
+    def run(self, x: Tensor, calls: list[LayerCall]) -> Tensor | str:
+        found = (each for call in calls for each in call.described.weights(call.layer).values())
+        named = [each for each in found if each is not None]
+        if any(type(each) is not nn.Parameter for each in named):
+            return "a weight is no plain parameter"
+        places = [list(map(read, named)) for read in (id, Tensor.data_ptr, Tensor.stride, _LAYOUT)]
+        if places != self._places:
+            self.graphs, self._met, self._places = {}, {}, places
+        weights: list[Tensor] = list({id(each): each for each in named}.values())
+        bucket = Bucket(x, [call.batch for call in calls])
+        if any(
+            type(t) not in (Tensor, nn.Parameter) or t.device != x.device for t in bucket.tensors
+        ):
+            return "an input is of a subclass, or on another device"
+        layers = tuple((call.described.key, call.described.rates, call.limit) for call in calls)
+        key = bucket.form, layers, tuple(map(_WANTS_GRADIENT, weights)), x.device, _settings()
+
+        self._calls += 1
+        idle = (graph for graph in self.graphs.get(key, ()) if not graph.is_busy())
+        graph = next(idle, None) or self._captured(key, calls, bucket, weights)
+        if isinstance(graph, str):
+            return graph
+        graph.last_used = self._calls
+        return graph.run(bucket, weights)
+
+    def _captured(
+        self, key: tuple, calls: list[LayerCall], bucket: Bucket, weights: list[Tensor]
+    ) -> Graph | str:
+        if key not in self._met:
+            if len(self._met) >= MOST_REMEMBERED:
+                del self._met[next(iter(self._met))]
+            self._met[key] = None
+            return "its bucket is new, and is captured when it is met again"
+        if reason := self._met[key]:
+            return reason
+        if internals.dispatch_mode_count():  # one that counts a replay would count a capture too
+            return "a dispatch mode is active"
+        self._drop_idle()
+        if len(list(self)) >= MOST_GRAPHS:
+            return f"it has {MOST_GRAPHS} graphs already"
+        device = bucket.tensors[0].device
+        try:
+            graph = Graph(calls, bucket, weights)
+        except RuntimeError as error:
+            logger.warning("A stack couldn't be captured, and runs without a graph: %s", error)
+            reason = f"its capture failed: {error}"
+        else:
+            others = (each for cache in _caches.values() for each in cache)
+            held = sum(each.bytes for each in others if each.output.device == device)
+            if held + graph.bytes <= MEMORY_SHARE * capture.memory_of(device):
+                self.graphs.setdefault(key, []).append(graph)
+                return graph
+            reason = f"graphs would hold more than {MEMORY_SHARE:.0%} of the GPU's memory"
+        self._met[key] = reason
+        return reason
+
+    def _drop_idle(self) -> None:
+        """A backward pass that is still to come keeps its own graph alive."""
+        since = self._calls - IDLE_CALLS
+        kept = {key: [g for g in old if g.last_used > since] for key, old in self.graphs.items()}
+        self.graphs = {key: graphs for key, graphs in kept.items() if graphs}
+
+
+def _why_not_now(x: Tensor) -> str | None:
+    if torch.compiler.is_compiling():
+        return "torch.compile is tracing it"
+    if internals.saved_tensors_hooks(False) or internals.graph_task_id() != -1:
+        return "a checkpoint or a saved-tensor hook is active"
+    if x.numel() == 0:
+        return "its input holds no values"
+    return plan.active_tool() or capture.why_not_on(x)
+
+
+def _why_not_these(calls: list[LayerCall]) -> str | None:
+    for index, (layer, described, _, _) in enumerate(calls):
+        for part in described.opaque:
+            return f"layer {index}'s {part.module} has to be called: {part.reason}"
+        if is_sharded(layer) or "_is_fsdp_managed_module" in vars(layer):  # its weights move
+            return f"layer {index} is sharded"
+    return None
+
+
+def _settings() -> tuple:
+    """The global state that chooses kernels."""
+    matmul = torch.backends.cuda.matmul
+    return (
+        backend.current(), torch.is_grad_enabled(), torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        internals.fp32_precision("cuda", "matmul"), internals.is_deterministic(),
+        matmul.allow_fp16_reduced_precision_reduction, matmul.allow_fp16_accumulation,
+        matmul.allow_bf16_reduced_precision_reduction,
+    )  # fmt: skip
