@@ -40,4 +40,3 @@ class Batch(NamedTuple):
     is_fixed: bool = False  # whether the model takes only this length, as one of images does
     cross_bias: Tensor | None = None  # likewise to cross-attention's
     rotary: Tables | None = None
-    seeds: Tensor | None = None  # one layer's, if they were drawn ahead of a graph's replay

@@ -38,7 +38,7 @@ def run_block(
     count = 2 * len(block.sublayers)
     seeds: Any = (None,) * count  # an operation that gets None draws for itself
     if reaches_kernels(stream.residual) and block.drops:
-        seeds = dropout_seeds(count, stream.residual, batch.seeds)
+        seeds = dropout_seeds(count, stream.residual)
     sequences = None
     for index, sublayer in enumerate(block.sublayers):
         if sublayer.norm is not None and sublayer.norm_first:

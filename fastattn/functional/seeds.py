@@ -1,9 +1,16 @@
 """The seeds of the kernels' dropout masks."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
 from fastattn.plans.operators import step_result
+
+# By thread: the buffers of an open `drawn_ahead`, and those that it has yet to hand out.
+_ahead: dict[int, tuple[list[Tensor], Iterator[Tensor]]] = {}
 
 
 def dropout_seed(dropout_p: float, like: Tensor, drawn: Tensor | None = None) -> Tensor | None:
@@ -18,19 +25,41 @@ def dropout_seed(dropout_p: float, like: Tensor, drawn: Tensor | None = None) ->
     return _draw((1,), like) if drawn is None else drawn
 
 
-def dropout_seeds(count: int, like: Tensor, drawn: Tensor | None = None) -> tuple[Tensor, ...]:
+def dropout_seeds(count: int, like: Tensor) -> tuple[Tensor, ...]:
     """So many independent seeds from one launch, each for one call.
 
     They lie 16 bytes apart, since Triton compiles a kernel again for a pointer of other alignment.
-    `drawn` is a (count, 2) tensor that `draw_seeds` fills.
     """
-    return (_draw((count, 2), like) if drawn is None else drawn)[:, :1].unbind()
+    return _draw((count, 2), like)[:, :1].unbind()
 
 
-def draw_seeds(out: Tensor) -> None:
-    """The numbers that `dropout_seeds` would draw now."""
-    torch.randint(2**62, out.shape, out=out)
+@contextmanager
+def drawn_ahead(buffers: list[Tensor]) -> Iterator[None]:
+    """In the block, each draw of this thread's gives the next of `buffers`, which grow if need be.
+
+    A CUDA graph then needs no generator, which a failed capture could leave locked.
+    """
+    _ahead[threading.get_ident()] = buffers, iter(buffers.copy())
+    try:
+        yield
+    finally:
+        del _ahead[threading.get_ident()]
+
+
+def draw_into(buffers: list[Tensor]) -> None:
+    """The numbers that those draws would give now."""
+    for each in buffers:
+        torch.randint(2**62, each.shape, out=each)
 
 
 def _draw(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    return step_result(like, shape, torch.int64, torch.randint, 2**62, shape, device=like.device)
+    return step_result(like, shape, torch.int64, _random, shape, like.device)
+
+
+def _random(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    if torch.compiler.is_compiling() or not _ahead or threading.get_ident() not in _ahead:
+        return torch.randint(2**62, shape, device=device)
+    buffers, unused = _ahead[threading.get_ident()]
+    if (buffer := next(unused, None)) is None:
+        buffers.append(buffer := torch.zeros(shape, dtype=torch.int64, device=device))
+    return buffer.detach()

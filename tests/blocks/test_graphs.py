@@ -254,7 +254,7 @@ def test_ddp_gets_its_gradients():
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
         wrapped = nn.parallel.DistributedDataParallel(
-            model, init_sync=False, broadcast_buffers=False
+            model, init_sync=False
         )
         wrapped.register_comm_hook(None, doubled)
         for lengths in NEAR:

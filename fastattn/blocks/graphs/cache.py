@@ -30,6 +30,8 @@ _LAYOUT, _WANTS_GRADIENT = attrgetter("shape", "dtype"), attrgetter("requires_gr
 
 def replayed(stack: nn.Module, x: Tensor, calls: list[LayerCall]) -> Tensor | None:
     """The layers' output, or None if the caller has to run them. `explain()` hears either way."""
+    if any(graph.device != x.device for graph in _caches.get(stack, ())):  # the model has moved
+        drop_graphs(stack)
     result: Tensor | str | None = _why_not_now(x) or _why_not_these(calls)
     if result is None:
         with _lock:
@@ -63,7 +65,7 @@ class Cache:
         self._calls = 0
 
     def __iter__(self) -> Iterator[Graph]:
-        return (graph for graphs in self.graphs.values() for graph in graphs)
+        return (graph for graphs in list(self.graphs.values()) for graph in graphs)
 
     def run(self, x: Tensor, calls: list[LayerCall]) -> Tensor | str:
         found = (each for call in calls for each in call.described.weights(call.layer).values())
@@ -112,8 +114,8 @@ class Cache:
             logger.warning("A stack couldn't be captured, and runs without a graph: %s", error)
             reason = f"its capture failed: {error}"
         else:
-            others = (each for cache in _caches.values() for each in cache)
-            held = sum(each.bytes for each in others if each.output.device == device)
+            others = (each for cache in list(_caches.values()) for each in cache)
+            held = sum(each.bytes for each in others if each.device == device)
             if held + graph.bytes <= MEMORY_SHARE * capture.memory_of(device):
                 self.graphs.setdefault(key, []).append(graph)
                 return graph
@@ -129,8 +131,6 @@ class Cache:
 
 
 def _why_not_now(x: Tensor) -> str | None:
-    if torch.compiler.is_compiling():
-        return "torch.compile is tracing it"
     if internals.saved_tensors_hooks(False) or internals.graph_task_id() != -1:
         return "a checkpoint or a saved-tensor hook is active"
     if x.numel() == 0:

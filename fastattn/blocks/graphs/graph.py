@@ -21,7 +21,7 @@ from fastattn.blocks.graphs import capture
 from fastattn.blocks.graphs.buckets import Bucket, Slot, corner
 from fastattn.blocks.layer import Described, run_layer
 from fastattn.blocks.stream import Stream, total
-from fastattn.functional.seeds import draw_seeds
+from fastattn.functional.seeds import draw_into, drawn_ahead
 from fastattn.plans.plan import Final
 from fastattn.plans.trees import mapped
 
@@ -37,7 +37,7 @@ class Graph:
     """Its memory is its own, so what it saves for backward lasts until its next forward pass."""
 
     def __init__(self, calls: list[LayerCall], bucket: Bucket, weights: list[Tensor]) -> None:
-        device = bucket.tensors[0].device
+        self.device = device = bucket.tensors[0].device
         self.buffers = [
             torch.empty(s.shape, dtype=s.dtype, device=device, requires_grad=s.requires_grad)
             for s in bucket.slots
@@ -45,12 +45,7 @@ class Graph:
         # Other leaves over the same memory, so that a capture calls no hook of the parameters'.
         self.weights = [nn.Parameter(each.detach(), each.requires_grad) for each in weights]
         self._addresses = list(map(Tensor.data_ptr, self.weights))
-        self.seeds = [
-            torch.zeros(2 * len(block.sublayers), 2, dtype=torch.int64, device=device)
-            if block.drops
-            else None
-            for block in (call.described.part for call in calls)
-        ]
+        self.seeds: list[Tensor] = []
         self.leaves = [*self.buffers, *self.weights]
         self.trains = torch.is_grad_enabled() and any(each.requires_grad for each in self.leaves)
         self.output: Any = None
@@ -79,9 +74,7 @@ class Graph:
 
     def replay_forward(self, bucket: Bucket) -> Tensor:
         self._fill(bucket)
-        for seeds in self.seeds:
-            if seeds is not None:
-                draw_seeds(seeds)
+        draw_into(self.seeds)
         self._replays[0]()
         return self.output.detach()[: len(bucket.tensors[0])].clone()
 
@@ -120,13 +113,13 @@ class Graph:
             lambda leaf: self.buffers[leaf.index] if type(leaf) is Slot else leaf, form
         )
         stream = Stream(x)
-        with torch.set_grad_enabled(self.trains):
-            for call, place, seeds in zip(calls, places, self.seeds, strict=True):
+        with torch.set_grad_enabled(self.trains), drawn_ahead(self.seeds):
+            for call, place in zip(calls, places, strict=True):
                 layer, described, _, limit = call
                 weights: Weights = {
                     name: aliases.get(id(each)) for name, each in described.weights(layer).items()
                 }
-                batch, followed = batches[place]._replace(seeds=seeds), call is not calls[-1]
+                batch, followed = batches[place], call is not calls[-1]
                 stream = run_layer(layer, described, stream, batch, "", followed, weights)
                 if limit is not None:
                     stream = Stream(total(stream).clamp(-limit, limit))

@@ -7,6 +7,7 @@ real tokens into that stream at its entrance, and spreads them out again at its 
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -316,6 +317,8 @@ def _drive_packed(stack: Any, packed: Packed, x: Tensor, memory: Tensor | None =
 
 def _replay(stack: Any, driver: Driver, described: list[Described[Block]], batch: Batch) -> bool:
     """Run all the layers as a graph, if that can be."""
+    if torch.compiler.is_compiling():
+        return False
     batch = without_unread_masks(described[0], batch)
     calls = [LayerCall(*each, batch) for each in zip(stack.layers, described, strict=True)]
     if (output := replayed(stack, driver.stream.residual, calls)) is not None:
