@@ -4,6 +4,8 @@ from torch import Tensor, nn
 
 from fastattn.blocks.batch import Batch
 from fastattn.blocks.block import Block
+from fastattn.blocks.graphs.cache import replayed
+from fastattn.blocks.graphs.graph import LayerCall
 from fastattn.blocks.layer import Described, run_layer
 from fastattn.blocks.packing import Packing, pack, unpack
 from fastattn.blocks.stream import Stream, total
@@ -30,6 +32,12 @@ class Driver:
         self, layer: nn.Module, described: Described[Block], batch: Batch, name: str, followed: bool
     ) -> None:
         self.stream = run_layer(layer, described, self.stream, batch, name, followed)
+
+    def replay(self, stack: nn.Module, calls: list[LayerCall]) -> bool:
+        """Run all the layers as a CUDA graph, and say whether that could be."""
+        if (output := replayed(stack, self.stream.residual, calls)) is not None:
+            self.stream = Stream(output)
+        return output is not None
 
     def leave(self, fill: Tensor | None = None) -> Tensor:
         """The stream's total, with `fill` or else zeros for each token that was skipped."""

@@ -253,9 +253,7 @@ def test_ddp_gets_its_gradients():
     distributed = torch.distributed
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
-        wrapped = nn.parallel.DistributedDataParallel(
-            model, init_sync=False
-        )
+        wrapped = nn.parallel.DistributedDataParallel(model, init_sync=False)
         wrapped.register_comm_hook(None, doubled)
         for lengths in NEAR:
             found, expected = step(wrapped, lengths)[1], step(twin, lengths)[1]

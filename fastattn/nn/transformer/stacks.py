@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from fastattn.blocks.batch import Batch
 from fastattn.blocks.block import Block, Norm, weight_names
-from fastattn.blocks.graphs.cache import note_uncaptured, replayed
+from fastattn.blocks.graphs.cache import note_uncaptured
 from fastattn.blocks.graphs.graph import LayerCall
 from fastattn.blocks.guards import inherits, is_plain
 from fastattn.blocks.layer import Described
@@ -321,9 +321,7 @@ def _replay(stack: Any, driver: Driver, described: list[Described[Block]], batch
         return False
     batch = without_unread_masks(described[0], batch)
     calls = [LayerCall(*each, batch) for each in zip(stack.layers, described, strict=True)]
-    if (output := replayed(stack, driver.stream.residual, calls)) is not None:
-        driver.stream = Stream(output)
-    return output is not None
+    return driver.replay(stack, calls)
 
 
 def _run(
