@@ -38,9 +38,7 @@ def replays(monkeypatch, request):
             work()
         return passes, 2**20
 
-    if DEVICE.type == "cuda":
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "ieee")
-    elif "refuses" not in request.node.name:
+    if DEVICE.type != "cuda" and "refuses" not in request.node.name:
         monkeypatch.setattr(capture, "record", record)
         monkeypatch.setattr(capture, "why_not_on", lambda x: None)
         monkeypatch.setattr(capture, "memory_of", lambda device: 2**40)
