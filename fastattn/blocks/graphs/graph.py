@@ -48,7 +48,7 @@ class Graph:
         self.seeds: list[Tensor] = []
         self.leaves = [*self.buffers, *self.weights]
         self.trains = torch.is_grad_enabled() and any(each.requires_grad for each in self.leaves)
-        self.output: Any = None
+        self.output: Any
         self.incoming: Any = None
         self.gradients: dict[int, Tensor] = {}  # by the leaf's index
         self.lease: Callable[[], Tensor | None] = lambda: None
@@ -57,10 +57,10 @@ class Graph:
 
         self._fill(bucket)
         aliases = dict(zip(map(id, weights), self.weights, strict=True))
-        passes = [partial(self._forward, calls, bucket.form, aliases), self._backward]
+        passes: list = [partial(self._forward, calls, bucket.form, aliases), self._backward]
         self._replays, self.bytes = capture.record(passes[: 1 + self.trains], device)
         self.output = self.output.detach()
-        own = *self.buffers, *[self.incoming] * self.trains
+        own: list = [*self.buffers, *[self.incoming] * self.trains]
         self.bytes += sum(each.nbytes for each in own)
 
     def is_busy(self) -> bool:
