@@ -358,7 +358,6 @@ def test_a_replayed_step_of_twelve_layers_makes_few_launches():
         cost = count_work.Cost()  # `observe` hooks the saved tensors, which rules out a graph
         with recorded_launches() as kernels, count_work._Operators(cost), plan.counting():
             run()
-        print(cost.launches, len(kernels))
         return cost.launches.total() + len(kernels)
 
     models = pair(layers=12, dropout=0.1, task="SequenceClassification")
