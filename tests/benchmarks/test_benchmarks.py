@@ -39,6 +39,7 @@ def test_the_suites_rehearse(tmp_path):
     repeats += " or (compiled and (attention_ or causal_ or test_model))"
     repeats += " or (compiled and (decoder or multihead or _long))"
     repeats += " or (compiled and test_transformers and not bert)"
+    repeats += " or (test_serving and not _32)"
     results = tmp_path / "run.json"
     command = [sys.executable, "-m", "pytest", "benchmarks", f"--results={results}"]
     done = without_a_gpu([*command, "-k", f"not ({repeats})"], ROOT)
