@@ -150,6 +150,17 @@ def project_heads(
     return q, k, v
 
 
+def project_memory(
+    attention: Attention, weights: Weights, layer: nn.Module | None, memory: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The K and V of `project_heads`, for a cross-attention."""
+    (first, *parts), widths = attention.projections, attention.widths
+    parts = parts or [narrowed(first, widths[0], sum(widths))]
+    keys, values = _apart(project_each(parts, weights, layer, (memory, memory)), widths[1:], 2)
+    keys = _normed(attention.key_norm, weights, keys)
+    return split_heads(attention, keys), split_heads(attention, values)
+
+
 def _as_arguments(stacks: Stacks) -> tuple[Tensor, Any, Any]:
     """The query, key and value of an attention operator, in whose schema the rest are None."""
     key, value, *_ = *stacks[1:], None, None

@@ -1,4 +1,4 @@
-"""Subclasses of a model's own classes, made on demand, which change only `forward`.
+"""Subclasses of a model's own classes, made on demand, which change only `forward` and `generate`.
 
 Each has the name and the module of its base. transformers goes by those: for `architectures`, for
 `_no_split_modules`, for the outputs that it can record and for the weights' names on disk.
@@ -6,11 +6,14 @@ Each has the name and the module of its base. transformers goes by those: for `a
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
+from fastattn.blocks.decoding import generating
 from fastattn.blocks.wrapped import change_class
 from fastattn.recognize.copies import argument_names, parameter_names
 from fastattn.recognize.forms import Arguments
@@ -109,4 +112,15 @@ def _subclass(stock: Any, role: str) -> type:
     body |= {"__setstate__": __setstate__, "__init__": wraps(stock.__init__)(__init__)}
     body |= {"_fastattn_stock": stock, "_fastattn_role": role}
     body |= {"_fastattn_first": (*names, "")[0], "_fastattn_takes_cache": "use_cache" in names}
+    if role == "head" and hasattr(stock, "generate"):
+        body["generate"] = _generate_of(stock)
     return type(stock)(stock.__name__, (stock, Converted), body)
+
+
+def _generate_of(stock: Any) -> Callable[..., Any]:
+    @wraps(stock.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if torch.compiler.is_compiling() else generating():
+            return stock.generate(self, *args, **kwargs)
+
+    return generate

@@ -5,19 +5,29 @@ among its own arguments. A call for which it has no reading runs the layer's own
 """
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastattn.backend import active_transform, note
+from fastattn.blocks.decoding import this_thread
+from fastattn.casting import autocast_dtype
 from fastattn.conversion.classes import ROLES, Role
 from fastattn.conversion.route import Route
 from fastattn.recognize.copies import call_own
-from fastattn.recognize.forms import Arguments, form_of
+from fastattn.recognize.forms import Arguments, Form, form_of
 from fastattn.recognize.reading import run_alone
 from fastattn.recognize.rehearsal import LOSS, ROUTE
 from fastattn.recognize.watch import Found, Watch
+
+
+class _Call(NamedTuple):
+    question: tuple
+    arguments: Arguments  # which keep their ids
+    form: Form
+    held: set
+    layers: set  # that have had it. If one comes again, the next step has begun.
 
 
 def forward(layer: Any, arguments: Arguments, count: int) -> Any:
@@ -44,13 +54,31 @@ def _ask(layer: Any, arguments: Arguments, count: int, route: Route | None) -> F
         return f"{transform} follows its own code"
     if x.is_meta or x.numel() == 0:
         return "its input holds no values"
-    form, window = form_of(arguments, first, count), None
+    (form, held), window = _form(layer, arguments, first, count), None
     if route is not None:
         form, window = route.question(layer, form)
-    found = watch_of(layer).ask(form, window)
+    found = watch_of(layer).ask(form, window, held)
     if isinstance(found, Found) and found.recorded and is_recording(found.recorded):
         return "the call asks for outputs from inside it, such as its attention weights"
     return found
+
+
+def _form(layer: Any, arguments: Arguments, first: str, count: int) -> tuple[Form, set | None]:
+    """With the facts that have just been checked. In `generate`, a step's layers share both."""
+    if torch.compiler.is_compiling() or (generation := this_thread.generation) is None:
+        return form_of(arguments, first, count), None
+    x, rest = arguments[first], arguments | {first: None}
+    question = (
+        [*rest], [*map(id, rest.values())], count, x.shape, x.dtype, x.device, autocast_dtype(x),
+        torch.is_grad_enabled(),
+    )  # fmt: skip
+    last = generation.call
+    if last is None or last.question != question or layer in last.layers:
+        last = generation.call = _Call(
+            question, rest, form_of(arguments, first, count), set(), set()
+        )
+    last.layers.add(layer)
+    return last.form, last.held
 
 
 def watch_of(module: Any) -> Watch:

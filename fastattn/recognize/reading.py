@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastattn.blocks.attention import project_heads
+from fastattn.blocks.attention import project_heads, project_memory
 from fastattn.blocks.batch import Batch
 from fastattn.blocks.block import Attention, Block, Weights
+from fastattn.blocks.decoding import Keys, step_of, this_thread
 from fastattn.blocks.layer import Described, run_layer
 from fastattn.blocks.masks import unread_dropped, with_hint
 from fastattn.blocks.stream import Stream, total
@@ -15,7 +16,7 @@ from fastattn.blocks.weights import attribute
 from fastattn.checks.layers import Masks
 from fastattn.checks.values import host_values
 from fastattn.integrations.transformers.blind import averaging, with_position_bias
-from fastattn.integrations.transformers.interface import attention_forward
+from fastattn.integrations.transformers.interface import attention_forward, read_mask
 from fastattn.integrations.transformers.masks import Pattern
 from fastattn.nn.transformer.ownership import unshared
 from fastattn.recognize.forms import Arguments, cache_of
@@ -79,7 +80,10 @@ def run_alone(
             (memory,) = unshared(attribute(layer, reading.multihead[1]), memory)
     is_intricate = _is_intricate(reading.own, own[0]) or _is_intricate(reading.cross, cross[0])
     if reading.places != (None, None) or is_intricate:
-        cache = _Attending(reading, arguments, own[0], cross[0])
+        cache = _Attending(layer, reading, described, arguments, (own[0], cross[0]), sides)
+        if cache.is_decoding and (step := step_of(layer, described, x)) is not None:
+            stream = Stream(step.run(x, sides.rotary, cache))
+            return returned(reading, total(limited(reading, stream)), sides.returned)
         batch = Batch(Masks(None, None, False), None, memory, sides.bias, cache)
     else:
         masks = _masks(reading.own, own, x.shape[1]), _masks(reading.cross, cross, x.shape[1])
@@ -125,36 +129,89 @@ def _is_intricate(masking: Masking, mask: Any) -> bool:
 
 
 class _Attending:
-    """A `Batch.cache`: attention as transformers calls it, against any of its caches or none."""
+    """Attention as transformers calls it, against any of its caches or none.
 
-    def __init__(self, reading: Reading, arguments: Arguments, own: Any, cross: Any) -> None:
-        self._reading, self._cache, self._masks = reading, cache_of(arguments), (own, cross)
+    It is a `Store` to a layer that runs as plans, and a `Batch.cache` to one that runs op by op.
+    """
+
+    def __init__(
+        self, layer: nn.Module, reading: Reading, described: Described, arguments: Arguments,
+        masks: tuple[Any, Any], sides: Sides,
+    ) -> None:  # fmt: skip
+        self._layer, self._reading, self._described = layer, reading, described
+        self._cache, self._masks, self._sides = cache_of(arguments), masks, sides
+        self._memory: Any = None if reading.memory is None else arguments[reading.memory]
+        self._places = [attribute(layer, p) if type(p) is str else p for p in reading.places]
+
+    @property
+    def is_decoding(self) -> bool:
+        own = self._masks[0]
+        return self._places[0] is not None and (type(own) is not Pattern or own.packing is None)
+
+    def extended(self, keys: Tensor, values: Tensor) -> Keys:
+        return self._masked(False, keys.shape[2], *self._stored(False, keys, values))
+
+    def of_memory(self, attention: Attention, queries: int) -> Keys:
+        if (kept := self._kept()) is None:
+            weights = self._described.weights(self._layer)
+            kept = self._stored(True, *project_memory(attention, weights, None, self._memory))
+        return self._masked(True, queries, *kept)
 
     def attend(
         self, attention: Attention, weights: Weights, layer: Any, x: Tensor, batch: Batch
     ) -> Tensor:
-        reading, cache, cross = self._reading, self._cache, attention.cross
-        place = reading.places[cross]
-        index = attribute(layer, place) if type(place) is str else place
-        is_kept = cross and index is not None and cache.is_updated.get(index)
-        memory = None if is_kept else batch.memory
+        cross = attention.cross
+        kept = self._kept() if cross else None
+        memory = batch.memory if kept is None else None
         queries, keys, values = project_heads(attention, weights, layer, x, memory, batch.rotary)
-        if is_kept:
-            kept = cache.cross_attention_cache.layers[index]
-            keys, values = kept.keys, kept.values
-        elif index is not None and cross:
-            keys, values = cache.cross_attention_cache.update(keys, values, index)
-            cache.is_updated[index] = True
-        elif index is not None:
-            keys, values = getattr(cache, "self_attention_cache", cache).update(keys, values, index)
-        masking, mask = reading.cross if cross else reading.own, self._masks[cross]
-        if isinstance(mask, Tensor):
-            mask = (~mask if masking.kind == "hides" else mask)[(None,) * (4 - mask.dim())]
-            if masking.replaces:
-                queries = queries * mask.any(-1, keepdim=True)
+        keys, values = self._stored(cross, keys, values) if kept is None else kept
+        masking, mask = self._reading.cross if cross else self._reading.own, self._mask(cross)
+        if masking.replaces and isinstance(mask, Tensor):
+            queries = queries * mask.any(-1, keepdim=True)
         output, _ = attention_forward(
             layer, queries, keys, values, mask, attention.dropout_p, attention.scale,
             is_causal=masking.causal, position_bias=batch.cross_bias if cross else batch.bias,
             softcap=attention.softcap, output_attentions=False, averages=masking.averages,
         )  # fmt: skip
         return output.transpose(1, 2)
+
+    def _kept(self) -> tuple[Tensor, Tensor] | None:
+        """Cross-attention's keys and values, after the first step."""
+        index = self._places[1]
+        if index is None or not self._cache.is_updated.get(index):
+            return None
+        kept = self._cache.cross_attention_cache.layers[index]
+        return kept.keys, kept.values
+
+    def _stored(self, cross: bool, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        cache, index = self._cache, self._places[cross]
+        if index is None:
+            return keys, values
+        if not cross:
+            return getattr(cache, "self_attention_cache", cache).update(keys, values, index)
+        stored = cache.cross_attention_cache.update(keys, values, index)
+        cache.is_updated[index] = True
+        return stored
+
+    def _mask(self, cross: bool) -> Any:
+        masking, mask = self._reading.cross if cross else self._reading.own, self._masks[cross]
+        if not isinstance(mask, Tensor):
+            return mask
+        return (~mask if masking.kind == "hides" else mask)[(None,) * (4 - mask.dim())]
+
+    def _masked(self, cross: bool, queries: int, keys: Tensor, values: Tensor) -> Keys:
+        """In `generate`, a layer reads no mask that the layer before it has just read."""
+        masking = self._reading.cross if cross else self._reading.own
+        mask, bias = self._masks[cross], self._sides.cross_bias if cross else self._sides.bias
+        (batch, _, count, _), index = keys.shape, self._places[0]
+        sizes, generation = (batch, queries, count), this_thread.generation
+        question = id(mask), id(bias), sizes, keys.device, masking
+        last = None if generation is None else generation.masks.get(cross)
+        if last is not None and last[:2] == (index - 1, question):
+            masks = last[2]
+        else:
+            given = self._mask(cross), sizes, keys.device
+            masks = read_mask(*given, masking.causal, bias, masking.averages)
+        if generation is not None:
+            generation.masks[cross] = index, question, masks, mask, bias  # which keep their ids
+        return Keys(keys, values, masks)

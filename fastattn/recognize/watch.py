@@ -115,11 +115,11 @@ class Watch:
     def __reduce__(self) -> tuple:
         return tuple, ()
 
-    def ask(self, form: Form, window: Window | None = None) -> Any:
+    def ask(self, form: Form, window: Window | None = None, held: set[Facts] | None = None) -> Any:
         """A `Found`, or why the module keeps its own code in such a call."""
         if torch.compiler.is_dynamo_compiling():
             return getattr(self.proxy, _name_of(flattened((form, window))))
-        return self._answer(form, window, torch.compiler.is_compiling())
+        return self._answer(form, window, torch.compiler.is_compiling(), held)
 
     def latest(self) -> Reading | str | None:
         """The answer to the last new question, if the module hasn't changed since."""

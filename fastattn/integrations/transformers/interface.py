@@ -111,57 +111,74 @@ def attention_forward(
         configured = getattr(getattr(module, "config", None), "output_attentions", False)
         output_attentions = configured or _is_recording_attentions()
 
-    dense, diagonal = None, None
-    if isinstance(attention_mask, Pattern):
-        pattern = attention_mask
-    elif attention_mask is None:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
-        pattern = Pattern(bool(causal), window)
-        diagonal = 0 if query.shape[2] > 1 else None  # as transformers' "sdpa" aligns it
-    else:
-        pattern, dense = _split(attention_mask, query.shape[0], key.shape[2])
-
+    if attention_mask is None and is_causal is None:
+        is_causal = getattr(module, "is_causal", False)
+    sizes = query.shape[0], query.shape[2], key.shape[2]
+    masks = read_mask(
+        attention_mask, sizes, query.device, bool(is_causal), position_bias, averages,
+        sliding_window,
+    )  # fmt: skip
     options: dict[str, Any] = {
-        "causal": pattern.causal, "window": pattern.window, "scale": scaling, "dropout_p": dropout,
-        "softcap": softcap, "sinks": s_aux,
+        "scale": scaling, "dropout_p": dropout, "softcap": softcap, "sinks": s_aux,
     }  # fmt: skip
+
+    found = attention_mask.packing if isinstance(attention_mask, Pattern) else None
+    if (packing := _packing(found, keywords, query, key)) is not None:
+        if not output_attentions and not any(isinstance(each, Tensor) for each in masks.values()):
+            q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+            output = varlen_attention(
+                q, k, v, *packing, causal=masks["causal"], window=masks["window"], **options
+            )
+            return output.unflatten(0, (query.shape[0], query.shape[2])).contiguous(), None
+        together = _numbers(packing.query_offsets, query).mT == _numbers(packing.key_offsets, key)
+        kept = masks["attend_mask"]
+        masks["attend_mask"] = together if kept is None else together & kept
+
+    result = stacked_attention(
+        query, key, value, need_weights=bool(output_attentions), **masks, **options
+    )
+    output, weights = result if output_attentions else (result, None)
+    if weights is not None and weights.requires_grad:
+        output = _weighted_values(weights, value)
+    return output.transpose(1, 2).contiguous(), weights
+
+
+def read_mask(
+    mask: Pattern | Tensor | None, sizes: tuple[int, int, int], device: torch.device,
+    is_causal: bool, bias: Tensor | None, averages: bool, sliding_window: int | None = None,
+) -> dict[str, Any]:  # fmt: skip
+    """As keywords of `stacked_attention`. `sizes` are (batch, queries, keys)."""
+    (batch, queries, keys), dense, diagonal = sizes, None, None
+    if isinstance(mask, Pattern):
+        pattern = mask
+    elif mask is None:
+        window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
+        pattern = Pattern(is_causal, window)
+        diagonal = 0 if queries > 1 else None  # as transformers' "sdpa" aligns it
+    else:
+        pattern, dense = _split(mask, batch, keys)
+
     # A model that is spread over devices moves the tensors among its arguments, but not these.
     padding, cache_lengths = (
-        None if tensor is None else tensor.to(query.device)
+        None if tensor is None else tensor.to(device)
         for tensor in (pattern.padding, pattern.cache_lengths)
     )
-    attend_mask, bias = None, position_bias
+    causal, attend_mask = pattern.causal, None
     if (averages or bias is not None) and pattern.window is None:
         if dense is not None and dense.dtype == torch.bool:
             bias, dense = torch.where(dense, 0.0 if bias is None else bias, _lowest(bias)), None
         elif padding is not None:
-            masks = averaging(Masks(None, padding, pattern.causal), query.shape[2], cache_lengths)
-            dense, padding, options["causal"] = masks.dense, masks.padding, masks.causal
+            masks = averaging(Masks(None, padding, causal), queries, cache_lengths)
+            dense, padding, causal = masks.dense, masks.padding, masks.causal
             cache_lengths = cache_lengths if dense is None else None
     if dense is not None and dense.dtype == torch.bool:
         attend_mask = dense
     elif dense is not None:
         bias = dense if bias is None else bias + dense
-
-    if (packing := _packing(pattern, keywords, query, key)) is not None:
-        if not output_attentions and all(
-            mask is None for mask in (padding, cache_lengths, attend_mask, bias)
-        ):
-            q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
-            output = varlen_attention(q, k, v, *packing, **options)
-            return output.unflatten(0, (query.shape[0], query.shape[2])).contiguous(), None
-        together = _numbers(packing.query_offsets, query).mT == _numbers(packing.key_offsets, key)
-        attend_mask = together if attend_mask is None else together & attend_mask
-
-    result = stacked_attention(
-        query, key, value, diagonal=diagonal, key_padding_mask=padding, cache_lengths=cache_lengths,
-        attend_mask=attend_mask, bias=bias, need_weights=bool(output_attentions), **options,
-    )  # fmt: skip
-    output, weights = result if output_attentions else (result, None)
-    if weights is not None and weights.requires_grad:
-        output = _weighted_values(weights, value)
-    return output.transpose(1, 2).contiguous(), weights
+    return {
+        "causal": causal, "window": pattern.window, "diagonal": diagonal, "bias": bias,
+        "key_padding_mask": padding, "cache_lengths": cache_lengths, "attend_mask": attend_mask,
+    }  # fmt: skip
 
 
 def _lowest(bias: Tensor | None) -> float:
@@ -202,15 +219,15 @@ def _split(mask: Tensor, batch: int, keys: int) -> tuple[Pattern, Tensor | None]
 
 
 def _packing(
-    pattern: Pattern, keywords: dict[str, Any], query: Tensor, key: Tensor
+    found: Packing | None, keywords: dict[str, Any], query: Tensor, key: Tensor
 ) -> Packing | None:
     """The sequences that the caller marks out, or else those that transformers has found."""
     names = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
     given: list[Any] = [keywords.get(name) for name in names]
     if given[0] is None and given[1] is None:
-        if pattern.packing is None:
+        if found is None:
             return None
-        given = list(pattern.packing)
+        given = list(found)
     if given[0] is None or given[1] is None:
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together, but only one was given")
     if query.shape[2] != key.shape[2]:

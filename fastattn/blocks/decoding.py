@@ -1,0 +1,239 @@
+"""A layer's call with a cache, as two plans: up to the cache's update, and all that follows it.
+
+Inside `generating`, a layer casts and stacks its weights once. Elsewhere nothing tells how long a
+copy would stay right, and to make one for each token would cost more than it saves.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from fastattn.backend import reaches_kernels
+from fastattn.blocks.attention import project_heads
+from fastattn.blocks.batch import Batch, Tables
+from fastattn.blocks.block import Attention, Block, Weights, weight_names
+from fastattn.blocks.layer import Described
+from fastattn.blocks.precision import cast_ahead
+from fastattn.blocks.runner import run_block
+from fastattn.blocks.sharded import is_sharded
+from fastattn.blocks.stacking import stack_projections
+from fastattn.blocks.stream import Stream, normalize, total
+from fastattn.blocks.weights import check_weights
+from fastattn.casting import cast_dtype
+from fastattn.checks.layers import Masks
+from fastattn.functional.attention import stacked_attention
+from fastattn.plans.inputs import Fixed
+from fastattn.plans.plan import planned
+
+_UNMASKED = Batch(Masks(None, None, False))
+_VERSION = attrgetter("_version")
+
+
+class Keys(NamedTuple):
+    """All that an attention sees, as (batch, heads, length, dim)."""
+
+    keys: Tensor
+    values: Tensor
+    masks: dict[str, Any]  # keywords of `stacked_attention`
+
+
+class Store(Protocol):
+    """One layer's place in a cache."""
+
+    def extended(self, keys: Tensor, values: Tensor) -> Keys:
+        """Self-attention's, with these new ones."""
+
+    def of_memory(self, attention: Attention, queries: int) -> Keys:
+        """Cross-attention's."""
+
+
+class _Halves(NamedTuple):
+    key: Fixed  # of the block that follows the update, and the layer's class name
+    first_key: Fixed  # likewise, of the first sublayer
+    names: list[str]
+    first_names: list[str]
+
+
+class Step(NamedTuple):
+    """A layer that is ready to decode."""
+
+    halves: _Halves
+    first_weights: Weights
+    weights: Weights
+    cross: Attention | None
+
+    def run(self, x: Tensor, rotary: Tables | None, store: Store) -> Tensor:
+        query, keys, values = _before_update(self.halves.first_key, self.first_weights, x, rotary)
+        own = store.extended(keys, values)
+        cross = None if self.cross is None else store.of_memory(self.cross, x.shape[1])
+        return _after_update(self.halves.key, self.weights, x, query, own, cross)
+
+
+class Generation:
+    """What the layers keep until one `generate` call ends."""
+
+    def __init__(self) -> None:
+        self.steps: dict[nn.Module, tuple[tuple, Weights, Step]] = {}
+        self.masks: dict[bool, tuple] = {}  # the last that a layer read, by `Attention.cross`
+        self.call: Any = None  # what the last layer made of its arguments
+
+
+class _Thread(threading.local):
+    generation: Generation | None = None
+
+
+this_thread = _Thread()
+
+
+@contextmanager
+def generating() -> Iterator[None]:
+    outer, this_thread.generation = this_thread.generation, Generation()
+    try:
+        yield
+    finally:
+        this_thread.generation = outer
+
+
+def step_of(layer: nn.Module, described: Described[Block], x: Tensor) -> Step | None:
+    """None if the call has to run op by op."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not reaches_kernels(x):
+        return None
+    if described.key is None or any(described.rates):
+        return None
+    weights, generation = described.weights(layer), this_thread.generation
+    tensors = [each for each in weights.values() if each is not None]
+    dtype = cast_dtype(x)
+    known = None if generation is None else generation.steps.get(layer)
+    if known is not None and known[0][:3] == (described.key, dtype, [*map(id, tensors)]):
+        if known[0][3] == _contents(tensors):
+            return known[2]
+    block, owner = described.key.value
+    if not _splits(block):
+        return None
+    cross = next((each for each in block.attentions if each.cross), None)
+    if generation is None or not _stay_in_place(layer, tensors):
+        if dtype is not None and any(each.dtype != dtype for each in tensors):
+            return None  # autocast keeps the casts that `F.linear` makes, and not a plan's
+        return _step(block, owner, weights, cross)
+
+    check_weights(owner, weights, x)
+    first, copies = stack_projections(Block(block.sublayers[:1]), weights)
+    block = _without_memory(Block((*first.sublayers, *block.sublayers[1:])))
+    copies, _ = cast_ahead(block, copies, _UNMASKED)
+    step = _step(block, owner, copies, cross)
+    stamp = described.key, dtype, [*map(id, tensors)], _contents(tensors)
+    generation.steps[layer] = stamp, weights, step  # with `weights`, so that no id is used again
+    return step
+
+
+def _contents(tensors: list[Tensor]) -> list[int]:
+    """It changes with any edit in place but one through `.data`, and with a new `.data`."""
+    return [*map(_VERSION, tensors), *map(Tensor.data_ptr, tensors)]
+
+
+def _stay_in_place(layer: nn.Module, tensors: list[Tensor]) -> bool:
+    """Copies would undo what sharding or offloading saves. An inference tensor has no version."""
+    state = vars(layer)
+    if is_sharded(layer) or "_is_fsdp_managed_module" in state or "_is_replica" in state:
+        return False
+    if "forward" in state and getattr(state.get("_hf_hook"), "offload", True):
+        return False
+    return all(type(each) is nn.Parameter and not each.is_inference() for each in tensors)
+
+
+def _splits(block: Block) -> bool:
+    """Whether it starts with self-attention, and has at most a cross-attention besides."""
+    attentions = block.attentions
+    return (
+        [each.cross for each in attentions] in ([False], [False, True])
+        and block.sublayers[0].body is attentions[0]
+        and all(each.batch_first and not each.extra_keys for each in attentions)
+    )
+
+
+def _without_memory(block: Block) -> Block:
+    """The cache has what cross-attention makes of it."""
+    return Block(
+        tuple(
+            each._replace(body=each.body._replace(projections=each.body.projections[:1]))
+            if isinstance(each.body, Attention) and each.body.cross
+            else each
+            for each in block.sublayers
+        )
+    )
+
+
+def _step(block: Block, owner: str, weights: Weights, cross: Attention | None) -> Step:
+    halves = _halves(block, owner)
+    first, rest = (
+        {name: _guarded_as_weight(weights[name]) for name in names}
+        for names in (halves.first_names, halves.names)
+    )
+    return Step(halves, first, rest, cross)
+
+
+def _guarded_as_weight(tensor: Tensor | None) -> Tensor | None:
+    """A plan checks all its parameters in one call, and other tensors one by one."""
+    return nn.Parameter(tensor, requires_grad=False) if type(tensor) is Tensor else tensor
+
+
+@lru_cache(maxsize=1024)
+def _halves(block: Block, owner: str) -> _Halves:
+    first, *others = _without_memory(block).sublayers
+    body: Any = first.body
+    before, after = (first.norm, None) if first.norm_first else (None, first.norm)
+    attends = body._replace(projections=(), query_norm=None, key_norm=None)
+    rest = Block((first._replace(norm=after, body=attends), *others))
+    first_names = weight_names((before, body.projections, body.query_norm, body.key_norm))
+    keys = Fixed((rest, owner)), Fixed(((before, body), owner))
+    return _Halves(*keys, weight_names(rest), first_names)
+
+
+def _subject(key: Fixed, *_: Any) -> str:
+    return key.value[1]
+
+
+@planned("layer", _subject)
+def _before_update(
+    key: Fixed, weights: Weights, x: Tensor, rotary: Tables | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    (norm, attention), owner = key.value
+    check_weights(owner, weights, x)
+    x = x if norm is None else normalize(norm, weights, None, Stream(x))
+    return project_heads(attention, weights, None, x, None, rotary)
+
+
+@planned("layer", _subject)
+def _after_update(
+    key: Fixed, weights: Weights, x: Tensor, query: Tensor, own: Keys, cross: Keys | None
+) -> Tensor:
+    block, owner = key.value
+    check_weights(owner, weights, x)
+    batch = _UNMASKED._replace(cache=_Updated(query, own, cross))
+    return total(run_block(block, weights, None, Stream(x), batch))
+
+
+class _Updated(NamedTuple):
+    """A `Batch.cache` that has this step's keys already."""
+
+    query: Tensor
+    own: Keys
+    cross: Any
+
+    def attend(
+        self, attention: Attention, weights: Weights, layer: nn.Module | None, x: Tensor,
+        batch: Batch,
+    ) -> Tensor:  # fmt: skip
+        query, (keys, values, masks) = self.query, self.own
+        if attention.cross:
+            query = project_heads(attention, weights, layer, x, None, None)[0]
+            keys, values, masks = self.cross
+        return stacked_attention(
+            query, keys, values, scale=attention.scale, softcap=attention.softcap, **masks
+        )
