@@ -23,7 +23,7 @@ from fastattn.comparison.measuring import Scope
 from fastattn.testing.launches import recorded_launches
 from fastattn.testing.machine import Machine, detect
 
-SUMMARY = "Run a training step of a model, stock and converted, and compare them."
+SUMMARY = "Run a step of a model, stock and converted, and compare them."
 
 JUDGED_SENTENCES = 64  # float64 is slow on most GPUs, and its attention stores the scores
 JUDGED_TOKENS = 1024  # with dropout: past this, the reference draws its masks in chunks
@@ -65,12 +65,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     number("--max-length", help=f"tokens that a sentence is cut to {by_device('max_length')}")
     add("--dtype", choices=("bfloat16", "float16", "float32"), help=by_device("dtype"))
     add("--autocast", action="store_true", help="keep float32 weights, and autocast to --dtype")
+    add("--inference", action="store_true", help="a forward pass in eval mode, with no gradients")
     for name in CONVERT_FLAGS:
         add(_flag(name), action="store_true", help=f"convert with {name}=True")
 
     add = parser.add_argument_group("with --model").add_argument
     add("--lora", type=positive, metavar="N", help="train PEFT's adapters of this rank")
     add("--checkpointing", action="store_true", help="turn on gradient checkpointing")
+    add("--generate", action="store_true", help="decode a few tokens with its generate()")
 
     add = parser.add_argument_group("the built-in model").add_argument
     for name, meaning in {
@@ -118,7 +120,7 @@ def _shape(options: argparse.Namespace) -> Shape:
     given = {name: v for name in Shape._fields if (v := getattr(options, name)) is not None}
     if given and options.model is not None:
         raise UsageError(f"{_flag(next(iter(given)))} is for the built-in model, not for --model")
-    for name in ("lora", "checkpointing"):
+    for name in ("lora", "checkpointing", "generate"):
         if getattr(options, name) and options.model is None:
             raise UsageError(f"{_flag(name)} needs --model")
     shape = Shape(**given)
@@ -143,6 +145,10 @@ def _complete(options: argparse.Namespace, machine: Machine) -> None:
         raise UsageError("--max-length must be at least 2, for a word and the sentence's end")
     if options.autocast and options.dtype == "float32":
         raise UsageError("--autocast needs --dtype bfloat16 or --dtype float16")
+    options.train = not (options.inference or options.generate)
+    for name in ("checkpointing", "fused_loss"):
+        if getattr(options, name) and not options.train:
+            raise UsageError(f"{_flag(name)} is for training, not for --inference or --generate")
     dtype = getattr(torch, options.dtype)
     options.precision = options.dtype + " autocast over float32 weights" * options.autocast
     options.weights = torch.float32 if options.autocast else dtype
@@ -158,7 +164,8 @@ def _compare(
     else:
         model, call, scope, convert = _pretrained(options, text, machine)
     settings = {name: True for name in CONVERT_FLAGS if getattr(options, name)}
-    times_cpu = options.model is None and not (machine.on_gpu or options.no_cpu_times)
+    times_cpu = options.model is None and options.train
+    times_cpu &= not (machine.on_gpu or options.no_cpu_times)
     # The interpreter's launches are slow enough to watch. On a GPU, watching would be timed.
     watching: Any = recorded_launches() if machine.interprets else nullcontext([])
     stages = measuring.STAGES | (CPU_STAGES if times_cpu else {})
@@ -189,7 +196,7 @@ def _built_in(
         return Translator(shape, batch.vocabulary).to(machine.device, options.weights)
 
     def call(sentences: int, tokens: int = options.max_length) -> Call:
-        return Call((batch.first(sentences, tokens),), {}, autocast=options.autocast)
+        return Call((batch.first(sentences, tokens),), {}, options.train, options.autocast)
 
     batch = sentences.make_batch(text, options.batch, options.max_length, machine.device)
     _say(
@@ -198,7 +205,7 @@ def _built_in(
     )
     _say(_describe_batch(batch.source != PADDING, options))
     model, dropping = build(shape), None
-    if shape.dropout > 0:
+    if shape.dropout > 0 and options.train:
         small = _narrowed(shape) if machine.interprets else shape
         setting = f"dropout {small.dropout}, {small.layers} + {small.layers} layers of width "
         setting += f"{small.width}, padded, loss unfused"
@@ -219,6 +226,10 @@ def _pretrained(options: argparse.Namespace, text: list[str], machine: Machine) 
     _say(f"Loading {options.model} ...", stderr=True)
     model: Any = pretrained.load(options.model)
     inputs = pretrained.make_inputs(model, options.model, text, options.batch, options.max_length)
+    if not options.train and not model.config.is_encoder_decoder:
+        inputs.pop("labels", None)
+    if options.generate:
+        inputs = pretrained.prompts(model, options.model, inputs)
     _say(f"Model: {options.model}, a {type(model).__name__}, {options.precision}")
     if "attention_mask" in inputs:
         _say(_describe_batch(inputs["attention_mask"], options))
@@ -226,7 +237,7 @@ def _pretrained(options: argparse.Namespace, text: list[str], machine: Machine) 
         name: each.to(machine.device, options.weights if each.is_floating_point() else None)
         for name, each in inputs.items()
     }
-    call = Call((), inputs, autocast=options.autocast)
+    call = Call((), inputs, options.train, options.autocast)
     judged = call._replace(kwargs={name: each[: options.judged] for name, each in inputs.items()})
     scope = Scope(judged, INTERPRETED_LAYERS, LANGUAGE_MODEL_PASSES if "input_ids" in inputs else 1)
     model.to(machine.device, options.weights)
@@ -234,7 +245,7 @@ def _pretrained(options: argparse.Namespace, text: list[str], machine: Machine) 
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if options.lora:
         pretrained.add_adapters(model, options.lora)
-    return Subject(model, call, scope)
+    return Subject(pretrained.Generating(model) if options.generate else model, call, scope)
 
 
 def _say(line: str, stderr: bool = False) -> None:

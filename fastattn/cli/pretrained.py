@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastattn.cli.terminal import UsageError
 
 DECODED_TOKENS = 16  # of a speech model
+NEW_TOKENS = 4
 
 
 def load(name: str) -> nn.Module:
@@ -66,6 +67,39 @@ def make_inputs(
     elif config.is_encoder_decoder:
         inputs["decoder_input_ids"] = targets
     return inputs
+
+
+def prompts(model: Any, name: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Those inputs as `generate` takes them. A decoder's padding moves to the left."""
+    if not model.can_generate():
+        raise UsageError(f"{name} is a {type(model).__name__}, which doesn't generate")
+    inputs = {key: each for key, each in inputs.items() if key != "labels"}
+    if model.config.is_encoder_decoder or "attention_mask" not in inputs:
+        return inputs
+    order = inputs["attention_mask"].argsort(stable=True)
+    return {key: each.gather(1, order) for key, each in inputs.items()}
+
+
+class Generating(nn.Module):
+    """Gives each step's logits. The tokens are forced, as rounding may break a tie either way."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
+        options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "logits_processor": [_force]}
+        options |= {"num_beams": 1, "do_sample": False, "use_cache": True}
+        options |= {"output_logits": True, "return_dict_in_generate": True}
+        if getattr(self.model.generation_config, "is_multilingual", False):
+            options["language"] = "en"  # or Whisper would guess it from noise
+        return {"logits": torch.stack(self.model.generate(**inputs, **options).logits, 1)}
+
+
+def _force(tokens: Tensor, scores: Tensor) -> Tensor:
+    forced, words = torch.zeros_like(scores), scores.shape[1]
+    forced[:, (words // 2 + tokens.shape[1]) % words] = 1
+    return forced
 
 
 def _tokenized(name: str, sentences: list[str], max_length: int) -> dict[str, Tensor]:

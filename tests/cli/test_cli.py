@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import fastattn
+from benchmarks import families
 from fastattn import backend
 from fastattn.backend import fall_back
 from fastattn.cli import check, compare, main, sentences
@@ -139,6 +140,21 @@ def test_compare_with_lora_and_checkpointing(run, kernels, tmp_path):
     assert status == 0 and "No plan" not in output and "low_rank_gradient" in kernels, output
 
 
+@pytest.mark.slow
+def test_compare_generate(run, kernels, tmp_path):
+    pytest.importorskip("transformers")
+    families.build("whisper", width=32, heads=1).save_pretrained(tmp_path)
+    status, output = run("compare", "--model", tmp_path, "--dtype", "float32", "--generate")
+    assert status == 0 and "logits" in output and "No plan" not in output, output
+
+
+@pytest.mark.slow
+def test_compare_inference(run, kernels):
+    sizes = "--layers 1 --width 32 --heads 1 --feed-forward 32 --batch 2 --max-length 6"
+    status, output = run("compare", "--inference", "--dtype", "float32", *sizes.split())
+    assert status == 0 and not [name for name in kernels if "backward" in name], output
+
+
 def test_compare_without_triton(run, monkeypatch):
     monkeypatch.setattr(backend, "TRITON_OBSTACLE", "Triton is not installed")
     with fastattn.explain() as choices:
@@ -248,6 +264,8 @@ def test_counts_are_those_of_a_step_that_computes(kernels):
         ("compare --text latin.txt", "latin.txt, line 2: byte 0xe9 is not valid UTF-8"),
         ("compare --model ./absent", "can't load --model ./absent"),
         ("compare --lora 4", "--lora needs --model"),
+        ("compare --generate", "--generate needs --model"),
+        ("compare --inference --fused-loss", "--fused-loss is for training"),
         ("compare --model . --layers 2", "--layers is for the built-in model"),
         ("check --only convolution", "no case has the words 'convolution'"),
     ],
