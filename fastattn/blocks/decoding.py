@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -28,11 +27,11 @@ from fastattn.blocks.weights import check_weights
 from fastattn.casting import cast_dtype
 from fastattn.checks.layers import Masks
 from fastattn.functional.attention import stacked_attention
+from fastattn.internals import version_of
 from fastattn.plans.inputs import Fixed
 from fastattn.plans.plan import planned
 
 _UNMASKED = Batch(Masks(None, None, False))
-_VERSION = attrgetter("_version")
 
 
 class Keys(NamedTuple):
@@ -134,7 +133,7 @@ def step_of(layer: nn.Module, described: Described[Block], x: Tensor) -> Step | 
 
 def _contents(tensors: list[Tensor]) -> list[int]:
     """It changes with any edit in place but one through `.data`, and with a new `.data`."""
-    return [*map(_VERSION, tensors), *map(Tensor.data_ptr, tensors)]
+    return [*map(version_of, tensors), *map(Tensor.data_ptr, tensors)]
 
 
 def _stay_in_place(layer: nn.Module, tensors: list[Tensor]) -> bool:

@@ -18,6 +18,7 @@ from fastattn.checks.values import host_values
 from fastattn.integrations.transformers.blind import averaging, with_position_bias
 from fastattn.integrations.transformers.interface import attention_forward, read_mask
 from fastattn.integrations.transformers.masks import Pattern
+from fastattn.internals import version_of
 from fastattn.nn.transformer.ownership import unshared
 from fastattn.recognize.forms import Arguments, cache_of
 from fastattn.recognize.replay import Program
@@ -128,6 +129,13 @@ def _is_intricate(masking: Masking, mask: Any) -> bool:
     )
 
 
+def _stamp(mask: Any) -> Any:
+    """Equal only for the same mask, unchanged. An inference tensor has no version to tell by."""
+    if not isinstance(mask, Tensor):
+        return id(mask)
+    return object() if mask.is_inference() else (id(mask), version_of(mask))
+
+
 class _Attending:
     """Attention as transformers calls it, against any of its caches or none.
 
@@ -205,7 +213,7 @@ class _Attending:
         mask, bias = self._masks[cross], self._sides.cross_bias if cross else self._sides.bias
         (batch, _, count, _), index = keys.shape, self._places[0]
         sizes, generation = (batch, queries, count), this_thread.generation
-        question = id(mask), id(bias), sizes, keys.device, masking
+        question = _stamp(mask), _stamp(bias), sizes, keys.device, masking
         last = None if generation is None else generation.masks.get(cross)
         if last is not None and last[:2] == (index - 1, question):
             masks = last[2]
