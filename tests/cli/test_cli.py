@@ -145,7 +145,7 @@ def test_compare_generate(run, kernels, tmp_path):
     pytest.importorskip("transformers")
     families.build("whisper", width=32, heads=1).save_pretrained(tmp_path)
     status, output = run("compare", "--model", tmp_path, "--dtype", "float32", "--generate")
-    assert status == 0 and "logits" in output and "No plan" not in output, output
+    assert status == 0 and "outputs agree" in output and "No plan" not in output, output
 
 
 @pytest.mark.slow
