@@ -19,6 +19,7 @@ CHANGED = (
     "this cache is filled when it is first read, but its call had dropout, or its model or its "
     "inputs have changed since: pass use_cache=True to have it filled at once"
 )
+_STATE = frozenset(vars(DynamicCache()))
 
 
 class DeferredCache(DynamicCache):
@@ -28,7 +29,7 @@ class DeferredCache(DynamicCache):
         self._deferred = call, is_same
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_deferred" not in vars(self):
+        if name not in _STATE or "_deferred" not in vars(self):  # as accelerate's `dtype`
             raise AttributeError(name)
         self._fill()
         return getattr(self, name)

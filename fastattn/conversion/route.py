@@ -12,7 +12,7 @@ from fastattn.blocks.packing import pack
 from fastattn.blocks.stack import Driver
 from fastattn.blocks.stream import Stream, total
 from fastattn.checks.layers import Masks
-from fastattn.integrations.transformers.blind import averaging, with_position_bias
+from fastattn.integrations.transformers.blind import averaging, with_cross_bias, with_position_bias
 from fastattn.recognize.forms import Arguments, Form, Shaped
 from fastattn.recognize.reading import Reading, Sides, limited, returned
 from fastattn.recognize.rehearsal import Meaning
@@ -120,8 +120,8 @@ class Route(Driver):
         step = self._step(layer)
         reading = self.found[self.steps.index(step)].reading
         x = arguments[reading.hidden]
-        if self.queries is not None and reading.bias_source is not None:
-            raise RuntimeError(f"{step.path} changed while its unpadded model was running")
+        if self.queries is not None and (reading.bias_source or self.queries.mask is None):
+            raise RuntimeError(f"{step.path} changed while its packed stack was running")
         for masking, meaning in ((reading.own, step.own), (reading.cross, step.cross)):
             if masking.argument is not None and meaning is not None:
                 keys = x if masking is reading.own else arguments[str(reading.memory)]
@@ -168,7 +168,8 @@ class Route(Driver):
                 self._masks(step.own, reading, length),
                 self._masks(step.cross, reading, length),
             )
-            batch = Batch(own, cross, memory, is_fixed=self.is_fixed, cross_bias=sides.cross_bias)
+            batch = Batch(own, cross, memory, is_fixed=self.is_fixed)
+            batch = with_cross_bias(batch, sides.cross_bias)
             mask = dict(step.form.arguments).get(reading.own.argument or "")
             batch = with_position_bias(batch, bias, getattr(mask, "dtype", None) == torch.bool)
             return batch._replace(rotary=tables), rest

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fastattn.backend import active_transform, note, reaches_kernels
 from fastattn.blocks.batch import Batch, Sequences
-from fastattn.blocks.block import opaque_parts
+from fastattn.blocks.block import opaque_parts, rates_of
 from fastattn.blocks.graphs.cache import note_uncaptured
 from fastattn.blocks.guards import why_called
 from fastattn.blocks.masks import why_unreadable
@@ -28,6 +28,7 @@ from fastattn.conversion.layers import is_recording, watch_of
 from fastattn.conversion.route import Route, averages, fill_like
 from fastattn.conversion.tokens import Positions, Rules, of_decoder, of_encoder, of_memory
 from fastattn.functional.handovers import STACKED_LENGTH
+from fastattn.integrations.transformers.interface import NAME
 from fastattn.recognize.copies import call_own
 from fastattn.recognize.forms import Arguments, cache_of, form_of
 from fastattn.recognize.guards import recorded_by
@@ -39,6 +40,7 @@ from fastattn.recognize.watch import Found, StackWatch
 TOKENS = "input_ids", "inputs_embeds", "hidden_states"
 # They change nothing that a stack's reading holds.
 _OUTPUT_OPTIONS = "output_hidden_states", "return_dict", "num_items_in_batch", "labels"
+_OFFSETS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 
 
 class Loss:
@@ -74,6 +76,8 @@ def forward(stack: Any, arguments: Arguments, count: int) -> Any:
         return call_own(stack, arguments, count)
 
     loop, tokens, given = answer[0], _tokens(arguments), dict(arguments)
+    if _has_offsets(stack, arguments):
+        arguments = {name: each for name, each in arguments.items() if name not in _OFFSETS}
     if options.unpad and tokens is not None:
         _pack(stack, route, loop, arguments, loss)
     if options.cuda_graph and (route.is_checkpointed or not route.chain):
@@ -100,7 +104,9 @@ def _with_deferred_cache(
 
     states = [(each, watch_of(each).state()) for each in (stack, *route.layers)]
     blocks = [found.reading.block for found in route.found]
-    drops = route.drops or any(b.drops or (stack.training and opaque_parts(b)) for b in blocks)
+    drops = route.drops or any(
+        any(rates_of(b)) or (stack.training and opaque_parts(b)) for b in blocks
+    )
     cache = defer(
         given, lambda: call_own(stack, given, count), result[0].device.type, states, drops
     )
@@ -129,6 +135,8 @@ def _makes_mask(loop: Loop) -> bool:
 
 def _ask(stack: Any, arguments: Arguments) -> Any:
     given = {name: each for name, each in arguments.items() if name not in _OUTPUT_OPTIONS}
+    if _has_offsets(stack, arguments):
+        given = {name: each for name, each in given.items() if name not in _OFFSETS}
     if stack._fastattn_takes_cache:
         given["use_cache"] = False
     first = next((name for name in TOKENS if given.get(name) is not None), stack._fastattn_first)
@@ -170,27 +178,49 @@ def _route(stack: Any, arguments: Arguments, loop: Loop, found: tuple[Found, ...
         is_kept = True  # a layer couldn't tell where it is in the chain
     is_chain = loop.is_chain and not is_kept
     route = Route(loop, layers, found, is_chain, paddings, is_fixed, is_checkpointed)
+    if _has_offsets(stack, arguments):
+        return _split(route, loop, arguments, by_offsets=True)
     # With a cache or a mask, transformers takes `position_ids` for nothing but positions.
     if first.own.splits and mask is None and not caches:
-        if (positions := arguments.get("position_ids")) is not None:
-            return _split(route, loop, positions, _tokens(arguments))
+        if arguments.get("position_ids") is not None:
+            return _split(route, loop, arguments, by_offsets=False)
     return route
 
 
-def _split(route: Route, loop: Loop, positions: Any, tokens: Any) -> Route | str:
-    """A sequence starts wherever a position doesn't follow the one before. It takes a host sync."""
-    reason = why_unreadable(positions != 0) or _why_not_tokenwise(route, loop)
-    if reason or positions.dim() != 2 or route.found[0].reading.bias_source or loop.steps[0].cross:
-        return f"position_ids may stand for packed sequences, and {reason or 'its layers differ'}"
-    starts = F.pad(positions.diff() != 1, (1, 0), value=True).expand(tokens.shape[:2])
-    edges = [*starts.flatten().cpu().nonzero()[:, 0].tolist(), starts.numel()]
-    if len(edges) > len(starts) + 1:
+def _has_offsets(stack: Any, arguments: Arguments) -> bool:
+    """`"sdpa"` and `"eager"` ignore them, and go by `position_ids` alone."""
+    if all(arguments.get(name) is None for name in _OFFSETS[:2]):
+        return False
+    return getattr(getattr(stack, "config", None), "_attn_implementation", None) == NAME
+
+
+def _split(route: Route, loop: Loop, arguments: Arguments, by_offsets: bool) -> Route | str:
+    """Put the route over the sequences that the rows hold. To find them takes a host sync."""
+    tokens, first = _tokens(arguments), loop.steps[0]
+    given = [arguments.get(name) for name in (_OFFSETS[:2] if by_offsets else ["position_ids"])]
+    is_plain = tokens is not None and arguments.get("attention_mask") is None and not first.cross
+    if not is_plain or not all(isinstance(x, Tensor) and x.dim() == 2 - by_offsets for x in given):
+        return "its packed sequences come with a mask, a memory or another shape"
+    reason = why_unreadable(given[0] != 0) or _why_not_tokenwise(route, loop)
+    if reason or route.found[0].reading.bias_source:
+        return f"its rows may hold packed sequences, and {reason or 'its layers have a bias'}"
+    rows, length = tokens.shape[:2]
+    if by_offsets:
+        edges, of_keys = (each.tolist() for each in given)  # type: ignore[union-attr]
+        if (
+            edges != of_keys
+            or edges != sorted(edges)
+            or edges[:1] + edges[-1:] != [0, rows * length]
+        ):
+            return "cu_seq_lens_q and cu_seq_lens_k differ, or don't cover its tokens"
+    else:  # a sequence starts wherever a position doesn't follow the one before
+        starts = F.pad(given[0].diff() != 1, (1, 0), value=True).expand(rows, length)  # type: ignore[union-attr]
+        edges = [*starts.flatten().cpu().nonzero()[:, 0].tolist(), rows * length]
+    if edges != list(range(0, rows * length + 1, length)):
         offsets = torch.tensor(edges, dtype=torch.int32).to(tokens.device, non_blocking=True)
         longest = max(map(operator.sub, edges[1:], edges))
-        route.queries = whole(starts.shape[0], starts.shape[1], True, tokens.device)
-        route.packed = Batch(
-            Sequences(offsets, offsets, longest, longest, loop.steps[0].own.causal)
-        )
+        route.queries = whole(rows, length, True, tokens.device)
+        route.packed = Batch(Sequences(offsets, offsets, longest, longest, first.own.causal))
     return route
 
 

@@ -84,7 +84,8 @@ def _spec(name: str, value: Any, known: dict[str, int], is_cached: bool) -> Any:
     if value is None or type(value) in (bool, str):
         return value
     if isinstance(value, Tensor):
-        if value.is_nested or value.layout is not torch.strided:
+        is_offsets = name.startswith("cu_seq")  # whose length is another in each call
+        if is_offsets or value.is_nested or value.layout is not torch.strided:
             return Other("unread")
         axes = [_axis(name, value, axis, known, is_cached) for axis in range(value.dim())]
         return Shaped(tuple(axes), value.dtype)

@@ -15,7 +15,7 @@ from fastattn.blocks.stream import Stream, total
 from fastattn.blocks.weights import attribute
 from fastattn.checks.layers import Masks
 from fastattn.checks.values import host_values
-from fastattn.integrations.transformers.blind import averaging, with_position_bias
+from fastattn.integrations.transformers.blind import averaging, with_cross_bias, with_position_bias
 from fastattn.integrations.transformers.interface import attention_forward, read_mask
 from fastattn.integrations.transformers.masks import Pattern
 from fastattn.internals import version_of
@@ -90,7 +90,7 @@ def run_alone(
         masks = _masks(reading.own, own, x.shape[1]), _masks(reading.cross, cross, x.shape[1])
         is_bool = isinstance(own[0], Tensor) and own[0].dtype == torch.bool
         batch = with_position_bias(Batch(*masks, memory), sides.bias, is_bool)
-    batch = batch._replace(cross_bias=sides.cross_bias, rotary=sides.rotary)
+    batch = with_cross_bias(batch, sides.cross_bias)._replace(rotary=sides.rotary)
     stream = run_layer(layer, described, Stream(x), batch, type(layer).__name__)
     return returned(reading, total(limited(reading, stream)), sides.returned)
 

@@ -4,6 +4,7 @@ The copy computes on the CPU, in the dtypes of the call, and is told that it is 
 device. So it takes the branches that the call would. It draws nothing from torch's generator.
 """
 
+import gc
 import math
 import operator
 import random
@@ -11,6 +12,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from threading import Lock
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -21,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastattn import backend, checkpoints
 from fastattn.blocks.wrapped import own_forward
-from fastattn.integrations.transformers.interface import attention_forward
+from fastattn.integrations.transformers.interface import KEYWORDS, attention_forward
 from fastattn.internals import set_grad_enabled, version_of
 from fastattn.recognize.copies import Copy, call_own
 from fastattn.recognize.forms import Form, Shaped
@@ -57,6 +59,9 @@ _WIDENED = frozenset("layer_norm group_norm softmax".split())  # by CUDA's autoc
 _OUTSIDE = print, open, torch.is_inference_mode_enabled
 _LARGE = 2**18  # elements of a weight, from which a trace multiplies by only some of its rows
 
+_readers: list[bool] = []  # for each that is running, whether the collector was on before
+_readers_lock = Lock()
+
 
 def in_isolation(function: Callable[[], Result]) -> Result:
     """On a new thread, which has none of the caller's modes, hooks, autocast or compiler."""
@@ -65,8 +70,17 @@ def in_isolation(function: Callable[[], Result]) -> Result:
         with backend.on_reference():
             return function()
 
-    with ThreadPoolExecutor(1, "fastattn") as pool:
-        return pool.submit(run).result()
+    # The collector would run other code on that thread, which a trace would take for the layer's.
+    with _readers_lock:
+        _readers.append(_readers[0] if _readers else gc.isenabled())
+        gc.disable()
+    try:
+        with ThreadPoolExecutor(1, "fastattn") as pool:
+            return pool.submit(run).result()
+    finally:
+        with _readers_lock:
+            if _readers.pop() and not _readers:
+                gc.enable()
 
 
 def op_of(function: Any) -> str:
@@ -157,7 +171,10 @@ class Recorder(Runner):
             contexts.callback(sys.setprofile, None)
             try:
                 sys.setprofile(self.profile)
-                return (call or call_own)(self.copy.module, arguments, self.form.positional)
+                result = (call or call_own)(self.copy.module, arguments, self.form.positional)
+                if sys.getprofile() is None:  # Python drops one that has raised
+                    raise Refusal("it catches every exception")
+                return result
             except Refusal as refusal:
                 refusal.scope = refusal.scope or self.scope
                 raise
@@ -340,7 +357,7 @@ class LayerRecorder(Recorder):
             if type(each) is Rate:
                 each.is_used = True
         if function is attention_forward:
-            kwargs = {name: each for name, each in kwargs.items() if type(each) is not Unread}
+            kwargs = {name: each for name, each in kwargs.items() if name in KEYWORDS}
         result = super().trace(op, function, args, kwargs)
         if op != "setitem" and not any(isinstance(each, Tensor) for each in leaves(result)):
             raise Refusal(f"it calls {'a setter' if op.endswith('set') else op} on a tensor")

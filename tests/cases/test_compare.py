@@ -49,10 +49,11 @@ def t5():
     return transformers.T5ForConditionalGeneration(config).to(DEVICE), text() | {"labels": labels}
 
 
-def gpt2():
+def gptj():
+    """Its attention and its feed-forward run side by side, which no `Block` describes."""
     sizes = {"n_embd": 32, "n_layer": 1, "n_head": 1, "bos_token_id": 1, "eos_token_id": 1}
-    config = transformers.GPT2Config(vocab_size=VOCABULARY, use_cache=False, **sizes)
-    return transformers.GPT2Model(config).to(DEVICE), text()
+    config = transformers.GPTJConfig(vocab_size=VOCABULARY, use_cache=False, rotary_dim=8, **sizes)
+    return transformers.GPTJModel(config).to(DEVICE), text()
 
 
 def text(lengths=(8, 3)):
@@ -340,10 +341,10 @@ def test_checkpointing_with_dropout_agrees_and_is_counted_as_it_runs(kernels, re
 
 
 def test_a_model_of_which_nothing_is_converted_is_told_so_first(tmp_path, capsys):
-    model, inputs = gpt2()
+    model, inputs = gptj()
     result = fastattn.compare(model, kwargs=inputs)
     assert not result.converted and words(result).startswith("Nothing was converted")
-    assert "GPT2Block" in words(result) and "agree" not in words(result)
+    assert "GPTJBlock" in words(result) and "agree" not in words(result)
     assert result.ours.launches is None
 
     sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "image_size": 8}
@@ -354,20 +355,22 @@ def test_a_model_of_which_nothing_is_converted_is_told_so_first(tmp_path, capsys
 
 def test_a_part_that_is_not_converted_shows_no_slowdown(kernels):
     """The CPU's attention stores its scores where there is dropout, and a GPU's doesn't."""
-    (small, inputs), (large, _) = bert(), gpt2()
+    (small, inputs), (large, _) = bert(), gptj()
     model = Around(lambda a, b, short, long: (a(**short)[0], b(**long)[0]), small, large)
     result = fastattn.compare(model, (inputs, text((256,))))
     assert result.agrees and result.ours.launches < result.stock.launches
     assert result.ours.saved_bytes < 1.05 * result.stock.saved_bytes
 
 
-def test_a_lora_layer_is_named_in_full(kernels):
+def test_an_adapter_that_has_to_be_called_is_named(kernels):
     peft = pytest.importorskip("peft")
     model, inputs = bert()
-    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["query"]))
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(r=2, use_dora=True, target_modules=["query"])
+    )
     result = fastattn.compare(model, kwargs=inputs, train=False)
     (obstacle,) = {part.obstacle for part in result.parts}
-    assert result.agrees and "peft.tuners.lora.layer.Linear" in obstacle
+    assert result.agrees and "attention.self.query has to be called" in obstacle
 
 
 if __name__ == "__main__":

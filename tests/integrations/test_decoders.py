@@ -169,3 +169,38 @@ def test_a_model_that_drops_keywords_keeps_its_scored_stack_padded():
     stock = transformers.AutoModelForSeq2SeqLM.from_config(config).eval().to(tiny.DEVICE)
     inputs = batch()
     assert_close(converted(stock, unpad=True)(**inputs).loss, stock(**inputs).loss)
+
+
+def test_cu_seq_lens_part_sequences_under_our_attention(backend):
+    fastattn.integrations.transformers.register()
+    stock, ids = language_model("qwen3", attn_implementation="fastattn"), batch()["input_ids"][:1]
+    ours = converted(stock)
+    for edges in ([0, 5, 12], [0, 2, 3, 9, 12]):
+        offsets = torch.tensor(edges, dtype=torch.int32, device=tiny.DEVICE)
+        inputs = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "use_cache": False}
+        inputs |= {"input_ids": ids, "labels": ids}
+        with fastattn.explain() as choices:
+            found = tiny.results(ours, inputs)
+        assert_close(found, tiny.results(stock, inputs))
+        assert not tiny.called(choices) and "varlen_attention" in {each.op for each in choices}
+
+
+def test_a_number_among_the_keywords_reaches_our_attention():
+    fastattn.integrations.transformers.register()
+    stock, ids = language_model("llama", attn_implementation="fastattn"), batch()["input_ids"]
+    assert_close(converted(stock)(ids, softcap=0.1).logits, stock(ids, softcap=0.1).logits)
+
+
+def test_looking_for_tensors_in_the_outputs_fills_no_cache():
+    accelerate = pytest.importorskip("accelerate")
+    outputs = converted(language_model("gpt2", embd_pdrop=0.5))(batch()["input_ids"])
+    assert accelerate.utils.convert_to_fp32(outputs)[1] is outputs[1]
+    assert type(outputs[1]) is not transformers.DynamicCache
+
+
+def test_nor_is_a_cache_filled_with_an_adapters_other_dropout_masks():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, lora_dropout=0.5, target_modules=["k_proj"])
+    ours = converted(peft.get_peft_model(language_model("qwen3"), config))
+    with pytest.raises(RuntimeError, match="pass use_cache=True"):
+        ours(batch()["input_ids"])[1].get_seq_length()

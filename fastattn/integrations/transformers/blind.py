@@ -56,6 +56,15 @@ def with_position_bias(batch: Batch, bias: Tensor | None, replaces: bool) -> Bat
     return batch._replace(own=masks._replace(dense=None), bias=bias + masks.dense)
 
 
+def with_cross_bias(batch: Batch, bias: Tensor | None) -> Batch:
+    """Likewise for cross-attention."""
+    masks = batch.cross
+    if bias is None or not isinstance(masks, Masks) or masks.dense is None:
+        return batch._replace(cross_bias=bias)
+    joined = with_position_bias(Batch(masks), bias, replaces=False)
+    return batch._replace(cross=joined.own, cross_bias=joined.bias)
+
+
 def _as_scores(hidden: Tensor) -> Tensor:
     """The kernels skip tiles of -inf, so only blind queries get the lowest float."""
     term = torch.full_like(hidden[..., :1], -torch.inf, dtype=torch.float32)

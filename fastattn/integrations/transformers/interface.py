@@ -24,6 +24,11 @@ UNSUPPORTED = {
     "read_index": "a paged cache",
     "block_table": "a paged cache",
 }
+# All that `attention_forward` reads.
+KEYWORDS = frozenset((
+    *UNSUPPORTED, "dropout", "scaling", "is_causal", "sliding_window", "position_bias", "softcap",
+    "s_aux", "output_attentions", "averages", "cu_seq_lens_q", "cu_seq_lens_k",
+))  # fmt: skip
 # These look the name up in a table of their own attention classes, where it would be a KeyError.
 # Falcon and GPT-J have one in transformers 5.17, and none in 5.27.
 OWN_TABLES = (

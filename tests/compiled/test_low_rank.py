@@ -1,0 +1,10 @@
+"""The low-rank kernels with their dropout, which `fastattn check`'s case leaves out."""
+
+import pytest
+
+from tests.functional import test_low_rank as interpreted
+
+
+@pytest.mark.parametrize("case", [pytest.param("q, k and v", marks=pytest.mark.core), "q and v"])
+def test_accuracy(kernels, case):
+    interpreted.test_accuracy(kernels, case)
