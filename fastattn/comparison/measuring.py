@@ -97,12 +97,14 @@ def judge_dropout(ours: nn.Module, stock: nn.Module, call: Call) -> Judgement:
 
 def _compared(pair: Pair, options: dict[str, Any], judge: "_Judge") -> Comparison:
     (ours, stock, call, survey), (machine, scope, notes, begin) = pair, judge
-    parts, judged = conversion.parts(ours), scope.call or call
+    judged = scope.call or call
     backend: Any = "triton" if machine.interprets else "auto"
     with use_backend(backend):
         for _ in range(2 if options.get("cuda_graph") else 1):  # the second pass is captured
             unwatched = _choices(ours, judged if machine.interprets else call)
-    if not any(part.is_fused for part in parts) and all(c.op in REMARKS for c in unwatched):
+    parts = conversion.parts(ours)  # some layers are read only in their first call
+    is_idle = all(choice.op in (*REMARKS, "layer") for choice in unwatched)
+    if is_idle and not any(part.is_fused for part in parts):
         return Comparison(notes=[], parts=parts, converted=False)
 
     notes += warn(survey)

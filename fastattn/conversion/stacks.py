@@ -76,12 +76,15 @@ def forward(stack: Any, arguments: Arguments, count: int) -> Any:
         return call_own(stack, arguments, count)
 
     loop, tokens, given = answer[0], _tokens(arguments), dict(arguments)
+    is_split = route.packed is not None
     if _has_offsets(stack, arguments):
         arguments = {name: each for name, each in arguments.items() if name not in _OFFSETS}
     if options.unpad and tokens is not None:
         _pack(stack, route, loop, arguments, loss)
     if options.cuda_graph and (route.is_checkpointed or not route.chain):
         note_uncaptured("its layers are checkpointed or wrapped, or their outputs are read")
+    elif options.cuda_graph and is_split:
+        note_uncaptured("its rows hold several sequences")
     elif options.cuda_graph and not torch.compiler.is_compiling():
         route.replaying = stack
     for name in loop.unread:
@@ -197,7 +200,9 @@ def _has_offsets(stack: Any, arguments: Arguments) -> bool:
 def _split(route: Route, loop: Loop, arguments: Arguments, by_offsets: bool) -> Route | str:
     """Put the route over the sequences that the rows hold. To find them takes a host sync."""
     tokens, first = _tokens(arguments), loop.steps[0]
-    given = [arguments.get(name) for name in (_OFFSETS[:2] if by_offsets else ["position_ids"])]
+    given: Any = [
+        arguments.get(name) for name in (_OFFSETS[:2] if by_offsets else ["position_ids"])
+    ]
     is_plain = tokens is not None and arguments.get("attention_mask") is None and not first.cross
     if not is_plain or not all(isinstance(x, Tensor) and x.dim() == 2 - by_offsets for x in given):
         return "its packed sequences come with a mask, a memory or another shape"
@@ -214,7 +219,7 @@ def _split(route: Route, loop: Loop, arguments: Arguments, by_offsets: bool) -> 
         ):
             return "cu_seq_lens_q and cu_seq_lens_k differ, or don't cover its tokens"
     else:  # a sequence starts wherever a position doesn't follow the one before
-        starts = F.pad(given[0].diff() != 1, (1, 0), value=True).expand(rows, length)  # type: ignore[union-attr]
+        starts = F.pad(given[0].diff() != 1, (1, 0), value=True).expand(rows, length)
         edges = [*starts.flatten().cpu().nonzero()[:, 0].tolist(), rows * length]
     if edges != list(range(0, rows * length + 1, length)):
         offsets = torch.tensor(edges, dtype=torch.int32).to(tokens.device, non_blocking=True)

@@ -176,8 +176,8 @@ class Facts:
         elif value is os.environ or type(value).__name__ == "CompileableContextVar":
             pass  # transformers sets the second within the call that reads it
         elif isinstance(value, (threading.local, ContextVar, np.ndarray, deque)) or (
-            is_foreign(home) and getattr(value, "__slots__", ()) and not isinstance(value, tuple)
-            and not hasattr(value, "__dict__")
+            is_foreign(home) and bool(getattr(value, "__slots__", None))
+            and not (isinstance(value, tuple) or hasattr(value, "__dict__"))
         ):  # fmt: skip
             self.unwatched = type(value).__name__
         elif isinstance(value, (dict, list, set)):
