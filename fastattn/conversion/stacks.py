@@ -211,7 +211,7 @@ def _split(route: Route, loop: Loop, arguments: Arguments, by_offsets: bool) -> 
         return f"its rows may hold packed sequences, and {reason or 'its layers have a bias'}"
     rows, length = tokens.shape[:2]
     if by_offsets:
-        edges, of_keys = (each.tolist() for each in given)  # type: ignore[union-attr]
+        edges, of_keys = (each.tolist() for each in given)
         if (
             edges != of_keys
             or edges != sorted(edges)
