@@ -1,4 +1,13 @@
-"""Turns workloads of `fastattn.bench` into pytest-benchmark tests, one for each contender."""
+"""Turns workloads of `fastattn.bench` into pytest-benchmark tests, one for each contender.
+
+A new suite is a `test_*.py` beside this file. Most additions take less than that:
+
+- An operation: its inputs, work and rivals in `fastattn/bench/operations`, which also gives it a
+  `fastattn bench` command.
+- An operation at other sizes: a line with its `Point` in `test_operations.py`.
+- A transformers model: its config in `MODELS` of `test_transformers.py`, and a line in that suite.
+- A rival for those, or another use of them: an entry in `CHANGES`, or a `task`.
+"""
 
 import os
 import subprocess

@@ -2,7 +2,31 @@
 
     python -m benchmarks.on_gpu OUT [STAGE...] [--budget SECONDS]
 
-Run it again on the same folder, and it goes on. Without a GPU it rehearses at tiny sizes.
+It needs our dependencies and pytest, and ends within ten minutes. The stages run in this order, and
+time that one leaves goes to the later ones:
+
+    check       `fastattn check`, while other processes compile the next stage's kernels
+    headline    ours beside eager PyTorch on whole models, each with the profiler's table of kernels
+    choices     each default tile and handover beside its rivals. No setting is kept.
+    compiled    the headline's models under `torch.compile`
+    benchmarks  every other row, and first those that have a target
+
+OUT gets these files:
+
+    benchmarks.json  the rows and the choices, rewritten as each one ends
+    kernels.txt      for one step of each headline row, the 30 kernels that took longest
+    check.log        the output of `fastattn check`
+    summary.txt      the speed-ups beside their targets
+
+The last two stages take several runs: run it again on the same folder, and it goes on. The folder
+can move to another machine with the same GPU, torch and Triton, and the report then marks a
+speed-up whose rows come from both. If those, the tuned settings or the sources differ, the old
+files go to `earlier/` and the run starts afresh.
+
+Nothing is timed beside other work on the GPU. A row that raises or kills its process has failed,
+and a new process takes the next. One that runs past its limit gets longer in the next run, and
+fails if it hangs then too. The exit status is 1 if anything failed or is unfinished, but not for a
+missed target. Without a GPU it rehearses at tiny sizes.
 """
 
 import argparse
@@ -164,7 +188,9 @@ def conclude(out: Path, stages: list[str]) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("out", type=Path, help="the folder for the results")
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"of {', '.join(SHARES)}")
     parser.add_argument("--budget", type=positive, default=sum(SHARES.values()), help="seconds")

@@ -2,7 +2,8 @@
 
     python -m benchmarks.run_file RESULTS.json --check LOG
 
-records what `fastattn check` wrote to LOG.
+records what `fastattn check` wrote to LOG, which `on_gpu` does by itself. One failed case marks all
+of our rows. The file also names the GPU, the versions, the commit and any tuned settings.
 """
 
 import argparse

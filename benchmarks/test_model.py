@@ -1,4 +1,11 @@
-"""The base Transformer: the headline training step, encoder inference and beam search."""
+"""The base Transformer: the headline training step, encoder inference and beam search.
+
+The headline step is forward, the smoothed loss over 37,000 words, backward and fused Adam, with
+float32 weights under bfloat16 autocast and the paper's dropout. It cycles over twelve batches, of
+which a tenth is padding, and its name counts the real source tokens. Agreement is checked on the
+first. The rival is the same model from stock `torch.nn`, with a float32 loss and, in beam search,
+no cache. The other steps have bfloat16 weights and one batch.
+"""
 
 from functools import partial
 from itertools import cycle

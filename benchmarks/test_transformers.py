@@ -1,4 +1,9 @@
-"""Models of transformers, converted and with "sdpa": a fine-tuning step, and `generate`."""
+"""Models of transformers, converted and with "sdpa": a fine-tuning step, and `generate`.
+
+A step runs under autocast with fused AdamW, over twelve batches with the lengths of Multi30k's
+sentences. Ours unpads, and a language model has the fused loss. Liger-Kernel applies its whole
+patch to Qwen3, and has none for ModernBERT.
+"""
 
 import copy
 import random

@@ -3,6 +3,7 @@
     python examples/finetune_t5.py train.en.gz train.de.gz t5-en-de
 
 One line is fastattn's, and `--stock` leaves it out. The folder opens in transformers alone.
+The script also needs accelerate.
 """
 
 from collections.abc import Sequence

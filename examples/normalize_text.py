@@ -4,6 +4,10 @@
 
 It makes up its examples as it goes, reads characters and writes words. A tenth of all possible
 inputs never appears in training, and it is scored on those.
+
+--test scores it, ignoring case, on the English test cases of NVIDIA's NeMo-text-processing
+(Apache-2.0). They include forms that the generator never makes, such as decades and whole
+sentences. Its formats were chosen with those files in view, so they aren't a blind test.
 """
 
 import argparse

@@ -7,7 +7,38 @@
     python examples/translate.py export model.safetensors en-de
     torchrun --nproc-per-node 8 examples/translate.py train train.en train.de model.safetensors
 
-It needs `pip install '.[examples]'`. Running `train` again resumes from the checkpoint.
+It needs `pip install '.[examples]'`. Line N of one file translates line N of the other. `train`
+learns one SentencePiece vocabulary for both languages, and skips the pairs that have a blank or too
+long a side. On a GPU from Ampere on, it runs under bfloat16 autocast. Translating keeps blank
+lines, reads an unseen character as unknown, and writes UTF-8.
+
+    --model    what it is                                      default recipe
+    small      a pre-norm Transformer, 192 wide, 3 + 3 layers  4,000 pieces, 6 epochs, linear decay
+    base, big  those of "Attention Is All You Need"            37,000 pieces, 20 epochs, the paper's
+    bahdanau   a GRU, 256 wide, with a bidirectional encoder   as small
+    luong      two LSTM layers, 256 wide, with input feeding   as small
+
+Only small has been trained to the end, so take the other recipes as starting points. --set changes
+a field of the config, as in `--model luong --set alignment=local-p dropout=0.2`.
+
+Run the same `train` command again to resume. --epochs may grow, which stretches a linear decay, and
+--token-budget and --graph may come and go. On a CPU, with as many threads and the same one or two
+ranks, the result is that of an unbroken run to the bit. While a run trains it holds NAME.lock, and
+a second run into the same file stops at once.
+
+Under torchrun it uses DDP. --batch-tokens counts all ranks together, so a checkpoint resumes at any
+number of ranks. Only the first rank reads, writes and logs, so machines need no shared disk.
+
+If a batch is over --token-budget, the run stops before that epoch and gives its size. --graph
+captures the whole step, with clipping and Adam, and pads batches to lengths of 16, 24, 32, 48 and
+so on. A Transformer's budget then defaults to the largest batch's size before that padding.
+
+`export` writes a folder that `from_pretrained` opens, with the vocabulary as `sentencepiece.model`.
+The other commands take it in place of a checkpoint, except `train`. Exporting again replaces the
+model, unless the folder holds one with another vocabulary.
+
+A bad file or flag, or an output that is unwritable or also an input, stops a command with one line
+and exit status 2, and no file is changed.
 """
 
 import argparse

@@ -97,6 +97,16 @@ def explain() -> Iterator[list[Choice]]:
     """Yield a list that gains an `(op, backend, reason)` for each eager call in the block.
 
     It lists this thread's calls, and those that a backward pass makes on autograd's own threads.
+
+    Besides the operations, `op` may be one of these:
+
+        plan        A layer, or one of its sublayers, runs op by op, so the host takes longer.
+        layer       A layer keeps its own code.
+        unpad       A stack runs packed, or why it runs padded.
+        lengths     The lengths that were given aren't on the host, so the mask is read.
+        cuda_graph  A stack replays a graph, or why it doesn't.
+        generate    Why its steps run without a graph or a cache.
+        tuning      A tile or a handover comes from the file of `fastattn tune`.
     """
     log: list[Choice] = []
     listeners[id(log)] = threading.get_ident(), log

@@ -2,6 +2,13 @@
 
 cuBLAS makes a chunk's logits, a kernel turns them into losses and, in place, into their own
 gradient, and cuBLAS takes that back through the projection. One buffer serves every chunk.
+
+A second kernel sums the losses, counts the targets and checks their range. The weight's gradient is
+summed in float32. cuBLAS has its fastest kernels only for aligned extents, so a vocabulary that
+fills no whole 16 bytes is padded to a multiple of 64, in a copy of the weight.
+
+A mean or a sum computes its gradients in forward, for three matmuls in all. "none" takes four,
+since backward recomputes the logits. So does float16, which needs its loss scale first.
 """
 
 from typing import Any, NamedTuple

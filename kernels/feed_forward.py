@@ -3,6 +3,11 @@
 Forward computes `pre = x @ w1.T + b1`, and `hidden = dropout(activation(pre))`. With a gate, the
 same load of `x` also gives `up = x @ w_up.T + b_up`, which multiplies the activation. Backward
 takes `grad_output @ w2` to the gradients of `pre`, `up` and the biases. cuBLAS does the rest.
+
+cuBLAS takes those two as well, with the epilogue as a launch of its own, where Triton would load
+one element at a time: the depth or a row stride is no multiple of 16, or an operand is misaligned
+or strided along its rows. A packed weight's halves are read in place, and their gradients lie side
+by side, so that a gated block's other six matmuls become four.
 """
 
 from collections.abc import Sequence

@@ -6,6 +6,10 @@ With `unit = (sum - mean) * inverse_std` and `scaled = grad_normed * weight`, a 
     inverse_std * (scaled - mean(scaled) - unit * mean(scaled * unit))
 
 Those two means are called the row's terms here. RMSNorm takes `mean` and the first term as zero.
+
+Each program of backward also sums the parameters' gradients over its rows, and a small kernel adds
+those sums up. For rows too wide for backward's registers, an extra kernel first finds the terms.
+Stochastic depth draws once for each sequence, from dropout's seed, on padded and on packed tokens.
 """
 
 from dataclasses import dataclass

@@ -10,6 +10,10 @@ wide matrix in three ways, and each way is one kernel that passes over that matr
 
 Each term has its own stream of the seed. The factors are rounded in registers, to the narrow
 matrix's dtype, so they need no cast and their gradients are never rounded.
+
+Terms of one rank, scale and rate share their launches if they share a matmul, as Q's, K's and V's
+do. Without autocast they are computed in the factors' dtype, so float32 adapters on half-precision
+weights are as exact as PEFT's.
 """
 
 from collections.abc import Sequence

@@ -12,6 +12,11 @@ partner, and its sign is -1 if it comes first of the two. With `unit = x * inver
 
 The programs of a launch are dealt out to the query, the key and the value. The value is only
 copied, out of a stacked projection or into its gradient.
+
+A feature's partner is in the same thread's registers if pairs are interleaved, and is otherwise
+read again from the cache, so threads trade nothing. Backward recomputes the norms' statistics, and
+starts the sums for the stack's bias. Without norms, forward copies the value out so that the stack
+isn't kept. With norms it is kept anyway, and a plan views it.
 """
 
 from math import gcd

@@ -13,6 +13,10 @@ Version 2 of the format. `load` also reads version 1, which is the same without 
                optimizer.NAME.SLOT   Adam's step, exp_avg and exp_avg_sq of each parameter
                random.DEVICE         the state of torch's generator on "cpu", and on "cuda"
                random.DEVICE.RANK    the same for each rank after the first, under torchrun
+
+It is written after each epoch and every --save-every steps, as a hidden file that is then renamed,
+so a process that is killed in a save leaves the one before. Weights that aren't finite are never
+saved, and a file that doesn't match its digest is refused.
 """
 
 import hashlib

@@ -2,6 +2,22 @@
 
 A contender takes the problem's inputs and `dropout_p`, does whatever a user would do only once, and
 returns the function to time. Inputs that require a gradient make that a forward and backward pass.
+
+    fastattn         Our call on the `auto` backend
+    kernels          Our call on the `triton` backend, where `auto` hands it to PyTorch
+    pytorch          Eager PyTorch. For attention, `scaled_dot_product_attention` on the backend
+                     that it picks, or the plain formula for weights, a softcap and sinks.
+    cudnn, flash, efficient, math
+                     That function held to one backend, which adds to the row's wall time alone
+    flex, varlen     Compiled FlexAttention, and torch's `varlen_attn`
+    compiled         The eager code under `torch.compile`. Models compile by regions.
+    reduce-overhead  The whole stock model compiled in that mode, with dynamic shapes
+    chunked-loss     torch's own chunked `linear_cross_entropy`, to which we add label smoothing
+    flash-attn, flash-attn-3, liger
+                     FlashAttention 2 and 3, and Liger-Kernel, where they are installed
+
+A rival that refuses a call is skipped, with its reason. The calls to flash-attn and to Liger's
+operations follow their published signatures, and have not run against the packages.
 """
 
 import inspect

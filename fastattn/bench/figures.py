@@ -1,4 +1,24 @@
-"""A row's figures: its error, and its time as rates and as a share of what the GPU can do."""
+"""A row's figures: its error, and its time as rates and as a share of what the GPU can do.
+
+The fields are these:
+
+    gpu_ms         The median of 10 to 200 calls between CUDA events, with `_p10` and `_p90`. The L2
+                   cache is flushed before each, and the GPU waits until the host has queued the
+                   call. So Python's time is left out, up to the call's first host sync.
+    wall_ms        Calls back to back between two synchronisations, with no flush. This includes
+                   Python, and is what an eager program sees.
+    fresh_ms       For a step over batches of different shapes: the first half warm up, and this is
+                   the median of the others' first steps. Its `_max` shows a trace or a compilation.
+                   `gpu_ms` and `wall_ms` are then means over whole rounds.
+    peak_mb        The most that one call allocates, results included. Weights, the optimizer's
+                   state and the pools of CUDA graphs are left out.
+    tflop_s        The matmuls' FLOPs over `gpu_ms`. Attention counts 14 x dim for each pair that
+                   the masks leave, as FlashAttention does, and a layer counts 3 times its forward
+                   pass. The models count real tokens alone.
+    gb_s           The fewest bytes that the call must move, over `gpu_ms`.
+    ceiling_share  The higher of `tflop_s` over a large matmul's and `gb_s` over a large copy's.
+    error          With `allowed`: of the tensor that is nearest its limit.
+"""
 
 import math
 import statistics

@@ -1,6 +1,10 @@
 """Which submodules a layer may fuse. To fuse one is to skip its call, so nothing may hang on that.
 
 Hooks, parameters and flags change over a module's life. A `Snapshot` tells whether any has.
+
+A submodule is fused only while it is plain: exactly the stock type, with ordinary parameters, no
+`forward` set on the instance, and no hook. Global hooks count, apart from `FlopCounterMode`'s. A
+`device_map`'s hook doesn't count where it would move nothing.
 """
 
 import copy

@@ -5,6 +5,9 @@ one, the number of rows follows from shapes alone, and those left over are *spar
 sequences of their own after the real ones, so a layer treats them like any others, and no real
 token attends to them. `pack` gives them finite values and `unpack` discards them. So their
 gradients are exactly zero, and they add nothing to any sum over rows.
+
+Code that writes a filler over skipped positions passes its result through `watched`, which is how
+`compare` learns of them.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -2,6 +2,9 @@
 
 The residual stream and the norms' parameters keep their dtypes, as in stock. The low-rank kernels
 round their factors as they load them.
+
+A stack's first layer casts the memory, and the others use that copy. Each still returns a float32
+gradient, so that their sum is as exact as stock's.
 """
 
 from fastattn.blocks.batch import Batch

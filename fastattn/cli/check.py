@@ -1,4 +1,13 @@
-"""`fastattn check`: every kernel against its reference, at the tile settings of this machine."""
+"""`fastattn check`: every kernel against its reference, at the tile settings of this machine.
+
+Outputs and gradients are held to the accuracy rule, and a case with dropout gives the formula the
+mask that the kernel drew. A compiler's fault often shows at one tile size only, so the cases take
+each operation through this GPU's tile settings, and through its dtypes and options. On a GPU each
+case runs twice. Without one it runs once, in the interpreter, with an H100's tiles.
+
+A worker that crashes, or takes an hour over a case, is replaced. By default a GPU has at most 16
+workers, and at most one for each 3 GiB of its free memory.
+"""
 
 import argparse
 import traceback

@@ -1,4 +1,24 @@
-"""`fastattn compare`: `fastattn.compare` on a Transformer of ours, or on a transformers model."""
+"""`fastattn compare`: `fastattn.compare` on a Transformer of ours, or on a transformers model.
+
+It runs a training step, with no optimizer, over a padded batch of sentences. Each is its own
+target. A batch is a file's first sentences, or built-in ones, repeated if there are too few.
+
+The built-in model is a base `torch.nn.Transformer` between embeddings and a loss, with the three
+padding masks and the causal hint. With --fused-loss it calls `linear_cross_entropy`. A --model gets
+the head that it was saved with, and noise for input if it takes images or speech. --lora freezes it
+and adapts all its linears. --generate compares the logits of four steps, whose tokens are forced to
+be the same on both sides.
+
+The whole step is counted. On a GPU it is timed too, and judged on 64 sentences. Without one, 2
+sentences are judged: the first 2 layers of each stack on the interpreted kernels, and the whole
+model on PyTorch's operators. The built-in model then gets two times of one CPU thread, each the
+least of several alternating rounds: its step on PyTorch's operators, and the host's share of a
+GPU's step. Without Triton, or on a GPU before Ampere, the reference is judged and timed.
+
+The built-in model is judged again at --dropout, with our masks lent to stock. That step runs
+padded, with torch's loss, on at most 1,024 tokens a sentence. Without a GPU it has one layer a
+stack, narrowed to about 128.
+"""
 
 import argparse
 import dataclasses

@@ -1,4 +1,18 @@
-"""`fastattn tune`: tiles and handovers, measured on this GPU and kept."""
+"""`fastattn tune`: tiles and handovers, measured on this GPU and kept.
+
+The GPU should be idle. Tiles are tuned for half precision, and timed in bfloat16. Each meets its
+rivals and its neighbours, which differ by one step in one field, and a winner then meets its own
+neighbours. A candidate is kept only if all of this holds:
+
+- It is faster on the whole, over 3% faster on some call, and 3% slower on none. A second timing of
+  both says so again.
+- It meets the accuracy rule on the calls that were timed. A tile also meets it on each
+  half-precision case of `fastattn check` that the setting reaches.
+
+Each winner is saved at once, so Ctrl-C loses none, and a later run starts from what was kept. A
+candidate that crashes or hangs is refused in a process of its own. The exit status is 1 if a value
+that is already in use fails its check, and 2 without a GPU, where nothing is written.
+"""
 
 import argparse
 import time

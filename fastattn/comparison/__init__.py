@@ -40,6 +40,13 @@ def compare(
     The result's `agrees` is the verdict, and printing it gives the tables. Without a GPU the
     kernels run in Triton's interpreter, for this call alone, and nothing is timed.
 
+    The model, its gradients and the random state stay as they were. A model whose copy would still
+    call the original, as through a lambda, is refused. One that is converted already keeps its
+    settings, and a compiled one runs eagerly. If it needs fastattn's own layers, stock is those on
+    the reference. Past 10^11 FLOPs a step, the interpreter is too slow, so agreement is judged on
+    the reference. With `cuda_graph`, the replays are timed and judged, but launches are counted
+    without graphs.
+
     Args:
         model: Any module. Its outputs may lie in tuples, lists, dicts and dataclasses.
         args: Its positional arguments, or its one tensor.

@@ -1,4 +1,16 @@
-"""Holds a model's outputs and gradients to the accuracy rule, with stock as the unfused formula."""
+"""Holds a model's outputs and gradients to the accuracy rule, with stock as the unfused formula.
+
+- Gradients are those of every parameter, and of each input that asks for one, for a random gradient
+  of the outputs.
+- Nothing is dropped, but fused layers still run the kernels that have dropout compiled in. A model
+  that is random in another way is judged in eval mode.
+- A tensor of few numbers, such as a loss, is allowed at least the median of what the others are.
+- Small inputs get several passes, with other gradients of the outputs and slightly scaled weights.
+  The root mean square of their errors decides, so a tensor can miss in one pass and still agree.
+  Twice what is allowed, in any one pass, always fails. A smaller miss is called a near miss.
+- Positions that a stack has skipped are left out, in an output that comes from that stack and
+  begins with its batch and length axes. Every other position is judged, masked or not.
+"""
 
 import math
 import statistics

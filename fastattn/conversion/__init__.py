@@ -111,7 +111,11 @@ def change_modules(
 
 
 def revert(model: Model) -> Model:
-    """Undo `convert`, in place. Modules that were built as `fastattn.nn`'s become torch's too."""
+    """Undo `convert`, in place. Modules that were built as `fastattn.nn`'s become torch's too.
+
+    It frees the model's CUDA graphs. Call it before `fully_shard`. A module that has a `window`
+    can't be reverted, and raises ValueError.
+    """
     drop_ins.revert(model)
     _reset(model)
     if kept := [

@@ -1,4 +1,9 @@
-"""A converted language model's call: its stacks hear of the labels, and its loss may be fused."""
+"""A converted language model's call: its stacks hear of the labels, and its loss may be fused.
+
+The labels reach a stack as one more keyword, and the call raises RuntimeError if a hook drops it.
+They can't reach a stack if it, a module above it or the encoder beside it is wrapped or replaced.
+That stack then runs padded until the next `convert`, with one warning.
+"""
 
 import logging
 from functools import partial

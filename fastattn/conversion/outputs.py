@@ -3,6 +3,9 @@
 transformers lists only the fields that aren't None, so here a gap is an entry that holds None. The
 gaps belong to the class, since accelerate, DataParallel and pytrees make an output anew from its
 type and its fields.
+
+A slice, `values()` and `items()` have None in a gap, which a pytree leaves out. Indexing the gap
+itself raises ValueError.
 """
 
 import sys

@@ -6,6 +6,20 @@ position with a label, and the first (poolers). Those that the mask hides are qu
 A decoder computes what its mask keeps. Given labels, it skips the pad tokens that end a row, from
 the second position after the last label. With no encoder beside it, it also computes the last of a
 row's left padding, which predicts the first token.
+
+With `inputs_embeds`, or with no `pad_token_id`, no token is looked at. A token budget counts all
+that is computed, except one position in each row: an encoder's first, or one beside a decoder's
+tokens.
+
+A stack runs padded for a batch like these, and under a token budget the call is an error:
+
+- A decoder's masked position has a label other than -100 or, without labels, precedes a real token.
+  Left padding in a decoder-only model under "sdpa" is no obstacle.
+- A position bias or a window would span a masked position before a real token. As an encoder
+  computes its first position, that rules out left padding in T5's, and in ModernBERT in rows longer
+  than its window.
+- A row is all padding, in T5 or under "eager". Under a budget that is an error only if the row has
+  labels, or if a decoder without labels has tokens in it.
 """
 
 from typing import NamedTuple

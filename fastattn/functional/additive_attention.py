@@ -62,8 +62,9 @@ def additive_attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`softmax(score_weight . tanh(query + key)) @ value`, over every pair of a query and a key.
 
-    The kernels never build the (batch, queries, keys, dim) tensor. A query that sees no key gives
-    zeros, and what lies under padding has no effect, even if it is NaN.
+    The kernels never build the (batch, queries, keys, dim) tensor. The reference builds a large one
+    a few queries at a time, and recomputes it in backward. A query that sees no key gives zeros,
+    and what lies under padding has no effect, even if it is NaN.
 
     Args:
         query: (batch, queries, dim), with any strides.

@@ -102,7 +102,12 @@ def attention(
 ) -> Tensor | tuple[Tensor, ...]:
     """`dropout(softmax(scale * query @ key.mT + bias, over the keys left visible)) @ value`.
 
-    A query that sees no key gives zeros.
+    A query that sees no key gives zeros, and zero gradients. Masks and `bias` are read in place.
+    Float ones may have any float dtype, and are added in float32. So a whole row of `finfo.min`
+    gives the mean of the values, except in float16, whose -65504 doesn't swallow a score.
+
+    To decode, keep the cache at a fixed size and pass `cache_lengths`. Only the filled part is
+    read, and a CUDA graph can replay the step as it grows.
 
     Args:
         query: (batch, heads, queries, dim), with any strides.
@@ -127,6 +132,11 @@ def attention(
     Returns:
         The (batch, heads, queries, value dim) output, or a tuple of it and those of `weights` and
         `lse` that were asked for, in that order.
+
+    The output has the query's order in memory, so folding its heads back is a view. `lse` takes no
+    extra launch, and comes after the scale, the soft cap, the bias and the masks. To merge split
+    keys, give `sinks` to one part only, and mask with bools or -inf: a row that is all `finfo.min`
+    loses its number of keys to rounding. `causal` and `window` align each part's own last key.
     """
     _check_given(key, value)
     check_flag("need_weights", need_weights)

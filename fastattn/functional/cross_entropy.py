@@ -56,11 +56,14 @@ def linear_cross_entropy(
             weights don't apply to this term, and its mean is over those tokens.
         softcap: Replaces the logits by `softcap * tanh(logits / softcap)`, after `bias`.
 
-    The loss is float32, also for half-precision inputs.
+    The loss is float32, also for half-precision inputs. With every target ignored, the mean is NaN
+    and the gradients are zero, as in torch. A mean or a sum computes its gradients in forward, so
+    evaluate under `torch.no_grad()`. Under `softcap`, a bias of -inf leaves a logit of `-softcap`,
+    and the z-loss sees the capped logits.
 
     In torch 2.13's `F.linear_cross_entropy`, `weight` is our `class_weight`, and our `weight` and
-    `bias` are `linear_weight` and `linear_bias`. It also takes probabilities as targets, and has
-    no z-loss or softcap.
+    `bias` are `linear_weight` and `linear_bias`. It also takes probabilities as targets and
+    K-dimensional losses. It has no z-loss or softcap, and works in chunks only if given `options`.
     """
     if isinstance(weight, Tensor):
         # Outside the plan, so that backward frees its float32 sums before it widens the gradient.

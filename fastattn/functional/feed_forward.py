@@ -47,6 +47,12 @@ def feed_forward(
         dropout_p: the share of hidden units to drop. Pass 0 in evaluation.
 
     The tensors share one dtype, or are cast to one by autocast. The result is (..., out).
+
+    "quick_gelu" is `x * sigmoid(1.702 * x)`. Pass a weight that is stored as (in, out), as GPT-2's
+    are, as `weight.t()`. It isn't copied, and its gradient comes back in the same layout.
+
+    Backward keeps `x`, unless `w1` is frozen, and one hidden tensor: for ReLU its result, whose
+    zeros are the dropout mask, and otherwise the pre-activation.
     """
     return seeded_feed_forward(x, w1, b1, w2, b2, activation, dropout_p, None)
 
@@ -74,6 +80,8 @@ def gated_feed_forward(
         b_gate, b_up, b_down: the linear maps' biases: (hidden,), (hidden,) and (out,), or None.
 
     The tensors share one dtype, or are cast to one by autocast. The result is (..., out).
+
+    Backward keeps `x`, unless `w_gate` and `w_up` are frozen, and both pre-activations.
     """
     if b_gate is b_up is b_down is None:  # a plan recognises a shorter call sooner
         return _gated(x, w_gate, w_up, w_down, activation, dropout_p)

@@ -3,6 +3,10 @@
 Each function returns the reason for handing over, or None to keep the call. The rules rest on
 others' published measurements, and on no run in benchmarks/results/. `fastattn tune` replaces them
 by what it measures.
+
+These stay on our kernels: decoding, misaligned calls, and those that torch would give to its
+unfused math backend. So do those that it would give to cuDNN, unless their shapes are known to
+repeat.
 """
 
 import torch

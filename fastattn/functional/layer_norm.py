@@ -91,6 +91,8 @@ def add_layer_norm(
         return_sum: return `(normed, sum)`, for a pre-norm block. Both carry gradients.
 
     The result has the sum's dtype, or float32 where autocast gives that to torch's LayerNorm.
+    With no residual and no dropout, the sum is `x` itself. Backward keeps the sum, and 8 bytes a
+    row.
     """
     check_flag("return_sum", return_sum)
     return _layer_norm(x, residual, weight, bias, eps, dropout_p, return_sum)
@@ -151,7 +153,8 @@ def add_rms_norm(
         dropout_p: the share of `x` to drop. Pass 0 in evaluation.
         return_sum: return `(normed, sum)`, for a pre-norm block. Both carry gradients.
 
-    The result has the sum's dtype, or float32 where autocast gives that to torch's RMSNorm.
+    The result has the sum's dtype, or float32 where autocast gives that to torch's RMSNorm: on
+    CUDA it does in torch 2.13, and doesn't in 2.11.
     """
     check_flag("return_sum", return_sum)
     return _rms_norm(x, residual, weight, eps, dropout_p, return_sum)

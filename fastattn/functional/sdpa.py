@@ -33,6 +33,13 @@ def scaled_dot_product_attention(
 
     As there, True in a bool mask means attend, and `is_causal` lines the first query up with the
     first key. It takes any rank from 2, broadcast batches, `CausalBias` and jagged tensors.
+
+    Given both `attn_mask` and `is_causal`, it applies both. A mask that varies only over batch and
+    keys is treated as padding. Two rare forms are copied first: tensors of five or more axes whose
+    batch axes can't be viewed as one, and keys that are grouped differently from values.
+
+    Jagged tensors take no `attn_mask`. Strided nested tensors, and jagged ones with holes, take the
+    reference. It may be assigned to `torch.nn.functional.scaled_dot_product_attention`.
     """
     dropout_p, scale = _number(dropout_p), _number(scale)
     return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)

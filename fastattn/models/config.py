@@ -59,9 +59,10 @@ class Seq2SeqTransformerConfig(Seq2SeqConfig):
         attention_dropout: On the attention weights.
         activation_dropout: Inside the feed-forward block.
         window: Self-attention sees this many tokens on each side, or behind it in the decoder.
-        unpad: True spends no work on padding, in the stacks or in the loss. It changes no result.
+        unpad: True spends no work on padding, in the stacks or in the loss, though `logits` still
+            computes a target's. It changes no result but dropout's masks.
         token_budget: The most real tokens in a batch, on each side. It unpads with static shapes
-            and no host sync, so also in compiled and captured code.
+            and no host sync, so also in compiled and captured code. It bounds `generate`'s source.
     """
 
     d_model: int = 512

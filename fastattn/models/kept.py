@@ -3,6 +3,11 @@
 A graph reads addresses. Weights that change in place show in it, and the key holds all else that it
 depends on. A later call builds its search as usual, and then moves into the graph's buffers. What
 is kept refers to neither the model nor its weights, and is no part of a copy or a pickle.
+
+The step is captured again if a weight or a module is replaced or moved, or if a setting changes:
+one such as `eps`, or autocast, TF32, the backend, inference mode or the current stream. The graph
+is freed by `train()`, `to(...)` and the like, by a call without a graph, and with the model. None
+is kept for a user's subclass or activation function, since that code may read anything.
 """
 
 from collections.abc import Callable, Iterator

@@ -30,8 +30,12 @@ class Pretrained(nn.Module):
         Whenever the process dies, a folder that held a model opens as that one or as this one.
         Under FSDP every rank calls this, and rank 0 writes.
 
+        Under DDP, save `model.module` on one rank. A subclass may add weights, if its constructor
+        takes the config alone. What was set on the modules, such as `requires_grad`, is not saved.
+
         Raises:
             ValueError: The config wouldn't build these weights, as when an adapter was added.
+            FileExistsError: The folder has another program's `config.json`, or a newer format's.
         """
         path = _path(folder)
         # A compiled submodule has one more level in its weights' names.
@@ -60,6 +64,10 @@ class Pretrained(nn.Module):
     @classmethod
     def from_pretrained(cls: type[Model], folder: str | os.PathLike[str]) -> Model:
         """The model that `save_pretrained` wrote: on the CPU, in eval mode, in its own dtypes.
+
+        Tied weights come back tied, and no code is run from the folder. A setting that was edited
+        in `config.json` applies, if the weights still fit. To open a `model.safetensors` that you
+        have changed, delete `weights_sha256` from `config.json`.
 
         Raises:
             ValueError: A file is damaged, of a newer format, or another kind of model's.

@@ -1,4 +1,9 @@
-"""DDP averages only the gradients of calls that go through its wrapper, and is silent on others."""
+"""DDP averages only the gradients of calls that go through its wrapper, and is silent on others.
+
+So under DDP a model's `loss`, its `logits` and a direct call raise RuntimeError, except under
+`no_grad()` or `no_sync()`. Compiled code, a copied wrapper and a call from inside another wrapper
+have no such guard.
+"""
 
 import gc
 from functools import cache

@@ -30,7 +30,19 @@ Outputs = tuple[Tensor, State, Tensor | None]  # and the (batch, length, source)
 
 
 class Seq2SeqRNN(Seq2Seq):
-    """An LSTM or GRU with attention, from token ids to a loss or a translation."""
+    """An LSTM or GRU with attention, from token ids to a loss or a translation.
+
+    Bahdanau's form feeds the context to the RNN, and reads out by maxout. Unlike in the papers,
+    embeddings are tied and scaled as in the Transformer. Each direction of the encoder is a stack
+    of its own, half of `d_model` wide, and the decoder's first state is a learned projection of
+    each direction's last output. So padding needs no packed sequence and no host sync, and
+    `torch.cuda.graph` can capture a training step on batches of one shape.
+
+    The cells are torch's, which `torch.compile` doesn't trace, so compile it without `fullgraph`.
+    They ignore autocast, and run in the weights' dtype. Under FSDP the decoder is sharded as a
+    whole, since ranks take different numbers of steps in it. cuDNN then copies the weights at each
+    call, so prefer DDP.
+    """
 
     config_class = Seq2SeqRNNConfig
     config: Seq2SeqRNNConfig

@@ -148,22 +148,41 @@ class Seq2Seq(KeepsGraph, Pretrained):
 
         Under FSDP every rank calls this. It gathers the weights once, and each decodes on its own.
 
+        In beam search a hypothesis may end when its `eos_id` is among that step's `beams` best
+        candidates, and the search stops when no unfinished one could still win. A step has fixed
+        shapes and no host sync. There is one between steps, to see whether the search is over (on a
+        GPU, at every fourth step), and one at the end. Time and memory follow the steps taken: the
+        buffers start with room for 32 tokens, or 256 under a CUDA graph, and double when full.
+
+        A graph is captured at the second step, and again after each doubling, which empties torch's
+        memory cache. With sampling, hooks or replaced modules, or if the capture fails, the steps
+        run eagerly, and `explain()` says why. A decoder that `CachedDecoder` refuses decodes the
+        whole target at each step, and gives no alignments.
+
+        Several threads may generate from one model at once, and its mode stays as it is. A model
+        with hooks, TorchScript, an overridden `train` or a method set on an instance is itself
+        switched to eval mode, by one thread at a time, so don't train it meanwhile. Pass
+        `cuda_graph=False` if another thread may call `torch.cuda.synchronize()` during a capture,
+        which CUDA forbids, or before torch 2.13 if one may draw random numbers on that GPU.
+
         Args:
             source: (batch, length) ids.
             max_length: The most tokens of a result, its `eos_id` included. One that is cut there
                 has no `eos_id`. Defaults to 50 more than `source` is wide.
             beams: More than 1 is beam search.
             length_penalty: Beam search divides a log-probability by `((5 + length) / 6)` to this
-                power. More favours longer results.
+                power, from -10 to 10. More favours longer results, and so can take more steps.
             temperature, top_k, top_p: Any of them turns sampling on. The temperature then defaults
-                to 1, and 0 is greedy.
+                to 1, and 0 is greedy. They apply in this order, and don't go with `beams`.
             generator: The source of sampling's random numbers, on the model's device.
             need_alignments: Also return each token's attention over the source.
             cuda_graph: On a GPU, greedy and beam search capture one step and replay it. The model
                 keeps that graph for its next call, if that has the same shape and options.
 
         Returns:
-            `(tokens, scores, alignments)`, also by those names.
+            `(tokens, scores, alignments)`, also by those names. `tokens` is padded with `pad_id`.
+            A score is a log-probability, over the length penalty in beam search. Alignments are
+            (batch, length, source), or None.
 
         Raises:
             ValueError: The model gave a logit of NaN or infinity.

@@ -2,6 +2,9 @@
 
 That module imports Triton, so `import fastattn` can't. As torch's own formulas do, ours count
 matmuls alone, and give no discount for a mask.
+
+They count attention's scores again in backward. A fused layer calls no submodule, so a counter
+lists its FLOPs under the outermost module that is called.
 """
 
 import sys

@@ -20,4 +20,7 @@ symbolic, so one trace serves every shape that takes the same decisions.
 Code that is known to have no plan raises `OpByOp` with the reason, and the function then runs as
 ordinary Python. So it does if a trace fails in any other way. But unless the input was bad, that is
 a bug of ours: it gives a warning, which fails the tests.
+
+To read a program, print the `match.source` and `run.source` of an entry of `Plan.programs`. Its
+`obstacle` says why one has no `run`. After patching a launcher, call `plan.forget()`.
 """

@@ -2,6 +2,11 @@
 
 PyTorch's fused operator takes a window, or causality with padding, only as a dense mask. With
 dropout on the CPU, a soft cap, sinks or a logsumexp, all the scores are stored as well.
+
+A window that is narrow beside the keys runs as tiles of queries, each with the keys in its windows,
+so time is linear too. The other calls run in chunks of queries, which backward recomputes. Under
+`torch.func`, and in an exported program, backward keeps every chunk. `torch.jit.trace`, and an
+export with dynamic lengths, record one dense call.
 """
 
 from functools import partial

@@ -1,4 +1,9 @@
-"""Packed sequences in groups of similar length, so that no short one is padded to the longest."""
+"""Packed sequences in groups of similar length, so that no short one is padded to the longest.
+
+Eager code on the CPU reads the lengths. Elsewhere the groups go by rank, since the nth longest has
+at most 1/n of the tokens. That needs no host sync, and time grows as the tokens times `max_seqlen`.
+In a graph with dynamic sizes, all sequences are padded to `max_seqlen`.
+"""
 
 from collections import defaultdict
 from typing import Any, NamedTuple

@@ -2,6 +2,9 @@
 
 The rows that this adds are spare, as under a token budget: see `packing`. A padded batch keeps its
 shape.
+
+Rows go up to a multiple of 16, with four buckets to each doubling. The number of sentences goes up
+to a power of two, and so does the longest one's length, from 64.
 """
 
 from bisect import bisect_left

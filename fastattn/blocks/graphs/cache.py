@@ -1,4 +1,9 @@
-"""A stack's graphs. A bucket is captured when it is met again, as long as there is room."""
+"""A stack's graphs. A bucket is captured when it is met again, as long as there is room.
+
+A capture takes two more passes and a wait for the GPU. Each forward pass that waits for its
+backward holds a graph of its own, until that has run or its outputs are dropped. If a parameter is
+moved or replaced, the stack's next call drops its graphs.
+"""
 
 import logging
 import threading

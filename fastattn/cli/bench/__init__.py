@@ -1,4 +1,23 @@
-"""`fastattn bench`: one operation at the user's sizes, checked and timed beside PyTorch."""
+"""`fastattn bench`: one operation at the user's sizes, checked and timed beside PyTorch.
+
+Each contender's outputs and gradients are first held to the accuracy rule: the kernels with their
+dropout, and rivals without. `err/limit` is the share of the allowed error that its worst tensor
+takes. One that fails is not timed, and only our own failure sets the exit status. Where the float64
+formula wouldn't fit in memory, or the interpreter would take long, the check runs at smaller sizes,
+and says which.
+
+On a GPU a row has GPU time, wall time, TFLOP/s, GB/s, peak memory and `ceiling`, which is its rate
+as a share of a large matmul's or a large copy's. Where `auto` hands the call to PyTorch, a
+`kernels` row shows the kernels too. The rivals `compiled` and `flex` compile for each shape, which
+takes most of a run, and --against can leave them out.
+
+Without a GPU nothing is timed. It counts the launches, the bytes saved for backward and the peak
+memory of the kernels and of eager PyTorch, at the full sizes. PyTorch's attention counts as the
+fused operator that a GPU has, with one launch each way.
+
+`add_norm` and `packed_feed_forward` are forms that only a converted layer calls: a norm with scales
+on its branch, and a gated feed-forward whose gate and up share one weight.
+"""
 
 import argparse
 from contextlib import nullcontext

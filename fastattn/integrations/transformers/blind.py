@@ -3,6 +3,9 @@
 `"eager"`, and T5 under any name, hide a key by the lowest float instead. That swallows all of a
 blind query's scores, so it averages every value, later ones too. T5's start token is such a query
 under `decoder_input_ids != pad`, and a loss reads it. Nothing here makes a host sync.
+
+On a GPU the mask isn't read. So those models' decoders apply a given mask densely unless they
+unpad, and T5's position bias gets "eager"'s gradient from a row that is all padding.
 """
 
 import torch

@@ -40,7 +40,33 @@ OWN_TABLES = (
 
 
 def register() -> None:
-    """Make "fastattn" an `attn_implementation` of transformers. Other models are unaffected."""
+    """Make "fastattn" an `attn_implementation` of transformers. Other models are unaffected.
+
+    The results are those of "eager", except that a query that sees no key, such as left padding,
+    gets zeros where "sdpa" gives it zeros. What the model has reaches the kernels as follows:
+
+    - Padding on either side, causality, a sliding window and a dynamic or static cache become a key
+      mask and bounds, with no dense mask. Unfilled slots are skipped.
+    - Sequences packed by `cu_seq_lens_q` and `cu_seq_lens_k`, or by `position_ids`, go to
+      `varlen_attention`. Finding them in `position_ids` takes host syncs, and transformers looks
+      only with `use_cache=False` and no `attention_mask`. ModernBERT doesn't look at all, so its
+      documents attend to each other, as with "eager", unless it also gets the `cu_seq_lens`.
+    - T5's position bias, a softcap, sinks and `output_attentions=True` keep their gradients.
+      Returned attentions have eager attention's under `retain_grad()`, for one more matmul.
+    - A 4-D mask, chunks or another overlay, and packing beside a mask, a bias or weights, become a
+      dense mask. So do `position_ids` with no mask and no cache under `torch.compile`, since
+      transformers then assumes packing.
+
+    These need `attn_implementation="eager"`:
+
+    - Models with attention classes of their own raise ValueError as they are built: GIT, GPT-Neo,
+      Bark, SAM and a few more, and in 5.17 also Falcon and GPT-J.
+    - Models that read the mask in their own code, such as Bloom, MPT and MPNet, raise at the first
+      forward pass, since transformers asks nothing of a backend earlier. Those that also make their
+      own mask, such as DeBERTa, run unchanged, without the kernels.
+    - A paged cache, sparse-attention indices, `head_mask`, and packed sequences beside a filled
+      cache raise ValueError.
+    """
     try:
         import transformers
         from transformers.masking_utils import sdpa_mask

@@ -3,7 +3,8 @@
 Beam search would usually copy them all at each step, to follow the surviving beams. Here a
 sentence's beams share one cache, in which every key stays where it was written. Each beam attends
 to it as a query, under a mask of its own ancestors, so reordering the beams only reorders that
-mask. A step reads each key once, as it would anyway, and copies none.
+mask. A step reads each key once, as it would anyway, and copies none. The price is `beams` times
+the arithmetic in self-attention.
 """
 
 import torch
@@ -27,6 +28,9 @@ class KeyValueCache:
     fixed shapes, updates its state in place and needs no host sync, so a CUDA graph can replay it.
     There are no gradients. `attend` may be repeated, so a step that was interrupted starts again
     after its `extend`.
+
+    A step reads only the filled part of the cache, on the kernels and on the CPU. The reference on
+    any other device reads the whole `capacity`, as finding the length would take a host sync.
 
     Args:
         layers: The attentions that share this cache.

@@ -36,6 +36,11 @@ class CachedDecoder:
     The memory is projected here, once, and a sentence's beams share it. There are no gradients.
     A call that raises or is interrupted leaves the cache's tokens as they were.
 
+    A step stands in for the calls of the stack, its layers and their attentions. So it raises
+    ValueError if one of those has a hook or was replaced, or if an attention is offloaded or has
+    `kdim`, `vdim`, extra keys or a window over the memory. Merge attentions' adapters into the
+    weights. Hooks and adapters on feed-forwards and norms can stay.
+
     Args:
         decoder: Ours or the stock one, in eval mode. Its own weights are used.
         memory: The encoder's output, batched, in the decoder's layout.

@@ -78,7 +78,7 @@ class _DecoderAttention(nn.Module):
     def prepare(
         self, keys: Tensor, values: Tensor | None = None, key_padding_mask: Tensor | None = None
     ) -> AttentionMemory:
-        """Do the work that every step of a sequence shares.
+        """Do the work that every step of a sequence shares, under the same autocast as the steps.
 
         Args:
             keys: (batch, source, key_dim), the encoder's output.
@@ -119,11 +119,13 @@ class _DecoderAttention(nn.Module):
             memory: The result of `prepare`, or (batch, source, key_dim) keys to prepare now.
             key_padding_mask: For plain keys. A prepared memory has its own.
             step: The first query's position: an int, or an integer tensor with one element or one
-                for each sentence. Only local-m reads it, and needs it for a single query.
+                for each sentence. Only local-m reads it, and needs it for a single query. Negative
+                entries of a tensor count as 0.
             need_weights: Also return the weights over the whole source.
 
         Returns:
             The context, (batch, [T,] value dim), and the weights, (batch, [T,] source), or None.
+            A sentence that is all padding gives zeros.
         """
         projection, score_weight, weight = self.query_proj, self.score_weight, None
         is_eager = type(memory) is AttentionMemory and not torch.compiler.is_compiling()
@@ -252,6 +254,15 @@ class LuongAttention(_DecoderAttention):
         half_window: The keys on each side of a window's centre.
         attn_dim: The width of "concat" and of local-p's predictor. Defaults to `query_dim`.
         value_dim: The width of the context that `combine` takes. Defaults to `key_dim`.
+
+    No projection has a bias. A window reaches `half_window` on each side of the floor of its
+    centre, within the sentence. Local-m's centre is `step + t`, clamped to the last real token.
+    Local-p takes each sentence's own length, and needs a `half_window` from 1. Its Gaussian has a
+    deviation of `half_window / 2`, carries the predictor's gradient, and isn't renormalised.
+
+    Under FSDP, shard the decoder around this layer or a `BahdanauAttention`. Sharded alone, one
+    needs `register_fsdp_forward_method` for `prepare` and `combine`, and as many calls on every
+    rank.
     """
 
     def __init__(

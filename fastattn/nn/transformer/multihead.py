@@ -32,6 +32,10 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     With `window=(left, right)`, query `i` sees keys `i - left` to `i + right`, and the kernel skips
     the tiles outside. None on a side is unbounded.
+
+    `window` goes with neither `add_bias_kv` nor `add_zero_attn`. Under CUDA autocast the weights
+    are float32, as in torch. In training, a batch-first attention saves a copy of its caller's
+    input, also as in torch, so `h += block(h)` works.
     """
 
     window: Window | None = None  # also that of a stock module which has become one of ours

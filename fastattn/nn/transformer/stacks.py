@@ -67,8 +67,26 @@ class TransformerEncoder(nn.TransformerEncoder):
     `forward` is given `src_lengths` on the host, beside a mask that pads each sequence after them.
     An attention mask has to be causal, or all False or zero.
 
-    `token_budget` is the most real tokens in a batch. The stack then packs into that many rows with
-    no host sync, so it can be compiled or captured. A batch that has more fails an assertion.
+    `token_budget` is the most real tokens in a batch. The stack then packs into that many rows, or
+    into the padded batch's if those are fewer, with no host sync, so it can be compiled or
+    captured. A side without a padding mask isn't counted. With any attention mask the stack runs
+    padded, unless the causal hint stands for it. The host can't choose a path by a mask that it
+    doesn't read, so under a budget these are errors:
+
+    - The batch has more real tokens than the budget.
+    - A padding mask holds numbers other than 0 and -inf.
+    - A `Transformer`'s `memory_key_padding_mask` has other values than its source's.
+    - A window spans padding between real tokens, or a causal or windowed cross-attention has
+      padding that isn't trailing.
+    - A mask beside the causal hint shows a later key, or is more than causal while some padding
+      isn't trailing. That also holds where `forward` is given the lengths.
+
+    The error is ValueError in eager code on the CPU, under `torch.autograd.detect_anomaly()`, and
+    for given lengths that are over the budget. It is RuntimeError in compiled code on the CPU, and
+    otherwise a device-side assertion. Inductor drops assertions on ROCm and with
+    `assert_indirect_indexing=False`, where a batch over the budget gives NaN.
+
+    `unpad` and `token_budget` are attributes, which hold in eval too.
     """
 
     unpad: bool | None = None  # also that of a stock module which has become one of ours

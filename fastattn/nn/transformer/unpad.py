@@ -1,4 +1,28 @@
-"""Whether a stack runs on its real tokens alone. Where it doesn't, `explain()` hears why."""
+"""Whether a stack runs on its real tokens alone. Where it doesn't, `explain()` hears why.
+
+With `unpad=None` an encoder packs where torch's would use nested tensors: with
+`enable_nested_tensor`, in eval, without gradients, CUDA autocast or a default device, and with
+trailing padding as its only mask. If it can't pack then, as under a hook, it still leaves zeros.
+
+With `unpad=True` padding may lie anywhere in a row. An attention mask that is just causal, or all
+False or zero, is checked in the padding mask's host sync. Given the lengths, an empty mask takes a
+sync of its own for each stack, and a hinted one isn't read: it is added to the packed scores.
+
+In these cases a stack runs padded. With `unpad=True` its padded outputs are still zeroed, except in
+the last.
+
+- The call is compiled, exported or being captured in a CUDA graph, and has no token budget.
+- The call is traced, is under `torch.func`, or has no batch axis.
+- An attention mask is neither causal nor empty. Or it is hinted and isn't read, but has three axes
+  or is a cross-attention's.
+- A mask requires a gradient, or a padding mask holds numbers other than 0 and -inf.
+- A part of a layer isn't fused, or an attention has `add_bias_kv` or `add_zero_attn`.
+- A window spans padding between real tokens, or a causal or windowed cross-attention has padding
+  that isn't trailing.
+- A `Transformer`'s `memory_key_padding_mask` differs from its source's, so the decoder may read the
+  encoder's padded outputs. The decoder can still pack. With `unpad=None` it reads zeros there, as
+  in torch.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
