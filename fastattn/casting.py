@@ -11,7 +11,7 @@ MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The dtype of matmuls on this tensor's device, or None when autocast is off."""
-    device = tensor.device.type
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type  # quicker
     if device == "meta" or not torch.is_autocast_enabled(device):
         return None
     return torch.get_autocast_dtype(device)

@@ -6,6 +6,7 @@ knows the original. `tests/test_internals.py` fails on a private name that isn't
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -94,7 +95,13 @@ def node_class(function: type[torch.autograd.Function]) -> Any:
 FakeTensor = fake_tensor.FakeTensor
 FakeTensorMode = fake_tensor.FakeTensorMode
 FunctionalTensor = functional_tensor.FunctionalTensor
-TensorGuards = _guards.TensorGuards
+
+
+def layout_guard(*tensors: Tensor) -> Callable[..., bool]:
+    """The check that compiled code makes of its tensors, in one call: whether others have the same
+    classes, sizes, strides, dtypes, devices and `requires_grad`, and the thread the same dispatch
+    keys, which show autocast, `torch.func` and `torch.jit.trace`. A tensor given twice fails it."""
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_exporting() -> bool:
@@ -137,9 +144,8 @@ pytree = _pytree
 deregister_pytree_node = _pytree._deregister_pytree_node
 
 
-def version_of(tensor: Tensor) -> int:
-    """It counts the changes in place, also those through a view."""
-    return tensor._version
+# It counts a tensor's changes in place, also those through a view.
+version_of: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def view_base(tensor: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class Sequences(NamedTuple):
 
 
 class Cache(Protocol):
-    """One layer's keys and values from earlier calls."""
+    """One layer's keys and values from earlier calls. A plan can take one that is a named tuple."""
 
     def attend(
         self, attention: Attention, weights: Weights, layer: nn.Module | None, x: Tensor,

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from operator import getitem, is_
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -29,7 +30,7 @@ from fastattn.checks.layers import Masks
 from fastattn.functional.attention import stacked_attention
 from fastattn.internals import version_of
 from fastattn.plans.inputs import Fixed
-from fastattn.plans.plan import planned
+from fastattn.plans.plan import planned, replay_settings
 
 _UNMASKED = Batch(Masks(None, None, False))
 
@@ -68,17 +69,44 @@ class Step(NamedTuple):
     cross: Attention | None
 
     def run(self, x: Tensor, rotary: Tables | None, store: Store) -> Tensor:
-        query, keys, values = _before_update(self.halves.first_key, self.first_weights, x, rotary)
+        halves, first_weights, weights, attention = self
+        settings = replay_settings()
+        query, keys, values = _before_update.under(
+            settings, (halves.first_key, first_weights, x, rotary), {}
+        )
         own = store.extended(keys, values)
-        cross = None if self.cross is None else store.of_memory(self.cross, x.shape[1])
-        return _after_update(self.halves.key, self.weights, x, query, own, cross)
+        cross = None if attention is None else store.of_memory(attention, x.shape[1])
+        return _after_update.under(settings, (halves.key, weights, x, query, own, cross), {})
+
+
+class _Prepared:
+    """A `Step` on copies of a layer's weights, beside what those were made from."""
+
+    def __init__(self, step: Step, described: Described, dtype: torch.dtype | None) -> None:
+        self.step, self._described, self._dtype = step, described, dtype
+        homes = [(home, key) for _, home, key in described.homes or () if home[key] is not None]
+        self._homes = list(zip(*homes, strict=True))
+        self._tensors = list(map(getitem, *self._homes))
+        self._contents = self._read()
+
+    def holds(self, described: Described, dtype: torch.dtype | None) -> bool:
+        return (
+            described is self._described
+            and dtype is self._dtype
+            and all(map(is_, map(getitem, *self._homes), self._tensors))
+            and self._contents == self._read()
+        )
+
+    def _read(self) -> list[int]:
+        """It changes with any edit in place but one through `.data`, and with a new `.data`."""
+        return [*map(version_of, self._tensors), *map(Tensor.data_ptr, self._tensors)]
 
 
 class Generation:
     """What the layers keep until one `generate` call ends."""
 
     def __init__(self) -> None:
-        self.steps: dict[nn.Module, tuple[tuple, Weights, Step]] = {}
+        self.steps: dict[nn.Module, _Prepared] = {}
         self.masks: dict[bool, tuple] = {}  # the last that a layer read, by `Attention.cross`
         self.call: Any = None  # what the last layer made of its arguments
 
@@ -103,20 +131,19 @@ def step_of(layer: nn.Module, described: Described[Block], x: Tensor) -> Step | 
     """None if the call has to run op by op."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or not reaches_kernels(x):
         return None
+    generation, dtype = this_thread.generation, cast_dtype(x)
+    known = None if generation is None else generation.steps.get(layer)
+    if known is not None and known.holds(described, dtype):
+        return known.step
     if described.key is None or any(described.rates):
         return None
-    weights, generation = described.weights(layer), this_thread.generation
+    weights = described.weights(layer)
     tensors = [each for each in weights.values() if each is not None]
-    dtype = cast_dtype(x)
-    known = None if generation is None else generation.steps.get(layer)
-    if known is not None and known[0][:3] == (described.key, dtype, [*map(id, tensors)]):
-        if known[0][3] == _contents(tensors):
-            return known[2]
     block, owner = described.key.value
     if not _splits(block):
         return None
     cross = next((each for each in block.attentions if each.cross), None)
-    if generation is None or not _stay_in_place(layer, tensors):
+    if generation is None or described.homes is None or not _stay_in_place(layer, tensors):
         if dtype is not None and any(each.dtype != dtype for each in tensors):
             return None  # autocast keeps the casts that `F.linear` makes, and not a plan's
         return _step(block, owner, weights, cross)
@@ -124,16 +151,11 @@ def step_of(layer: nn.Module, described: Described[Block], x: Tensor) -> Step | 
     check_weights(owner, weights, x)
     first, copies = stack_projections(Block(block.sublayers[:1]), weights)
     block = _without_memory(Block((*first.sublayers, *block.sublayers[1:])))
-    copies, _ = cast_ahead(block, copies, _UNMASKED)
+    if dtype is not None:
+        copies, _ = cast_ahead(block, copies, _UNMASKED)
     step = _step(block, owner, copies, cross)
-    stamp = described.key, dtype, [*map(id, tensors)], _contents(tensors)
-    generation.steps[layer] = stamp, weights, step  # with `weights`, so that no id is used again
+    generation.steps[layer] = _Prepared(step, described, dtype)
     return step
-
-
-def _contents(tensors: list[Tensor]) -> list[int]:
-    """It changes with any edit in place but one through `.data`, and with a new `.data`."""
-    return [*map(version_of, tensors), *map(Tensor.data_ptr, tensors)]
 
 
 def _stay_in_place(layer: nn.Module, tensors: list[Tensor]) -> bool:

@@ -28,6 +28,12 @@ from fastattn.internals import GLOBAL_HOOKS, FakeTensor, FunctionalTensor
 ORDINARY = (nn.Parameter, type(None), Tensor, FakeTensor, FunctionalTensor)
 _SIMPLE = (type(None), bool, int, float, str)
 _PARAMETERS = itemgetter("_parameters")
+# The tables of a module that say nothing of its call, or nothing that another table doesn't.
+_IDLE = (
+    "_non_persistent_buffers_set", "_state_dict_hooks", "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs",
+)  # fmt: skip
 _REPLICAS_OWN = "_modules", "_parameters", "_buffers", "_former_parameters"
 
 
@@ -123,9 +129,14 @@ class Snapshot:
         self._parameters = [module._parameters for module in modules]
         self._empty: list[dict | set] = []
         self._weights = self._names_and_classes()
-        self._states = [self._comparable(vars(module), depth=2) for module in modules]
-        for state, parameters in zip(self._states, self._parameters, strict=True):
-            state["_parameters"] = parameters  # which then equals itself at a glance
+        self._states = [
+            {
+                # Such a table equals itself at a glance.
+                name: each if name in _IDLE or name == "_parameters" else self._comparable(each, 1)
+                for name, each in vars(module).copy().items()
+            }
+            for module in modules
+        ]
         self._states[0] |= {name: _AnyOf(kind) for name, kind in beside.items()}
         self._global_hooks = [self._comparable(hooks, depth=1) for hooks in GLOBAL_HOOKS]
 

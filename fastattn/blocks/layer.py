@@ -120,7 +120,7 @@ def run_layer(
     `weights` take the place of its own.
     """
     weights = weights or described.weights(layer)
-    if described.key is not None and batch.cache is None:
+    if described.key is not None and (batch.cache is None or isinstance(batch.cache, tuple)):
         return _planned_block(described.key, described.rates, weights, stream, batch, followed)
     if batch.cache is not None or torch.compiler.is_compiling() or not reaches_kernels(stream[0]):
         block = described.part.named(name) if described.opaque else described.part
@@ -171,7 +171,9 @@ def _planned_block(
 ) -> Stream:
     block, owner = with_rates(key.value[0], rates), key.value[1]
     check_weights(owner, weights, stream.residual)
-    if reaches_kernels(stream.residual):  # elsewhere the copy costs more than two launches
+    if (
+        reaches_kernels(stream.residual) and batch.cache is None
+    ):  # elsewhere the copy costs more than two launches
         block, weights = stack_projections(block, weights)
     if not isinstance(stream.residual, TracedTensor):
         return run_block(block, weights, None, stream, batch)

@@ -70,7 +70,7 @@ def defer(
         return (
             not drops
             and versions == list(map(version_of, tensors))
-            and all(state.holds(module) for module, state in states)
+            and all(state.holds(module, set()) for module, state in states)
             and all(torch.equal(*pair) for pair in kept)
         )
 

@@ -78,6 +78,9 @@ def _form(layer: Any, arguments: Arguments, first: str, count: int) -> tuple[For
             question, rest, form_of(arguments, first, count), set(), set()
         )
     last.layers.add(layer)
+    if layer._forward_pre_hooks or layer._forward_hooks:  # they run between two layers
+        generation.call = None
+        return last.form, None
     return last.form, last.held
 
 

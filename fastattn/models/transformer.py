@@ -123,7 +123,8 @@ class _CachedDecoding:
         if cache is not None:
             cache.reset()
             self.decoder.cache = cache
-        self.projection = autocast(model.embedding.weight)  # or a graph would cast it at each step
+        self.decoder._cast_once()
+        self.projection = autocast(model.embedding.weight)
         self.positions = sinusoids(capacity, model.config.d_model, model.embedding.weight)
 
     def step(self, tokens: Tensor, need_weights: bool) -> tuple[Tensor, Tensor | None]:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from fastattn import backend, internals
-from fastattn.internals import TensorGuards
 from fastattn.plans.plan import Plan, _counters, _may_replay, _settings
 
 
@@ -24,8 +23,6 @@ class Binding(NamedTuple):
     alignments: list[tuple[int, int]]  # of the tensors that each call brings anew, by index
 
     def fits(self, tensors: Sequence[Tensor]) -> bool:
-        """Their types, sizes, strides, dtypes, devices and `requires_grad` are the same, and so are
-        the thread's dispatch keys, which show autocast, `torch.func` and `torch.jit.trace`."""
         _, check, alignments = self
         if not check(*tensors):
             return False
@@ -45,9 +42,10 @@ def bind(plan: Plan, arguments: tuple, fresh: int) -> Binding | None:
     addresses = [tensor.data_ptr() for tensor in tensors]
     if not all(addresses):  # autograd has a tensor of zeros with no memory
         return None
-    guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     run = partial(program.run, *parameters[: -len(tensors)])
-    return Binding(run, guards.check, [(i, addresses[i] % 16) for i in range(fresh)])
+    return Binding(
+        run, internals.layout_guard(*tensors), [(i, addresses[i] % 16) for i in range(fresh)]
+    )
 
 
 def may_bind() -> bool:

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from fastattn import internals
-from fastattn.internals import TensorGuards
 from fastattn.plans import layouts
 from fastattn.plans.floats import Float
 from fastattn.plans.tensors import Storage, TracedTensor
@@ -84,24 +83,34 @@ class Inputs:
         writer = self._writer
         writer.lines.insert(0, f"if settings != {writer.constant(settings)}: return None")
         if weights := self._weights:
-            # One call checks their classes, dtypes, devices, layouts and needs for a gradient.
-            guards = TensorGuards(
-                *weights.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None
-            )
-            self._require(f"{writer.constant(guards.check)}({', '.join(weights)})")
+            check = internals.layout_guard(*weights.values())
+            self._require(f"{writer.constant(check)}({', '.join(weights)})")
             weights.clear()
-        for guard in self._trace.facts.guards() + self._last_guards:
+        facts = self._trace.facts
+        # A stack's layers have the same sizes, so only the first one's are gone through.
+        writer.line(f"sizes = ({''.join(f'{name}, ' for name in facts.symbols)})")
+        writer.line(f"if sizes != {(passed := writer.constant([None], 'passed'))}[0]:")
+        for guard in facts.guards():
+            writer.line(f"    if not ({guard}): return None")
+        writer.line(f"    {passed}[0] = sizes")
+        for guard in [*self._trace.tensor_guards, *self._last_guards]:
             self._require(guard)
         if self._aligned:
             self._require(f"({' | '.join(f'{n}.data_ptr()' for n in self._aligned)}) % 16 == 0")
         for function, arguments, value in self._trace.assumptions.values():
             call = f"{writer.constant(function)}{writer.value(arguments)}"
             self._require(f"{call} == {writer.constant(value)}")
-        writer.line(f"return {self.parameters()},")
+        writer.line(f"return sizes + ({''.join(f'{t.storage.name}, ' for t in self.tensors)})")
         return writer.function("match(settings, arguments)")
 
     def _require(self, condition: str) -> None:
         self._writer.line(f"if not ({condition}): return None")
+
+    def _new_name(self, value: Any) -> str:
+        if type(value) in (Tensor, Parameter):
+            return self._trace.new_name()
+        self._names += 1
+        return f"a{self._names}"
 
     def _stand_in(self, name: str, value: Any) -> Any:
         writer, kind = self._writer, type(value)
@@ -128,12 +137,11 @@ class Inputs:
             self._require(f"{name} == {writer.value(value)}")
             return value
 
-        names = [f"a{self._names + index}" for index in range(len(value))]
-        self._names += len(value)
         if kind is Private:
             tensors = [self._add(Storage(self._trace.new_name(), (), (), t), t) for t in value]
             writer.line(f"[{', '.join(tensor.storage.name for tensor in tensors)}] = {name}")
             return tensors
+        names = list(map(self._new_name, value.values() if kind is dict else value))
         if kind is dict:
             self._require(f"list({name}) == {list(value)!r}")
             writer.line(f"[{', '.join(names)}] = {name}.values()")
@@ -144,8 +152,7 @@ class Inputs:
         items = list(map(self._stand_in, names, value))
         return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
-    def _weight(self, argument: str, weight: Tensor) -> TracedTensor:
-        self._writer.line(f"{(name := self._trace.new_name())} = {argument}")
+    def _weight(self, name: str, weight: Tensor) -> TracedTensor:
         # The weights' one guard refuses a tensor that it is given twice.
         if tied := next((first for first, each in self._weights.items() if each is weight), None):
             self._require(f"{name} is {tied}")
@@ -155,9 +162,8 @@ class Inputs:
         strides = layouts.dense_strides(shape) if weight.is_contiguous() else weight.stride()
         return self._located(name, shape, strides, weight)
 
-    def _tensor(self, argument: str, tensor: Tensor) -> TracedTensor:
-        writer, name, guards = self._writer, self._trace.new_name(), self._last_guards
-        writer.line(f"{name} = {argument}")
+    def _tensor(self, name: str, tensor: Tensor) -> TracedTensor:
+        writer, guards = self._writer, self._last_guards
         shape = self._symbols(f"{name}.shape", tensor.shape)
         if tensor.is_contiguous():
             strides = layouts.dense_strides(shape)

@@ -48,7 +48,7 @@ class Program(NamedTuple):
 class Plan(Generic[Arguments, Result]):
     """Calls `function` by replaying a trace of it. See the package's docstring.
 
-    The function may read no global state but what `_settings` holds or it tells `Trace.assume`.
+    The function may read no global state but what `replay_settings` has or it tells `Trace.assume`.
     With `differentiable=False` it runs below autograd, as an operator's launcher does. If a call
     has no plan, `explain()` hears why, provided that `subject` makes a name of its arguments.
     """
@@ -66,10 +66,13 @@ class Plan(Generic[Arguments, Result]):
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if torch.compiler.is_compiling():
             return self.function(*args, **kwargs)
+        return self.under(replay_settings(self.differentiable), args, kwargs)
+
+    def under(self, settings: tuple | None, args: tuple, kwargs: dict[str, Any]) -> Result:
+        """The call, given its `replay_settings`, which several calls in a row may share."""
         program = None
-        chosen = backend.current() if self.differentiable else None  # a launcher runs after that
-        if (chosen is None or backend.may_launch(chosen)) and _may_replay(self.differentiable):
-            program, parameters = self._find(_settings(chosen), (args, kwargs))
+        if settings is not None:
+            program, parameters = self._find(settings, (args, kwargs))
         if program is None or program.run is None:
             return self._op_by_op(program, args, kwargs)
         if backend.listeners:
@@ -154,6 +157,9 @@ class Plan(Generic[Arguments, Result]):
         trace.shortcuts.use(result)
         outputs, header = list(made), f"run({inputs.parameters()})"
         arguments = [tensor.storage.name for tensor in inputs.tensors]
+        if self.differentiable and not torch.is_grad_enabled():
+            if all(tensor.storage.argument is None for tensor in outputs) and trace.allocator:
+                return _steps(trace, header, arguments, result)  # nothing is saved, so no versions
         if not any(tensor.requires_grad for tensor in outputs):
             return _steps(trace, header, arguments, mapped(_Returned.of, result))
         if any(tensor.storage.argument is not None for tensor in outputs):
@@ -317,6 +323,14 @@ def counting() -> Iterator[None]:
         yield
     finally:
         _counters.pop()
+
+
+def replay_settings(differentiable: bool = True) -> tuple | None:
+    """The global state that every program depends on, or None where no program may run."""
+    chosen = backend.current() if differentiable else None  # a launcher runs after that
+    if (chosen is not None and not backend.may_launch(chosen)) or not _may_replay(differentiable):
+        return None
+    return _settings(chosen)
 
 
 def _settings(chosen: backend.Backend | None) -> tuple:

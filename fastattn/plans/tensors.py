@@ -84,8 +84,9 @@ class TracedTensor:
     def is_inference(self) -> bool:
         if (argument := self.storage.argument) is None:
             return False  # it is only asked of a tensor that backward needs
-        self.trace.facts.guard(f"{self.storage.name}.is_inference() is {argument.is_inference()}")
-        return argument.is_inference()
+        answer = argument.is_inference()
+        self.trace.tensor_guards[f"{self.storage.name}.is_inference() is {answer}"] = None
+        return answer
 
     def data_ptr(self) -> Any:
         """Right modulo 16, which is all that alignment needs."""
@@ -99,7 +100,8 @@ class TracedTensor:
         end = (real.storage_offset() + value_of(elements)) * self.itemsize
         holds = end <= real.untyped_storage().nbytes()
         source = f"({name}.storage_offset() + {elements}) * {self.itemsize}"
-        self.trace.facts.guard(f"({source} <= {name}.untyped_storage().nbytes()) is {holds}")
+        guard = f"({source} <= {name}.untyped_storage().nbytes()) is {holds}"
+        self.trace.tensor_guards[guard] = None
         return holds
 
     def is_whole(self) -> bool:

@@ -40,6 +40,7 @@ class Trace:
     def __init__(self, device: torch.device, shortcuts: Optimizer) -> None:
         self.device, self.shortcuts = device, shortcuts
         self.facts = Facts()
+        self.tensor_guards: dict[str, None] = {}  # conditions that the sizes alone don't settle
         self.steps: list[Callable[[Writer], None]] = []
         self.nodes: list[Node] = []
         # By storage: a function and its arguments, which backward calls in place of keeping that.

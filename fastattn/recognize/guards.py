@@ -108,7 +108,7 @@ def watch_attributes(modules: Collection[nn.Module]) -> Held:
     for module in modules:
         for value in attributes(module).values():
             held.add_within(value, seen)
-    return held
+    return held.shared()
 
 
 class _Same:

@@ -54,7 +54,7 @@ class Reading(NamedTuple):
     memory: str | None
     container: type | None  # of the output, if it is no bare tensor
     limit: float | None  # at which the output is clamped
-    places: tuple[Any, Any]  # of each attention in the cache, or the attribute that holds that
+    places: tuple[Any, Any]  # of each attention in the cache. An `Entry` may name an attribute.
     multihead: tuple[str | None, str | None]  # the torch modules that would copy those arguments
     side_inputs: tuple[str, ...] | None  # the arguments that `sides` reads, if it reads no weight
     bias_source: str | None  # an argument, "distances" if it depends on just those, or "other"
@@ -149,7 +149,7 @@ class _Attending:
         self._layer, self._reading, self._described = layer, reading, described
         self._cache, self._masks, self._sides = cache_of(arguments), masks, sides
         self._memory: Any = None if reading.memory is None else arguments[reading.memory]
-        self._places = [attribute(layer, p) if type(p) is str else p for p in reading.places]
+        self._places = reading.places
 
     @property
     def is_decoding(self) -> bool:
@@ -219,7 +219,8 @@ class _Attending:
             masks = last[2]
         else:
             given = self._mask(cross), sizes, keys.device
-            masks = read_mask(*given, masking.causal, bias, masking.averages)
+            keywords = read_mask(*given, masking.causal, bias, masking.averages)
+            masks = {name: each for name, each in keywords.items() if each is not None}
         if generation is not None:
             generation.masks[cross] = index, question, masks, mask, bias  # which keep their ids
         return Keys(keys, values, masks)

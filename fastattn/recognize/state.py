@@ -17,6 +17,7 @@ from types import (
     SimpleNamespace,
 )
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -32,6 +33,8 @@ SIMPLE = (
 CODE = FunctionType, BuiltinFunctionType, MethodDescriptorType, type  # which `Facts` follow
 _TABLES = dict, OrderedDict, defaultdict
 _LONG = 64  # entries of a table, past which only their number is watched
+
+_shared: "WeakValueDictionary[tuple, Held]" = WeakValueDictionary()
 
 
 def parts(value: Any) -> dict[Any, Any] | None:
@@ -114,6 +117,12 @@ class Held:
             self.add(table, inner if len(inner) <= _LONG or table is not value else ())
         for each in inner.values():
             self.add_within(each, seen, depth - 1)
+
+    def shared(self) -> "Held":
+        """One object for all that hold the same, as a stack's layers hold their config."""
+        parts = self._tables, self._values, self._sized, self._sets
+        key = *(tuple(map(id, each)) for each in parts), tuple(self._keys), tuple(self._sizes)
+        return _shared.setdefault((*key, *map(frozenset, self._members)), self)
 
     def hold(self) -> bool:
         try:

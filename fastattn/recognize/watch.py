@@ -1,7 +1,7 @@
 """Where a module asks what it computes. The answer is made again once anything has changed."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter, getitem
 from threading import Lock
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from fastattn.blocks.block import Attention, Block, rates_of, with_rates
 from fastattn.blocks.guards import Snapshot, why_hooked_globally
 from fastattn.blocks.layer import Described
-from fastattn.blocks.weights import homes
-from fastattn.internals import constant_for_dynamo
+from fastattn.blocks.weights import attribute, homes
+from fastattn.internals import constant_for_dynamo, layout_guard
 from fastattn.recognize.forms import Form, flattened, unflattened
 from fastattn.recognize.guards import (
     Entry,
@@ -26,6 +26,7 @@ from fastattn.recognize.guards import (
 from fastattn.recognize.layers import read_layer
 from fastattn.recognize.reading import Reading
 from fastattn.recognize.stacks import Loop, read_stack
+from fastattn.recognize.state import Held
 from fastattn.recognize.trace import in_isolation
 from fastattn.reference.attention import Window
 
@@ -34,6 +35,8 @@ MOST_READINGS = 64  # of one module. One that changes with every call has to kee
 MOST_STRUCTURES = 1024
 _STATES = 3  # that a module is remembered in: training, eval, and FSDP's between calls
 _SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
+
+Checked = set[Facts | Held]  # what was found to hold just now, for a layer like this one
 
 _entries: dict[tuple, dict[tuple, list[Entry]]] = {}  # by structure, and then by question
 _questions: dict[str, tuple] = {}
@@ -61,7 +64,7 @@ class State:
         self.ends = ends
         # The snapshot comes first, in case a thread changes the module.
         self.snapshot = (
-            before and before.is_same_within() and before.snapshot.with_new_floats(module)
+            before and before.is_same_within(set()) and before.snapshot.with_new_floats(module)
         )
         if self.snapshot:  # as on a dropout schedule
             self.within, self.homes, self.shapes = before.within, before.homes, before.shapes
@@ -81,20 +84,43 @@ class State:
                 if len(_entries) > MOST_STRUCTURES:
                     del _entries[next(iter(_entries))]
         self.answers: dict[tuple, tuple[Entry, Any]] = {}
+        self._are_as_before: Callable[..., bool] = _no
 
     def tensors(self) -> Iterable[Tensor]:
         return map(getitem, *self.homes) if self.homes else ()
 
-    def holds(self, module: nn.Module) -> bool:
-        return self.snapshot.holds(module) and self.is_same_within()
+    def holds(self, module: nn.Module, held: Checked) -> bool:
+        return self.snapshot.holds(module) and self.is_same_within(held)
 
-    def is_same_within(self) -> bool:
+    def is_same_within(self, held: Checked) -> bool:
         """An edit through `.data`, as by `half()` or by pruning, leaves the tensor itself."""
         try:
-            shapes = list(map(_SHAPE_AND_DTYPE, self.tensors()))
+            tensors = list(self.tensors())
+            if not self._are_as_before(*tensors):  # which is quick, but asks for more than shapes
+                if list(map(_SHAPE_AND_DTYPE, tensors)) != self.shapes:
+                    return False
+                self._are_as_before = layout_guard(*tensors) if _are_plain(tensors) else _no
         except (AttributeError, KeyError):  # one is None now, or gone
             return False
-        return shapes == self.shapes and self.within.hold()
+        return _holds(self.within, held)
+
+
+def _no(*_: Any) -> bool:
+    return False
+
+
+def _are_plain(tensors: list[Tensor]) -> bool:
+    return len(set(map(id, tensors))) == len(tensors) and all(
+        type(x) is nn.Parameter and x.layout is torch.strided and not x.is_nested for x in tensors
+    )
+
+
+def _holds(facts: Facts | Held, held: Checked) -> bool:
+    if facts not in held:
+        if not facts.hold():
+            return False
+        held.add(facts)
+    return True
 
 
 def _attribute(module: nn.Module, name: str) -> Any:
@@ -115,7 +141,7 @@ class Watch:
     def __reduce__(self) -> tuple:
         return tuple, ()
 
-    def ask(self, form: Form, window: Window | None = None, held: set[Facts] | None = None) -> Any:
+    def ask(self, form: Form, window: Window | None = None, held: Checked | None = None) -> Any:
         """A `Found`, or why the module keeps its own code in such a call."""
         if torch.compiler.is_dynamo_compiling():
             return getattr(self.proxy, _name_of(flattened((form, window))))
@@ -124,7 +150,7 @@ class Watch:
     def latest(self) -> Reading | str | None:
         """The answer to the last new question, if the module hasn't changed since."""
         module: Any = self.module()
-        for entry, answer in reversed(self._state(module).answers.values()):
+        for entry, answer in reversed(self._state(module, set()).answers.values()):
             if entry.facts.hold() and "stand-in inputs" not in str(entry.answer):
                 return answer if isinstance(answer, str) else answer.reading
         return None
@@ -139,16 +165,14 @@ class Watch:
         return self._answer(_questions[name][0], _questions[name][1], True)
 
     def _answer(
-        self, form: Form, window: Window | None, is_compiled: bool, held: set[Facts] | None = None
+        self, form: Form, window: Window | None, is_compiled: bool, held: Checked | None = None
     ) -> Any:
-        """`held` has the facts that have just been checked, for a layer like this one."""
         module = self.module()
         assert module is not None
-        state = self._state(module)
-        known = state.answers.get((form, window, is_compiled))
         held = set() if held is None else held
-        if known and (known[0].facts in held or known[0].facts.hold()):
-            held.add(known[0].facts)
+        state = self._state(module, held)
+        known = state.answers.get((form, window, is_compiled))
+        if known and _holds(known[0].facts, held):
             if answer := self._renewed(state, *known):
                 return answer
         if reason := why_hooked_globally():
@@ -167,10 +191,10 @@ class Watch:
         state.answers[form, window, is_compiled] = entry, answer
         return self._renewed(state, entry, answer)
 
-    def _state(self, module: nn.Module) -> State:
+    def _state(self, module: nn.Module, held: Checked) -> State:
         states = self.states
         for state in states:
-            if state.holds(module):
+            if state.holds(module, held):
                 if state is not states[0]:
                     self.states = [state, *(other for other in states if other is not state)]
                 return state
@@ -199,7 +223,8 @@ class Watch:
         block = with_rates(block, (float(loose[name]) if name else rate for name, rate in rates))
         described = Described(module, block if window is None else _windowed(block, window))
         described.homes = homes(module, described.names)
-        reading = entry.answer._replace(block=described.part)
+        places = (attribute(module, p) if type(p) is str else p for p in entry.answer.places)
+        reading = entry.answer._replace(block=described.part, places=tuple(places))
         return Found(reading, tuple(state.structure.recorded), described)
 
 
@@ -225,7 +250,7 @@ class StackWatch(Watch):
         if not isinstance(answer, Loop):
             return answer if self._is_current(state, entry) else None
         found: list[Found] = []
-        held: set[Facts] = set()
+        held: Checked = set()
         for step, (_, _, reading) in zip(answer.steps, entry.asked, strict=True):
             each = vars(state.ends[step.path]).get(WATCH)
             each = each and each._answer(step.form, step.own.window, False, held)

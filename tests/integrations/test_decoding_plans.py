@@ -1,6 +1,7 @@
 """On the kernels a decoding step is two plans a layer, on weights that `generate` prepares once."""
 
 import gc
+import sys
 import weakref
 
 import pytest
@@ -36,7 +37,8 @@ def assert_close(found, expected):
 def calls(monkeypatch):
     """The weights of each call of the plan that comes before a cache's update."""
     plan, seen = decoding._before_update, []
-    monkeypatch.setattr(decoding, "_before_update", lambda *a: seen.append(a[1]) or plan(*a))
+    under = plan.under
+    monkeypatch.setattr(plan, "under", lambda *a: seen.append(a[1][1]) or under(*a))
     return seen
 
 
@@ -114,3 +116,19 @@ def test_a_step_by_hand_runs_as_plans_on_the_layers_own_weights(kernels, calls):
     assert_close(run(ours := converted(stock)), run(stock))
     own = set(map(id, ours.parameters()))
     assert len(calls) == 2 and all(id(w) in own for each in calls for w in each.values())
+
+
+def test_a_change_that_a_hook_makes_between_two_layers_shows(kernels):
+    """The layers of a step share one check of what they all read, such as their globals."""
+
+    def run(model):
+        home = sys.modules[type(model.model.layers[0].self_attn).__module__]
+        rotate = home.rotate_half
+        model.model.layers[0].register_forward_hook(
+            lambda *_: setattr(home, "rotate_half", lambda x: -rotate(x))
+        )
+        model.model.norm.register_forward_hook(lambda *_: setattr(home, "rotate_half", rotate))
+        return logits(model, 2)
+
+    stock = build("qwen3", layers=2).eval()
+    assert_close(run(converted(stock)), run(stock))

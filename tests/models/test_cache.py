@@ -10,9 +10,11 @@ from torch.testing import assert_close
 
 import fastattn
 from fastattn.nn import CachedDecoder, KeyValueCache
+from fastattn.nn.decoding import cached_decoder
 from fastattn.reference.attention import unfused_attention
 from fastattn.testing.accuracy import judge
 from tests.helpers import DEVICE, randn
+from tests.models.tiny import lively, sentences
 from tests.nn.helpers import causal_mask, padding
 
 
@@ -154,3 +156,25 @@ NEW = torch.zeros(3, 2, 1, 1, 8)
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(("beams", "need_weights"), [(1, False), (2, True)])
+def test_each_layer_of_a_step_is_one_plan(kernels, beams, need_weights):
+    decoder, memory = decoder_of(nn, batch_first=True), randn(2, 4, 16)
+    cached = CachedDecoder(decoder, memory, 4, beams=beams)
+    cached(randn(2 * beams, 1, 16), need_weights=need_weights)
+    with mock.patch("fastattn.blocks.layer.run_block") as op_by_op, fastattn.explain() as choices:
+        cached(randn(2 * beams, 1, 16), need_weights=need_weights)
+    assert not op_by_op.called
+    assert [each.backend for each in choices if each.op == "attention"] == ["triton"] * 4
+
+
+def test_generate_casts_each_weight_once(backend):
+    model, source = lively("pre-norm", layers=1, dtype=torch.float32), sentences(2, 3)
+    with torch.autocast(DEVICE.type, torch.float16):
+        with mock.patch.object(CachedDecoder, "_cast_once"):
+            expected = model.generate(source, max_length=3, cuda_graph=False)
+        with mock.patch.object(cached_decoder, "run_layer", wraps=cached_decoder.run_layer) as run:
+            assert_close(model.generate(source, max_length=3, cuda_graph=False), expected)
+    first, *later = (call.args[-1]["linear1.weight"] for call in run.call_args_list)
+    assert first.dtype == torch.float16 and later and all(each is first for each in later)

@@ -7,6 +7,8 @@ mask. A step reads each key once, as it would anyway, and copies none. The price
 the arithmetic in self-attention.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,6 +21,7 @@ from fastattn.checks.layers import check_factory, check_positive
 from fastattn.checks.sizes import check_depth, check_fits
 from fastattn.checks.values import check_range, host_values, require
 from fastattn.functional.attention import stacked_attention
+from fastattn.plans.operators import one_step
 
 
 class KeyValueCache:
@@ -110,24 +113,7 @@ class KeyValueCache:
         query, key, value = autocast(query), autocast(key), autocast(value)
         self._check(layer, query, key, value, window)
         check_scale(scale)
-        keys, values = self._keys[layer], self._values[layer]
-        for buffer, new in ((keys, key), (values, value)):
-            by_beam = new.unflatten(0, (self.batch, self.beams)).permute(0, 2, 3, 1, 4)
-            buffer.index_copy_(2, self._positions, by_beam)
-        alone, extent = self.beams == 1, self._extent()
-        if extent < self.capacity:
-            keys, values = keys[:, :, :extent], values[:, :, :extent]
-        output = stacked_attention(
-            beams_as_queries(query, self.batch),
-            keys.flatten(2, 3),
-            values.flatten(2, 3),
-            causal=alone,
-            window=(window, 0) if alone and window is not None else None,
-            cache_lengths=self._filled,
-            attend_mask=None if alone else self._visible(window, extent),
-            scale=scale,
-        )
-        return beams_as_rows(output, self.beams)
+        return self._slot(layer, window, {}).attend(query, key, value, scale)
 
     def reorder(self, parents: Tensor) -> None:
         """Make beam `j` of sentence `i` continue that sentence's beam `parents[i, j]`."""
@@ -143,6 +129,17 @@ class KeyValueCache:
         for state in (self.length, self._filled, self._lineage, *self._keys, *self._values):
             state.zero_()
         self._positions = self._positions[:0]
+
+    def _slot(self, layer: int, window: int | None, masks: dict[int | None, Tensor]) -> "Slot":
+        """`masks` keeps each window's, for the other layers of this step."""
+        keys, values, extent = self._keys[layer], self._values[layer], self._extent()
+        if extent < self.capacity:
+            keys, values = keys[:, :, :extent], values[:, :, :extent]
+        if self.beams == 1:
+            return Slot(keys, values, self._positions, self._filled, window, None)
+        if window not in masks:
+            masks[window] = self._visible(window, extent)
+        return Slot(keys, values, self._positions, self._filled, None, masks[window])
 
     def _begin(self, tokens: int) -> None:
         """Get ready to attend. A step that never reaches `_commit` is overwritten by the next."""
@@ -215,6 +212,39 @@ class KeyValueCache:
                     f"{name} requires a gradient, and none passes through the cache: "
                     "decode under torch.no_grad()"
                 )
+
+
+class Slot(NamedTuple):
+    """One layer's part of a `KeyValueCache` in one step. A plan can take it as an argument."""
+
+    keys: Tensor  # (batch, heads, positions, beams, dim)
+    values: Tensor
+    positions: Tensor  # of the new tokens
+    filled: Tensor
+    window: int | None  # without beams
+    visible: Tensor | None  # with them
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        batch, _, _, beams, _ = self.keys.shape
+        for buffer, new in ((self.keys, key), (self.values, value)):
+            by_beam = new.unflatten(0, (batch, beams)).permute(0, 2, 3, 1, 4)
+            _store(buffer, self.positions, by_beam)
+        output = stacked_attention(
+            beams_as_queries(query, batch),
+            self.keys.flatten(2, 3),
+            self.values.flatten(2, 3),
+            causal=self.visible is None,
+            window=None if self.window is None else (self.window, 0),
+            cache_lengths=self.filled,
+            attend_mask=self.visible,
+            scale=scale,
+        )
+        return beams_as_rows(output, beams)
+
+
+@one_step
+def _store(buffer: Tensor, positions: Tensor, new: Tensor) -> None:
+    buffer.index_copy_(2, positions, new)
 
 
 def beams_as_queries(heads: Tensor, batch: int) -> Tensor:

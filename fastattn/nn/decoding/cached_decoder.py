@@ -1,6 +1,6 @@
 """A `TransformerDecoder` that takes a target a few tokens at a time, and repeats no work."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,9 @@ from fastattn.blocks.block import Attention, Weights
 from fastattn.blocks.guards import why_called
 from fastattn.blocks.layer import run_layer
 from fastattn.blocks.linear import narrowed, project
+from fastattn.blocks.precision import cast_ahead
 from fastattn.blocks.stream import Stream
-from fastattn.casting import cast_dtype
+from fastattn.casting import autocast_dtype, cast_dtype
 from fastattn.checks.arguments import check_flag, check_is_tensor
 from fastattn.checks.layers import (
     MEMORY,
@@ -23,7 +24,7 @@ from fastattn.checks.layers import (
     check_shapes,
 )
 from fastattn.functional.attention import stacked_attention
-from fastattn.nn.decoding.cache import KeyValueCache, beams_as_queries, beams_as_rows
+from fastattn.nn.decoding.cache import KeyValueCache, Slot, beams_as_queries, beams_as_rows
 from fastattn.nn.transformer.describe import attention_module
 from fastattn.nn.transformer.layers import DECODER_LAYERS, describe
 from fastattn.nn.transformer.skipped import check_masked
@@ -52,6 +53,8 @@ class CachedDecoder:
         cache: The `KeyValueCache`. Its `length` is the next token's position, and beam search calls
             its `reorder`.
     """
+
+    _casts: tuple[Weights, ...] = ()  # of each layer, after `_cast_once`
 
     @torch.no_grad()
     def __init__(
@@ -105,12 +108,33 @@ class CachedDecoder:
 
     @torch.no_grad()
     def _decode(self, tgt: Tensor, need_weights: bool) -> tuple[Tensor, Tensor | None]:
-        stream, unmasked = Stream(tgt), Masks(None, None, False)
-        for index, layer in enumerate(self._layers):
-            step = _Step(self, index, need_weights and index == len(self._layers) - 1)
-            batch = Batch(unmasked, cache=step)
-            stream = run_layer(layer, describe(layer), stream, batch, f"layers.{index}")
-        return finish(self.decoder, stream), step.alignment
+        cache, stream, unmasked = self.cache, Stream(tgt), Masks(None, None, False)
+        masks: dict[int | None, Tensor] = {}
+        alignment = None
+        for index, (layer, memory) in enumerate(zip(self._layers, self._memories, strict=True)):
+            described, is_last = describe(layer), index == len(self._layers) - 1
+            if need_weights and is_last:
+                rows, tokens = cache.batch * cache.beams, cache._positions.shape[0]
+                alignment = memory.new_empty(rows, tokens, memory.shape[3])
+            behind, _ = described.part.sublayers[0].body.window or (None, None)
+            step = _Step(cache._slot(index, behind, masks), memory, self._padding, alignment)
+            weights = described.weights(layer) | self._casts[index] if self._casts else None
+            stream = run_layer(
+                layer, described, stream, Batch(unmasked, cache=step), f"layers.{index}",
+                not is_last, weights,
+            )  # fmt: skip
+        return finish(self.decoder, stream), alignment
+
+    @torch.no_grad()
+    def _cast_once(self) -> None:
+        """Keep autocast's copies of the weights, for a caller that changes none between steps."""
+        if autocast_dtype(self._memories[0]) is None or torch.compiler.is_compiling():
+            return
+        for layer in self._layers:
+            described = describe(layer)
+            own = described.weights(layer)
+            casts, _ = cast_ahead(described.part, own, Batch(Masks(None, None, False)))
+            self._casts += ({name: x for name, x in casts.items() if x is not own[name]},)
 
     def _checked_length(self, tgt: Tensor) -> int:
         module, rows = attention_module(self._layers[0]), self.cache.batch * self.cache.beams
@@ -138,31 +162,30 @@ class CachedDecoder:
         return tokens
 
 
-class _Step:
-    """One layer's attentions in one call."""
+class _Step(NamedTuple):
+    """One layer's attentions in one call. As it holds just tensors, the layer runs as one plan."""
 
-    def __init__(self, decoder: CachedDecoder, index: int, need_weights: bool) -> None:
-        self.decoder, self.index, self.need_weights = decoder, index, need_weights
-        self.alignment: Tensor | None = None
+    slot: Slot
+    memory: Tensor  # its keys and its values
+    padding: Tensor | None
+    alignment: Tensor | None  # gets the mean of the heads' weights
 
     def attend(
         self, attention: Attention, weights: Weights, layer: nn.Module | None, x: Tensor,
         batch: Batch,
     ) -> Tensor:  # fmt: skip
-        cache = self.decoder.cache
         query, key, value = project_heads(attention, weights, layer, x, None, None)
         if not attention.cross:
-            behind, _ = attention.window or (None, None)
-            return cache.attend(self.index, query, key, value, window=behind)
+            return self.slot.attend(query, key, value, None)
+        sentences, _, _, beams, _ = self.slot.keys.shape
         heads = stacked_attention(
-            beams_as_queries(query, cache.batch), self.decoder._memories[self.index], None,
-            key_padding_mask=self.decoder._padding, need_weights=self.need_weights,
-            average_weights=self.need_weights,
+            beams_as_queries(query, sentences), self.memory, None, key_padding_mask=self.padding,
+            need_weights=self.alignment is not None, average_weights=self.alignment is not None,
         )  # fmt: skip
-        if self.need_weights:
+        if self.alignment is not None:
             heads, averaged = heads
-            self.alignment = averaged.reshape(cache.batch * cache.beams, query.shape[2], -1)
-        return beams_as_rows(heads, cache.beams)
+            self.alignment.copy_(averaged.reshape(self.alignment.shape))
+        return beams_as_rows(heads, beams)
 
 
 def why_uncacheable(decoder: Any) -> str | None:
