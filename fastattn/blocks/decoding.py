@@ -19,13 +19,13 @@ from fastattn.blocks.attention import project_heads
 from fastattn.blocks.batch import Batch, Tables
 from fastattn.blocks.block import Attention, Block, Weights, weight_names
 from fastattn.blocks.layer import Described
-from fastattn.blocks.precision import cast_ahead
+from fastattn.blocks.precision import cast_names
 from fastattn.blocks.runner import run_block
 from fastattn.blocks.sharded import is_sharded
 from fastattn.blocks.stacking import stack_projections
 from fastattn.blocks.stream import Stream, normalize, total
 from fastattn.blocks.weights import check_weights
-from fastattn.casting import cast_dtype
+from fastattn.casting import autocast, cast_dtype
 from fastattn.checks.layers import Masks
 from fastattn.functional.attention import stacked_attention
 from fastattn.internals import version_of
@@ -58,9 +58,10 @@ class _Halves(NamedTuple):
     first_key: Fixed  # likewise, of the first sublayer
     names: list[str]
     first_names: list[str]
+    cast_names: list[str]
 
 
-class Step(NamedTuple):
+class _Step(NamedTuple):
     """A layer that is ready to decode."""
 
     halves: _Halves
@@ -68,9 +69,8 @@ class Step(NamedTuple):
     weights: Weights
     cross: Attention | None
 
-    def run(self, x: Tensor, rotary: Tables | None, store: Store) -> Tensor:
+    def run(self, settings: tuple | None, x: Tensor, rotary: Tables | None, store: Store) -> Tensor:
         halves, first_weights, weights, attention = self
-        settings = replay_settings()
         query, keys, values = _before_update.under(
             settings, (halves.first_key, first_weights, x, rotary), {}
         )
@@ -80,26 +80,33 @@ class Step(NamedTuple):
 
 
 class _Prepared:
-    """A `Step` on copies of a layer's weights, beside what those were made from."""
+    """A `_Step` on copies of a layer's weights, beside what those were made from."""
 
-    def __init__(self, step: Step, described: Described, dtype: torch.dtype | None) -> None:
+    def __init__(self, step: _Step, described: Described, dtype: torch.dtype | None) -> None:
         self.step, self._described, self._dtype = step, described, dtype
-        homes = [(home, key) for _, home, key in described.homes or () if home[key] is not None]
-        self._homes = list(zip(*homes, strict=True))
-        self._tensors = list(map(getitem, *self._homes))
+        assert described.homes is not None
+        self._homes = described.homes
+        self._weights: list[Any] = list(map(getitem, *self._homes))
+        self._tensors = [each for each in self._weights if each is not None]
         self._contents = self._read()
 
     def holds(self, described: Described, dtype: torch.dtype | None) -> bool:
         return (
             described is self._described
             and dtype is self._dtype
-            and all(map(is_, map(getitem, *self._homes), self._tensors))
+            and all(map(is_, map(getitem, *self._homes), self._weights))
             and self._contents == self._read()
         )
 
     def _read(self) -> list[int]:
         """It changes with any edit in place but one through `.data`, and with a new `.data`."""
         return [*map(version_of, self._tensors), *map(Tensor.data_ptr, self._tensors)]
+
+
+class _Modes(NamedTuple):
+    decodes: bool
+    dtype: torch.dtype | None  # autocast's
+    settings: tuple | None  # the plans'
 
 
 class Generation:
@@ -109,6 +116,11 @@ class Generation:
         self.steps: dict[nn.Module, _Prepared] = {}
         self.masks: dict[bool, tuple] = {}  # the last that a layer read, by `Attention.cross`
         self.call: Any = None  # what the last layer made of its arguments
+        self.modes: _Modes | None = None  # and of its thread's state
+
+    def begin(self, call: Any) -> None:
+        """The next layer can take nothing over from the last."""
+        self.call, self.modes = call, None
 
 
 class _Thread(threading.local):
@@ -127,11 +139,26 @@ def generating() -> Iterator[None]:
         this_thread.generation = outer
 
 
-def step_of(layer: nn.Module, described: Described[Block], x: Tensor) -> Step | None:
+def run_step(
+    layer: nn.Module, described: Described[Block], x: Tensor, rotary: Tables | None, store: Store
+) -> Tensor | None:
     """None if the call has to run op by op."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not reaches_kernels(x):
+    if torch.compiler.is_compiling():
         return None
-    generation, dtype = this_thread.generation, cast_dtype(x)
+    generation = this_thread.generation
+    if generation is None or (modes := generation.modes) is None:
+        decodes = not torch.is_grad_enabled() and reaches_kernels(x)
+        modes = _Modes(decodes, cast_dtype(x), replay_settings())
+        if generation is not None and generation.call is not None:
+            generation.modes = modes
+    step = _step_of(layer, described, x, modes.dtype, generation) if modes.decodes else None
+    return None if step is None else step.run(modes.settings, x, rotary, store)
+
+
+def _step_of(
+    layer: nn.Module, described: Described[Block], x: Tensor, dtype: torch.dtype | None,
+    generation: Generation | None,
+) -> _Step | None:  # fmt: skip
     known = None if generation is None else generation.steps.get(layer)
     if known is not None and known.holds(described, dtype):
         return known.step
@@ -146,14 +173,14 @@ def step_of(layer: nn.Module, described: Described[Block], x: Tensor) -> Step | 
     if generation is None or described.homes is None or not _stay_in_place(layer, tensors):
         if dtype is not None and any(each.dtype != dtype for each in tensors):
             return None  # autocast keeps the casts that `F.linear` makes, and not a plan's
-        return _step(block, owner, weights, cross)
+        return _step(_halves(block, owner), weights, cross)
 
     check_weights(owner, weights, x)
     first, copies = stack_projections(Block(block.sublayers[:1]), weights)
-    block = _without_memory(Block((*first.sublayers, *block.sublayers[1:])))
+    halves = _halves(Block((*first.sublayers, *block.sublayers[1:])), owner)
     if dtype is not None:
-        copies, _ = cast_ahead(block, copies, _UNMASKED)
-    step = _step(block, owner, copies, cross)
+        copies |= {name: autocast(copies[name]) for name in halves.cast_names}
+    step = _step(halves, copies, cross)
     generation.steps[layer] = _Prepared(step, described, dtype)
     return step
 
@@ -190,13 +217,12 @@ def _without_memory(block: Block) -> Block:
     )
 
 
-def _step(block: Block, owner: str, weights: Weights, cross: Attention | None) -> Step:
-    halves = _halves(block, owner)
+def _step(halves: _Halves, weights: Weights, cross: Attention | None) -> _Step:
     first, rest = (
         {name: _guarded_as_weight(weights[name]) for name in names}
         for names in (halves.first_names, halves.names)
     )
-    return Step(halves, first, rest, cross)
+    return _Step(halves, first, rest, cross)
 
 
 def _guarded_as_weight(tensor: Tensor | None) -> Tensor | None:
@@ -206,14 +232,15 @@ def _guarded_as_weight(tensor: Tensor | None) -> Tensor | None:
 
 @lru_cache(maxsize=1024)
 def _halves(block: Block, owner: str) -> _Halves:
-    first, *others = _without_memory(block).sublayers
+    block = _without_memory(block)
+    first, *others = block.sublayers
     body: Any = first.body
     before, after = (first.norm, None) if first.norm_first else (None, first.norm)
     attends = body._replace(projections=(), query_norm=None, key_norm=None)
     rest = Block((first._replace(norm=after, body=attends), *others))
     first_names = weight_names((before, body.projections, body.query_norm, body.key_norm))
     keys = Fixed((rest, owner)), Fixed(((before, body), owner))
-    return _Halves(*keys, weight_names(rest), first_names)
+    return _Halves(*keys, weight_names(rest), first_names, cast_names(block))
 
 
 def _subject(key: Fixed, *_: Any) -> str:

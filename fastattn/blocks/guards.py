@@ -22,7 +22,7 @@ from torch.utils.module_tracker import ModuleTracker
 from fastattn.backend import is_dtensor
 from fastattn.blocks.sharded import is_sharded, original_type, other_hooks
 from fastattn.blocks.wrapped import only_moves_to
-from fastattn.internals import GLOBAL_HOOKS, FakeTensor, FunctionalTensor
+from fastattn.internals import GLOBAL_HOOKS, FakeTensor, FunctionalTensor, dict_version
 
 # `functional_call` puts bare tensors in the parameters' place, and tracing puts its own.
 ORDINARY = (nn.Parameter, type(None), Tensor, FakeTensor, FunctionalTensor)
@@ -127,18 +127,17 @@ class Snapshot:
         self._types = list(map(type, modules))
         self._methods = dict(vars(type(layer)))
         self._parameters = [module._parameters for module in modules]
+        self._filled = list(filter(None, self._parameters))
         self._empty: list[dict | set] = []
-        self._weights = self._names_and_classes()
-        self._states = [
-            {
-                # Such a table equals itself at a glance.
-                name: each if name in _IDLE or name == "_parameters" else self._comparable(each, 1)
-                for name, each in vars(module).copy().items()
-            }
-            for module in modules
-        ]
+        self._names, self._classes = [*chain(*self._parameters)], self._weights_classes()
+        self._states = [self._comparable(vars(module), depth=2) for module in modules]
+        idle = {id(vars(module).get(name)) for module in modules for name in _IDLE}
+        self._empty = [each for each in self._empty if id(each) not in idle]
+        for state, parameters in zip(self._states, self._parameters, strict=True):
+            state["_parameters"] = parameters  # which then equals itself at a glance
         self._states[0] |= {name: _AnyOf(kind) for name, kind in beside.items()}
         self._global_hooks = [self._comparable(hooks, depth=1) for hooks in GLOBAL_HOOKS]
+        self._compared: _Versions | None = None
 
     def holds(self, layer: nn.Module) -> bool:
         modules = layer, *self._children
@@ -146,16 +145,25 @@ class Snapshot:
         try:
             return (
                 self._layer() is layer  # a shallow copy of a layer has its original's snapshot
-                and not any(self._empty)
                 and self._types == [*map(type, modules)]
                 and vars(type(layer)) == self._methods
-                and all(map(is_, self._parameters, map(_PARAMETERS, states)))
-                and self._states == states
-                and self._weights == self._names_and_classes()
+                and not any(self._empty)
+                and ((self._compared and self._compared.hold(states)) or self._compare(states))
+                and self._classes == self._weights_classes()
                 and self._global_hooks == GLOBAL_HOOKS
             )
-        except Exception:  # a number has become an array, or the like, which has its own `==`
+        except (RuntimeError, TypeError, ValueError):  # a number has become a tensor or an array
             return False
+
+    def _compare(self, states: list[dict]) -> bool:
+        versions = _Versions(states, self._empty)  # first, in case a thread changes a module
+        is_same = (
+            all(map(is_, self._parameters, map(_PARAMETERS, states)))
+            and self._states == states
+            and self._names == [*chain(*self._parameters)]
+        )
+        self._compared = versions if is_same else None
+        return is_same
 
     def with_new_floats(self, layer: nn.Module) -> "Snapshot | None":
         """If only floats have changed, as a rate on a schedule does. It is quicker than anew."""
@@ -166,9 +174,8 @@ class Snapshot:
         ]
         return updated if updated.holds(layer) else None
 
-    def _names_and_classes(self) -> list:
-        tables = self._parameters
-        return [*chain(*tables), *map(type, chain(*map(dict.values, tables)))]
+    def _weights_classes(self) -> list[type]:
+        return [*map(type, chain(*map(dict.values, self._filled)))]
 
     def _comparable(self, value: Any, depth: int) -> Any:
         """What equals `value` until that changes, with no call of its own `__eq__`."""
@@ -177,7 +184,7 @@ class Snapshot:
             return value
         if isinstance(value, dict) and depth:
             return {key: self._comparable(item, depth - 1) for key, item in value.copy().items()}
-        if type(value) is list and all(type(item) in _SIMPLE for item in value):
+        if _is_copied(value):
             return value.copy()
         if isinstance(value, Tensor):
             return _AnyOf(type(value))
@@ -185,6 +192,36 @@ class Snapshot:
             return _SameCall(value, self._comparable(value.keywords, depth=1))
         is_simple = type(value) in _SIMPLE or type(value).__eq__ is object.__eq__
         return value if is_simple else _Only(value)
+
+
+class _Versions:
+    """Tells that nothing was written to the modules' attributes, or to the tables and lists among
+    them. That takes a fraction of the time that it takes to compare them."""
+
+    def __init__(self, states: list[dict], known_empty: list) -> None:
+        known, self._tables = set(map(id, known_empty)), []
+        self._lists: list[list | set] = []
+        values = [each for state in states for name, each in state.items() if name not in _IDLE]
+        for _ in range(2):
+            values = [each.keywords if type(each) is partial else each for each in values]
+            values = [each for each in values if id(each) not in known]
+            self._lists += [each for each in values if _is_copied(each) or _is_empty_set(each)]
+            self._tables += (tables := [each for each in values if isinstance(each, dict)])
+            values = [*chain(*map(dict.values, tables))]
+        self._copies = [each.copy() for each in self._lists]
+        self._versions = [*map(dict_version, states + self._tables)]
+
+    def hold(self, states: list[dict]) -> bool:
+        versions = [*map(dict_version, states + self._tables)]
+        return versions == self._versions and self._lists == self._copies
+
+
+def _is_copied(value: Any) -> bool:
+    return type(value) is list and all(type(item) in _SIMPLE for item in value)
+
+
+def _is_empty_set(value: Any) -> bool:
+    return type(value) is set and not value
 
 
 class ReplicaSnapshot(Snapshot):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import repeat
+from operator import getitem
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -26,7 +27,7 @@ from fastattn.blocks.runner import run_block
 from fastattn.blocks.stacking import stack_projections
 from fastattn.blocks.stages import Calls, stages
 from fastattn.blocks.stream import Stream
-from fastattn.blocks.weights import check_weights, fetch, homes
+from fastattn.blocks.weights import Homes, check_weights, fetch, homes
 from fastattn.plans.inputs import Fixed
 from fastattn.plans.plan import note_op_by_op, planned
 from fastattn.plans.tensors import TracedTensor
@@ -43,7 +44,7 @@ class Described(Generic[Part]):
         self.part: Part = part
         self.names = weight_names(part)
         self.opaque = opaque_parts(part)
-        self.homes: list | None = None
+        self.homes: Homes | None = None
         self.snapshot: Snapshot | None = None
         # What a plan is for. Equal layers get the same object, and so share their programs. The
         # dropout rates are the plan's arguments, since they may follow a schedule.
@@ -69,7 +70,7 @@ class Described(Generic[Part]):
     def weights(self, module: nn.Module) -> Weights:
         if self.homes is None:
             return fetch(module, self.names)
-        return {name: home[key] for name, home, key in self.homes}
+        return dict(zip(self.names, map(getitem, *self.homes), strict=False))
 
 
 def described(

@@ -16,12 +16,15 @@ from fastattn.casting import autocast
 
 def cast_ahead(block: Block, weights: Weights, batch: Batch) -> tuple[Weights, Batch]:
     """All that the block's matmuls will take, as they will take it."""
-    linears = tuple(p._replace(low_rank=()) for p in parts_of(block) if isinstance(p, Linear))
-    names = weight_names(linears) + [name for each in block.attentions for name in each.learned_key]
-    casts = {
-        name: autocast(weights[name]) for name in names if not isinstance(weights[name], Stack)
-    }
+    names = [name for name in cast_names(block) if not isinstance(weights[name], Stack)]
+    casts = {name: autocast(weights[name]) for name in names}
     return weights | casts, batch._replace(memory=autocast(batch.memory))
+
+
+def cast_names(block: Block) -> list[str]:
+    """The weights that autocast casts."""
+    linears = tuple(p._replace(low_rank=()) for p in parts_of(block) if isinstance(p, Linear))
+    return weight_names(linears) + [name for each in block.attentions for name in each.learned_key]
 
 
 def with_rounded_copy(stream: Stream) -> Stream:

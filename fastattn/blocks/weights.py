@@ -1,7 +1,7 @@
 """Fetching the weights that a description names, without calling their modules."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -11,22 +11,28 @@ from fastattn.blocks.sharded import check_not_split
 from fastattn.checks.layers import not_loaded
 
 
+class Homes(NamedTuple):
+    tables: list[dict]
+    keys: list[str]
+
+
 def fetch(module: nn.Module, names: Sequence[str]) -> Weights:
     return {name: attribute(module, name) for name in names}
 
 
-def homes(module: nn.Module, names: Sequence[str]) -> list[tuple[str, dict, str]] | None:
-    """Each name with the dict that holds it and its key there, which is ten times as fast to read.
+def homes(module: nn.Module, names: Sequence[str]) -> Homes | None:
+    """Where the weights lie, which is ten times as fast to read as their names.
 
     None if some weight is no parameter, as under a parametrization or in a `DataParallel` replica.
     """
-    found = []
+    found = Homes([], [])
     for name in names:
         path, _, key = name.rpartition(".")
         owner = module.get_submodule(path)
         if key not in owner._parameters or key in vars(owner) or hasattr(type(owner), key):
             return None
-        found.append((name, owner._parameters, key))
+        found.tables.append(owner._parameters)
+        found.keys.append(key)
     return found
 
 

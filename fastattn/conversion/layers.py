@@ -74,12 +74,11 @@ def _form(layer: Any, arguments: Arguments, first: str, count: int) -> tuple[For
     )  # fmt: skip
     last = generation.call
     if last is None or last.question != question or layer in last.layers:
-        last = generation.call = _Call(
-            question, rest, form_of(arguments, first, count), set(), set()
-        )
+        last = _Call(question, rest, form_of(arguments, first, count), set(), set())
+        generation.begin(last)
     last.layers.add(layer)
     if layer._forward_pre_hooks or layer._forward_hooks:  # they run between two layers
-        generation.call = None
+        generation.begin(None)
         return last.form, None
     return last.form, last.held
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fastattn.blocks.attention import project_heads, project_memory
 from fastattn.blocks.batch import Batch
 from fastattn.blocks.block import Attention, Block, Weights
-from fastattn.blocks.decoding import Keys, step_of, this_thread
+from fastattn.blocks.decoding import Keys, run_step, this_thread
 from fastattn.blocks.layer import Described, run_layer
 from fastattn.blocks.masks import unread_dropped, with_hint
 from fastattn.blocks.stream import Stream, total
@@ -82,9 +82,10 @@ def run_alone(
     is_intricate = _is_intricate(reading.own, own[0]) or _is_intricate(reading.cross, cross[0])
     if reading.places != (None, None) or is_intricate:
         cache = _Attending(layer, reading, described, arguments, (own[0], cross[0]), sides)
-        if cache.is_decoding and (step := step_of(layer, described, x)) is not None:
-            stream = Stream(step.run(x, sides.rotary, cache))
-            return returned(reading, total(limited(reading, stream)), sides.returned)
+        output = run_step(layer, described, x, sides.rotary, cache) if cache.is_decoding else None
+        if output is not None:
+            output = output if reading.limit is None else limited(reading, Stream(output)).residual
+            return returned(reading, output, sides.returned)
         batch = Batch(Masks(None, None, False), None, memory, sides.bias, cache)
     else:
         masks = _masks(reading.own, own, x.shape[1]), _masks(reading.cross, cross, x.shape[1])

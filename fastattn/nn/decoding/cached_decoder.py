@@ -11,9 +11,9 @@ from fastattn.blocks.block import Attention, Weights
 from fastattn.blocks.guards import why_called
 from fastattn.blocks.layer import run_layer
 from fastattn.blocks.linear import narrowed, project
-from fastattn.blocks.precision import cast_ahead
+from fastattn.blocks.precision import cast_names
 from fastattn.blocks.stream import Stream
-from fastattn.casting import autocast_dtype, cast_dtype
+from fastattn.casting import autocast, autocast_dtype, cast_dtype
 from fastattn.checks.arguments import check_flag, check_is_tensor
 from fastattn.checks.layers import (
     MEMORY,
@@ -116,7 +116,7 @@ class CachedDecoder:
             if need_weights and is_last:
                 rows, tokens = cache.batch * cache.beams, cache._positions.shape[0]
                 alignment = memory.new_empty(rows, tokens, memory.shape[3])
-            behind, _ = described.part.sublayers[0].body.window or (None, None)
+            behind, _ = described.part.attentions[0].window or (None, None)
             step = _Step(cache._slot(index, behind, masks), memory, self._padding, alignment)
             weights = described.weights(layer) | self._casts[index] if self._casts else None
             stream = run_layer(
@@ -133,8 +133,7 @@ class CachedDecoder:
         for layer in self._layers:
             described = describe(layer)
             own = described.weights(layer)
-            casts, _ = cast_ahead(described.part, own, Batch(Masks(None, None, False)))
-            self._casts += ({name: x for name, x in casts.items() if x is not own[name]},)
+            self._casts += ({name: autocast(own[name]) for name in cast_names(described.part)},)
 
     def _checked_length(self, tgt: Tensor) -> int:
         module, rows = attention_module(self._layers[0]), self.cache.batch * self.cache.beams
