@@ -12,7 +12,6 @@ A new suite is a `test_*.py` beside this file. Most additions take less than tha
 import os
 import subprocess
 from collections.abc import Callable, Iterable
-from datetime import datetime, timezone
 from functools import cache
 from importlib import metadata
 from itertools import accumulate, chain, cycle
@@ -23,7 +22,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from benchmarks.run_file import RunFile
+from benchmarks.run_file import RunFile, today
 from fastattn import tuning
 from fastattn.bench.contenders import reason
 from fastattn.bench.figures import ceilings
@@ -51,6 +50,14 @@ def random(*shape: int, scale: float = 1.0, grad: bool = True) -> Tensor:
 def right_padding(batch: int, length: int, shortest: int) -> Tensor:
     """A key padding mask, with lengths spread evenly from `length` down to `shortest`."""
     return padding_mask(spread(batch, length, shortest), length, DEVICE)
+
+
+def loaded(weights: dict[str, Tensor], kind: Any, *arguments: Any, **options: Any) -> Any:
+    """A new module that holds `weights`, and allocates none of its own."""
+    with torch.device("meta"):
+        module = kind(*arguments, **options)
+    module.load_state_dict(weights, assign=True)
+    return module
 
 
 def over_batches(
@@ -121,7 +128,7 @@ def machine_facts() -> dict[str, Any]:
             facts[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             facts[package] = "not installed"
-    facts["date"] = datetime.now(timezone.utc).date().isoformat()
+    facts["date"] = today()
     command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
     try:
         facts["commit"] = subprocess.check_output(command, stderr=subprocess.PIPE).decode().strip()

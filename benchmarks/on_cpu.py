@@ -7,15 +7,12 @@ on the machine weighs on both alike. The exit status is 1 if a ratio is newly ov
 """
 
 import argparse
-import copy
-import json
 import logging
 import platform
 import statistics
 import sys
 import warnings
 from collections.abc import Callable
-from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +20,10 @@ import torch
 from torch import nn
 
 import fastattn
+from benchmarks.run_file import today, write_json
 from fastattn.bench import timing
+from fastattn.bench.contenders import holding
+from fastattn.bench.problem import padding_mask, spread
 from fastattn.testing.machine import Machine, describe
 
 LIMIT = 1.05
@@ -35,8 +35,8 @@ Case = tuple[nn.Module, dict]  # a stock model, and the keywords to call it with
 
 def sentences(batch: int, length: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
     """A batch-first input and its padding, with lengths from `length` down to half of it."""
-    lengths = torch.linspace(length, length // 2, batch).round()
-    return torch.randn(batch, length, width), torch.arange(length) >= lengths[:, None]
+    padding = padding_mask(spread(batch, length, length // 2), length, "cpu")
+    return torch.randn(batch, length, width), padding
 
 
 def translation(width: int, heads: int, batch: int, length: int, batch_first: bool) -> Case:
@@ -62,8 +62,8 @@ def encoder(width: int, heads: int, batch: int, length: int, causal: bool = Fals
 def half_padding(width: int, heads: int, batch: int, length: int) -> Case:
     """Lengths spread evenly from nearly `length` to nearly nothing."""
     model, inputs = encoder(width, heads, batch, length)
-    lengths = torch.linspace(length - 1, 1, batch).round()
-    return model, inputs | {"src_key_padding_mask": torch.arange(length) >= lengths[:, None]}
+    padding = padding_mask(spread(batch, length - 1, 1), length, "cpu")
+    return model, inputs | {"src_key_padding_mask": padding}
 
 
 class OwnLayer(nn.TransformerEncoderLayer):
@@ -109,9 +109,7 @@ def steps(model: nn.Module, inputs: dict, calls: int) -> None:
 def compare(name: str, training: bool, rounds: int) -> dict:
     torch.manual_seed(0)
     model, inputs = WORKLOADS[name]()
-    # Both share their weights, so neither is luckier in where they lie in memory.
-    shared = {id(parameter): parameter for parameter in model.train(training).parameters()}
-    converted = fastattn.convert(copy.deepcopy(model, shared), unpad=name in UNPADDED or None)
+    converted = fastattn.convert(holding(model.train(training)), unpad=name in UNPADDED or None)
     both = [partial(steps, each, inputs) for each in (model, converted)]
     calls = max(1, round(0.02 / max(min(timing.least_cpu_seconds(both, [1], 2)), 1e-5)))
     (of_stock,), (of_ours,) = timing.cpu_seconds(both, [calls], rounds)
@@ -156,14 +154,11 @@ def main() -> int:
     for name in options.workloads or WORKLOADS:
         for training in (True, False):
             rows.append(row := compare(name, training, options.rounds))
-            spread = f"{row['ratio_p25']:.2f} to {row['ratio_p75']:.2f}"
-            print(line.format(**row), "", spread + "  OVER" * is_over(row), flush=True)
+            quartiles = f"{row['ratio_p25']:.2f} to {row['ratio_p75']:.2f}"
+            print(line.format(**row), "", quartiles + "  OVER" * is_over(row), flush=True)
     if options.results is not None:
-        today = datetime.now(timezone.utc).date().isoformat()
-        machine = describe(Machine("cpu")) | {"cpu": processor(), "date": today}
-        options.results.parent.mkdir(parents=True, exist_ok=True)
-        run = {"machine": machine, "rounds": options.rounds, "rows": rows}
-        options.results.write_text(json.dumps(run, indent=1) + "\n")
+        machine = describe(Machine("cpu")) | {"cpu": processor(), "date": today()}
+        write_json(options.results, {"machine": machine, "rounds": options.rounds, "rows": rows})
     return int(any(map(is_over, rows)))
 
 

@@ -10,6 +10,7 @@ import argparse
 import json
 import re
 from collections.abc import Iterable
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,15 @@ from fastattn.files import write_whole
 
 UNFINISHED = "unfinished"  # the outcome of a row from its start to its end
 NOT_RUN = "not run"  # the outcome of `fastattn check`, until one is recorded
+
+
+def today() -> str:
+    return datetime.now(timezone.utc).date().isoformat()
+
+
+def write_json(path: Path, content: dict) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, f"{json.dumps(content, indent=1)}\n".encode())
 
 
 class RunFile:
@@ -59,7 +69,7 @@ class RunFile:
         self.save()
 
     def record_check(self, log: str) -> None:
-        """One wrong case condemns all of our rows, as the kernels share their helpers."""
+        """One wrong case marks all of our rows, as the kernels share their helpers."""
         passed = len(re.findall(r"^ok  ", log, re.MULTILINE))
         failed = re.findall(r"^FAIL +(.*?) *$", log, re.MULTILINE)
         ended = re.search(r"^\d+ of \d+ cases passed\.$", log, re.MULTILINE)
@@ -73,8 +83,7 @@ class RunFile:
     def save(self) -> None:
         self.run.pop("rows")  # they are the longest part, so they go last
         self.run["rows"] = list(self.rows.values())
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(self.path, f"{json.dumps(self.run, indent=1)}\n".encode())
+        write_json(self.path, self.run)
 
 
 def main(arguments: list[str] | None = None) -> None:

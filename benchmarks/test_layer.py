@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import fastattn
-from benchmarks.harness import DEVICE, random, right_padding, size, suite
+from benchmarks.harness import DEVICE, loaded, random, right_padding, size, suite
 from fastattn.bench.contenders import COMPILED, OURS, STOCK, compiled
 from fastattn.bench.problem import Problem
 from fastattn.bench.runs import Workload
@@ -35,9 +35,7 @@ def build(kind, length, shortest):
 
 
 def contender(library, kind, wrap, x, padding, dropout_p, memory=None, **parameters):
-    layer = module(library, kind, dropout_p)
-    layer.load_state_dict(parameters, assign=True)
-    layer = wrap(layer)
+    layer = wrap(loaded(parameters, module, library, kind, dropout_p))
     if kind == ENCODER:
         return partial(layer, x, src_key_padding_mask=padding)
     if kind == MULTIHEAD:  # with its default, the weights averaged over heads

@@ -13,7 +13,16 @@ from itertools import cycle
 import torch
 
 import fastattn
-from benchmarks.harness import DEVICE, MACHINE, over_batches, random, right_padding, size, suite
+from benchmarks.harness import (
+    DEVICE,
+    MACHINE,
+    loaded,
+    over_batches,
+    random,
+    right_padding,
+    size,
+    suite,
+)
 from benchmarks.stock_model import StockTransformer, stock_encoder
 from benchmarks.summary import CAPTURED, MEMORY, OURS, OVER, STOCK
 from fastattn.bench.contenders import CHUNKED_LOSS, COMPILED, GRAPHED, compiled
@@ -40,13 +49,6 @@ def config(dropout_p=0.0, **changes):
 def new_model(dtype=torch.bfloat16):
     with torch.device(DEVICE):
         return Seq2SeqTransformer(config()).to(dtype)
-
-
-def holding(weights, kind, *arguments, **options):
-    with torch.device("meta"):
-        model = kind(*arguments, **options)
-    model.load_state_dict(weights, assign=True)
-    return model
 
 
 def padding_for(tokens, length, shortest):
@@ -99,9 +101,9 @@ def one_shape(length, shortest):
 
 def trainer(name, unpad, batches, dtype, dropout_p, **weights):
     if name == OURS:
-        model = holding(weights, Seq2SeqTransformer, config(dropout_p, unpad=unpad))
+        model = loaded(weights, Seq2SeqTransformer, config(dropout_p, unpad=unpad))
     else:
-        model = holding(weights, StockTransformer, config(dropout_p))
+        model = loaded(weights, StockTransformer, config(dropout_p))
     if name == COMPILED:
         model.compile_for_training(dynamic=None if len(batches) > 1 else False)
     elif name == GRAPHED:
@@ -115,7 +117,7 @@ def trainer(name, unpad, batches, dtype, dropout_p, **weights):
 def captured_trainer(batches, dtype, dropout_p, **weights):
     """A token budget, and two graphs for each shape, forward and backward, as GRAPHED has."""
     budget = max(int((side != config().pad_id).sum()) for batch in batches for side in batch)
-    model = holding(weights, Seq2SeqTransformer, config(dropout_p, token_budget=budget))
+    model = loaded(weights, Seq2SeqTransformer, config(dropout_p, token_budget=budget))
     parameters, graphs, upcoming = tuple(model.parameters()), {}, cycle(enumerate(batches))
     pool = torch.cuda.graph_pool_handle() if MACHINE.on_gpu else None
 
@@ -143,7 +145,7 @@ def encoding(length, shortest):
 
 def encoder(name, x, padding, dropout_p, **weights):
     # Nested tensors don't compile. They leave zeros for padding, so the compiled code does too.
-    stack = holding(weights, stock_encoder, config(), enable_nested_tensor=name != COMPILED).eval()
+    stack = loaded(weights, stock_encoder, config(), enable_nested_tensor=name != COMPILED).eval()
     if name == OURS:
         fastattn.convert(stack)
     encode = partial(stack, x, src_key_padding_mask=padding)
@@ -159,7 +161,7 @@ def translating():
 
 def searcher(name, source, dropout_p, **weights):
     kind = Seq2SeqTransformer if name == OURS else StockTransformer
-    model = holding(weights, kind, config()).eval()
+    model = loaded(weights, kind, config()).eval()
     if name == COMPILED:
         model.compile_for_decoding()
     generate = partial(model.generate, source, max_length=NEW_TOKENS, beams=BEAMS)

@@ -1,6 +1,5 @@
 """sentence-transformers' embedder and reranker, from sentences to results, with tokenization."""
 
-import copy
 import re
 from functools import cache, partial
 from itertools import cycle, islice
@@ -12,7 +11,7 @@ import fastattn
 from benchmarks import families
 from benchmarks.harness import DEVICE, over_batches, size, suite
 from benchmarks.test_transformers import MODELS
-from fastattn.bench.contenders import OURS, STOCK, installed
+from fastattn.bench.contenders import OURS, STOCK, holding, installed
 from fastattn.bench.problem import Problem
 from fastattn.bench.runs import Workload
 from fastattn.cli.sentences import BUILT_IN
@@ -49,8 +48,7 @@ def workload(kind, task, count):
         return Problem({"dtype": torch.bfloat16} | dict(served(kind).named_parameters()))
 
     def contender(converts, dtype, dropout_p, **weights):
-        shared = {id(p): weights[name] for name, p in served(kind).named_parameters()}
-        model = copy.deepcopy(served(kind), shared)
+        model = holding(served(kind), weights)
         model = fastattn.convert(model, unpad=True) if converts else model
         return over_batches(partial(task, model), [sentences], dtype, dtype != torch.float32)
 

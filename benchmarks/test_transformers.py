@@ -5,7 +5,6 @@ sentences. Ours unpads, and a language model has the fused loss. Liger-Kernel ap
 patch to Qwen3, and has none for ModernBERT.
 """
 
-import copy
 import random
 from functools import partial
 
@@ -14,7 +13,16 @@ import torch
 import fastattn
 from benchmarks import families
 from benchmarks.harness import DEVICE, MACHINE, over_batches, size, suite
-from fastattn.bench.contenders import COMPILED, OURS, STOCK, Unavailable, compiled, installed
+from fastattn.bench.contenders import (
+    COMPILED,
+    OURS,
+    STOCK,
+    Unavailable,
+    compiled,
+    forced_logits,
+    holding,
+    installed,
+)
 from fastattn.bench.problem import Problem
 from fastattn.bench.runs import Workload
 
@@ -53,11 +61,6 @@ def new_model(kind, dropout_p=0.0):
     with torch.device(DEVICE):
         model = families.build(dropout=dropout_p, **MODELS[kind])
         return families.prepared(model, dropout=dropout_p, **options)
-
-
-def holding(weights, kind, dropout_p):
-    model = new_model(kind, dropout_p)
-    return copy.deepcopy(model, {id(p): weights[key] for key, p in model.named_parameters()})
 
 
 def problem(kind, sentences, *, dropout_p, trains, shapes):
@@ -109,15 +112,7 @@ def loss(model, batch):
 
 
 def generate(model, batch):
-    """Rounding may break a tie either way, so the tokens are forced, and the last logits agree."""
-
-    def force(tokens, scores):
-        scores[:, 3 + tokens.shape[1]] += 1e4
-        return scores
-
-    options = {"max_new_tokens": NEW_TOKENS, "logits_processor": [force]}
-    options |= {"output_logits": True, "return_dict_in_generate": True}
-    return model.generate(**batch, **options).logits[-1]
+    return forced_logits(model, batch, NEW_TOKENS)[-1]
 
 
 def workload(
@@ -128,7 +123,7 @@ def workload(
     trains = task is loss
 
     def contender(change, names, batches, dtype, dropout_p, **weights):
-        change(model := holding(weights, kind, dropout_p).train(trains))
+        change(model := holding(new_model(kind, dropout_p), weights).train(trains))
         named = [dict(zip(names, each, strict=True)) for each in batches]
         return over_batches(partial(task, model), named, dtype, autocasts=dtype != torch.float32)
 

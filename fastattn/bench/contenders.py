@@ -20,8 +20,9 @@ A rival that refuses a call is skipped, with its reason. The calls to flash-attn
 operations follow their published signatures, and have not run against the packages.
 """
 
+import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -61,7 +62,18 @@ def installed(module: str, name: str) -> Any:
 def reason(error: Exception) -> str:
     if isinstance(error, torch.OutOfMemoryError):
         return "the GPU is out of memory"
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    return first_line(error)[:200]
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def holding(model: Any, weights: Mapping[str, Tensor] | None = None) -> Any:
+    """A copy whose parameters are `weights`, or the model's own. Contenders share their weights, so
+    that neither is luckier in where they lie in memory."""
+    own = dict(model.named_parameters())
+    return copy.deepcopy(model, {id(each): (weights or own)[name] for name, each in own.items()})
 
 
 def calling(function: Callable[..., Any]) -> Contender:
@@ -97,6 +109,22 @@ def rounded(outputs: Any, inputs: dict[str, Any]) -> Any:
     if isinstance(outputs, Tensor) and outputs.dim() == 0:
         return outputs.to(next(iter(inputs.values())).dtype)
     return outputs
+
+
+def forced_logits(model: Any, inputs: dict[str, Tensor], steps: int) -> tuple[Tensor, ...]:
+    """Of transformers' `generate`, on forced tokens: rounding may break a tie either way."""
+
+    def force(tokens: Tensor, scores: Tensor) -> Tensor:
+        forced, words = torch.zeros_like(scores), scores.shape[1]
+        forced[:, (words // 2 + tokens.shape[1]) % words] = 1
+        return forced
+
+    options: dict[str, Any] = {"max_new_tokens": steps, "logits_processor": [force]}
+    options |= {"num_beams": 1, "do_sample": False, "use_cache": True}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    if getattr(model.generation_config, "is_multilingual", False):
+        options["language"] = "en"  # or Whisper would guess it from noise
+    return model.generate(**inputs, **options).logits
 
 
 def leaves_of(inputs: dict[str, Any]) -> dict[str, Tensor]:

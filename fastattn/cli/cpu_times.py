@@ -10,6 +10,7 @@ from torch import nn
 
 from fastattn.backend import use_backend
 from fastattn.bench import timing
+from fastattn.bench.contenders import holding
 from fastattn.cli import sentences
 from fastattn.cli.sentences import Batch
 from fastattn.cli.translator import Shape, Translator, convert
@@ -23,9 +24,7 @@ HOST_SHAPES = list(itertools.product((2, 3), (4, 5, 6, 7)))  # each call has ano
 def of_operators(stock: nn.Module, batch: Batch, options: dict[str, Any]) -> list[float]:
     """A step on PyTorch's operators. It is in float32, as most CPUs emulate half precision."""
     stock = copy.deepcopy(stock).float()
-    # Both share their weights, so neither is luckier in where they lie in memory.
-    ours = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
-    convert(ours, **options)
+    convert(ours := holding(stock), **options)
     with use_backend("reference"):
         steps = [partial(_step, model, None) for model in (stock, ours)]
         return timing.least_cpu_seconds(steps, [batch], STEP_ROUNDS)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastattn.bench.contenders import first_line, forced_logits
 from fastattn.cli.terminal import UsageError
 
 DECODED_TOKENS = 16  # of a speech model
@@ -27,7 +28,7 @@ def load(name: str) -> nn.Module:
         kind = getattr(transformers, saved_as, transformers.AutoModel)
         return kind.from_pretrained(name, dtype=torch.float32)
     except Exception as error:  # the hub, the file system and safetensors each have their own
-        raise UsageError(f"can't load --model {name}: {_first_line(error)}") from None
+        raise UsageError(f"can't load --model {name}: {first_line(error)}") from None
 
 
 def add_adapters(model: Any, rank: int) -> None:
@@ -81,25 +82,14 @@ def prompts(model: Any, name: str, inputs: dict[str, Tensor]) -> dict[str, Tenso
 
 
 class Generating(nn.Module):
-    """Gives each step's logits. The tokens are forced, as rounding may break a tie either way."""
+    """Gives each step's logits."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "logits_processor": [_force]}
-        options |= {"num_beams": 1, "do_sample": False, "use_cache": True}
-        options |= {"output_logits": True, "return_dict_in_generate": True}
-        if getattr(self.model.generation_config, "is_multilingual", False):
-            options["language"] = "en"  # or Whisper would guess it from noise
-        return {"logits": torch.stack(self.model.generate(**inputs, **options).logits, 1)}
-
-
-def _force(tokens: Tensor, scores: Tensor) -> Tensor:
-    forced, words = torch.zeros_like(scores), scores.shape[1]
-    forced[:, (words // 2 + tokens.shape[1]) % words] = 1
-    return forced
+        return {"logits": torch.stack(forced_logits(self.model, inputs, NEW_TOKENS), 1)}
 
 
 def _tokenized(name: str, sentences: list[str], max_length: int) -> dict[str, Tensor]:
@@ -111,9 +101,5 @@ def _tokenized(name: str, sentences: list[str], max_length: int) -> dict[str, Te
         options = {"padding": True, "truncation": True, "max_length": max_length}
         encoded = tokenizer(sentences, **options, return_attention_mask=True, return_tensors="pt")
     except Exception as error:
-        raise UsageError(f"can't use the tokenizer of {name}: {_first_line(error)}") from None
+        raise UsageError(f"can't use the tokenizer of {name}: {first_line(error)}") from None
     return {key: encoded[key] for key in ("input_ids", "attention_mask")}
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
