@@ -21,7 +21,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     yield  # after -k and -m
-    items.sort(key=lambda item: _workload(item).urgency if _workload(item) else ())
+    items.sort(key=lambda item: _workload(item).priority if _workload(item) else ())
     path, workloads = config.getoption("results"), filter(None, map(_workload, items))
     config.stash[RESULTS] = RunFile.new(path or Path(os.devnull), machine_facts(), workloads)
 

@@ -108,15 +108,15 @@ def prepared(model: Any, lora: Any = None, checkpoints: bool = False, dropout: f
 
 def patch_with_liger(model: Any) -> Any:
     """Liger-Kernel also patches the family's module. Here that lasts only for a call."""
-    family, home = model.config.model_type, sys.modules[type(model).__module__]
+    family, modeling = model.config.model_type, sys.modules[type(model).__module__]
     patches = installed("liger_kernel.transformers.monkey_patch", "MODEL_TYPE_TO_APPLY_LIGER_FN")
     if family not in patches:
         raise Unavailable(f"Liger-Kernel has no patch for {family}")
-    stock = dict(vars(home))
+    stock = dict(vars(modeling))
     patches[family](model=model)
-    changed = {name: each for name, each in vars(home).items() if each is not stock[name]}
-    vars(home).update(stock)
-    model.forward = mock.patch.multiple(home, **changed)(model.forward)
+    changed = {name: each for name, each in vars(modeling).items() if each is not stock[name]}
+    vars(modeling).update(stock)
+    model.forward = mock.patch.multiple(modeling, **changed)(model.forward)
     return model
 
 

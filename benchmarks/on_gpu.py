@@ -60,7 +60,7 @@ RESULTS, CHECK, TABLES, SUMMARY = FILES = (
 # Each stage may take this share of the time that is left to it and to the later ones.
 SHARES = {"check": 190, "headline": 200, "choices": 120, "compiled": 59, "benchmarks": 1}
 # The seconds after which a row's first try, or a candidate, is taken to hang.
-PATIENCE = {"headline": 60, "choices": 80, "compiled": 400, "benchmarks": 120}
+TIMEOUTS = {"headline": 60, "choices": 80, "compiled": 400, "benchmarks": 120}
 SOURCES = "fastattn", "kernels", "benchmarks"
 GPU_BYTES_A_MODEL = 10 * 2**30
 
@@ -99,7 +99,7 @@ def check(out: Path, deadline: float) -> None:
             names = [name for name, contender in left_to_do(out, "headline") if contender == OURS]
             jobs = [(name, for_timing) for for_timing in (True, False) for name in names]
             with Workers() as workers:
-                limits = {"patience": deadline, "deadline": deadline, "at_once": compilers}
+                limits = {"timeout": deadline, "deadline": deadline, "at_once": compilers}
                 list(workers.map(rows.compile_ours, jobs, **limits))
         with suppress(subprocess.TimeoutExpired):
             process.wait(deadline - time.monotonic())
@@ -130,7 +130,7 @@ def time_rows(stage: str, out: Path, deadline: float) -> None:
             results.start(*row)
             tries = results.starts(*row)
             for _, lost in workers.map(
-                rows.time_row, [(*row, path, tables)], patience=tries * PATIENCE[stage],
+                rows.time_row, [(*row, path, tables)], timeout=tries * TIMEOUTS[stage],
                 deadline=deadline, reuse=stage == "benchmarks",
             ):  # fmt: skip
                 results = RunFile(path)
@@ -144,8 +144,8 @@ def time_choices(out: Path, deadline: float) -> None:
     """Each default beside its rivals. Nothing is tuned."""
     results, entries = RunFile(out / RESULTS), [(t, t.rivals) for t in left_to_do(out, "choices")]
     with Workers() as workers, suppress(OutOfTime):
-        search = Search(workers, "cuda", default_jobs(), deadline, patience=PATIENCE["choices"])
-        for tunable, default, rivals in search.contests(entries):
+        search = Search(workers, "cuda", default_jobs(), deadline, timeout=TIMEOUTS["choices"])
+        for tunable, default, rivals in search.sweeps(entries):
             results.run["choices"][tunable.name] = {
                 "outcome": "failed" if default.refusal else "passed",
                 "calls": list(map(str, tunable.calls)),

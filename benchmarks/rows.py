@@ -16,7 +16,7 @@ from fastattn.bench.runs import Run
 
 SUITES = sorted(path.stem for path in Path(__file__).parent.glob("test_*.py"))
 _all = [w for name in SUITES for w in vars(import_module(f"benchmarks.{name}"))[name].workloads]
-WORKLOADS = {workload.name: workload for workload in sorted(_all, key=lambda w: w.urgency)}
+WORKLOADS = {workload.name: workload for workload in sorted(_all, key=lambda w: w.priority)}
 KERNELS_LISTED = 30
 
 

@@ -65,7 +65,7 @@ class _Block:
 
 # The last block decides, for every thread: DataParallel runs a model on threads of its own.
 _blocks = [_Block("auto")]
-listeners: dict[int, tuple[int, list[Choice]]] = {}  # each with the thread that it listens to
+listeners: dict[int, tuple[int, list[Choice]]] = {}  # each with the thread whose calls it lists
 _private: dict[int, list[Choice]] = {}  # by thread
 _on_reference: set[int] = set()  # threads
 _probing = threading.Lock()

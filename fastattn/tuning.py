@@ -42,7 +42,7 @@ _trials: list[Settings] = []
 
 @constant_for_dynamo  # compiled code keeps the handovers that it was compiled with
 def setting(device: torch.device, name: str, default: Any) -> Any:
-    """The measured value if there is one, of which `explain()` then hears."""
+    """The measured value if there is one, which `explain()` then lists."""
     if _trials:
         return _trials[-1].get(name, default)
     if name not in (settings := stored(device)):

@@ -164,10 +164,10 @@ def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.add_(torch.mm(left, right))  # cuBLAS then has no float32 result
     elif not left.is_cpu:  # a GPU, or the meta device on which its launches are counted
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-    else:  # the CPU has no `out_dtype`, so widen a slab at a time
+    else:  # the CPU has no `out_dtype`, so widen a chunk at a time
         wide = right.float()
-        for part, slab in zip(total.split(1024), left.split(1024), strict=True):
-            torch.addmm(part, slab.float(), wide, out=part)
+        for part, chunk in zip(total.split(1024), left.split(1024), strict=True):
+            torch.addmm(part, chunk.float(), wide, out=part)
 
 
 @triton.jit(do_not_specialize=["first_token", "row_count"])
@@ -253,17 +253,17 @@ def cross_entropy_total(
 ) -> None:  # fmt: skip
     """One program, so the order of the sum is fixed. It reads 12 bytes a token."""
     sums = tl.zeros((BLOCK,), tl.float32)
-    counts, strays = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
+    counts, out_of_range = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
     for first in range(0, token_count, BLOCK):
         tokens = first + tl.arange(0, BLOCK)
         exists = tokens < token_count
         target = tl.load(targets + tokens, exists, other=0)
         counted = exists & (target != ignore_index)
         counts += counted.to(tl.int32)
-        strays += (counted & ((target < 0) | (target >= VOCABULARY))).to(tl.int32)
+        out_of_range += (counted & ((target < 0) | (target >= VOCABULARY))).to(tl.int32)
         if total is not None:
             sums += tl.load(losses + tokens, exists, other=0.0)
-    tl.store(in_range, (tl.sum(strays) == 0).to(tl.int32))
+    tl.store(in_range, (tl.sum(out_of_range) == 0).to(tl.int32))
     if total is not None:
         result = tl.sum(sums)
         if MEAN:

@@ -4,8 +4,8 @@ A term has a narrow matrix of `rank` columns between two wide ones. Either facto
 wide matrix in three ways, and each way is one kernel that passes over that matrix once:
 
                 forward                          backward
-    narrow      h = dropout(x) @ A.T             grad_h = grad @ B
-    widen       output = base + h @ B.T          grad_x = dropout(grad_h @ A)
+    shrink      h = dropout(x) @ A.T             grad_h = grad @ B
+    expand      output = base + h @ B.T          grad_x = dropout(grad_h @ A)
     gradient                                     grad_A = grad_h.T @ dropout(x), grad_B = grad.T @ h
 
 Each term has its own stream of the seed. The factors are rounded in registers, to the narrow
@@ -71,24 +71,24 @@ def _terms(starts: Sequence[int], widths: Sequence[int]) -> tuple[Term, ...]:
     return tuple(map(Term, starts, widths, accumulate(widths, initial=0)))
 
 
-def narrow(wide: Tensor, factors: Factors, result: Tensor) -> None:
+def shrink(wide: Tensor, factors: Factors, result: Tensor) -> None:
     """`result` is (rows, terms * rank)."""
     options, rows = _options(factors, result), 32
     columns = 32 if result.itemsize == 4 or options["PADDED"] > 64 else 128
     programs = cdiv(result.shape[0], rows) * len(factors.terms)
     launch(
-        low_rank_narrow, (programs,), result.device, matrix_argument(wide), result, *factors[:4],
+        low_rank_shrink, (programs,), result.device, matrix_argument(wide), result, *factors[:4],
         result.shape[0], **options, ROWS=rows, COLUMNS=columns,
         num_warps=2 if options["PADDED"] <= 32 else 4, num_stages=3,
     )  # fmt: skip
 
 
-def widen(narrow: Tensor, factors: Factors, base: Tensor | None, result: Tensor) -> None:
+def expand(narrow: Tensor, factors: Factors, base: Tensor | None, result: Tensor) -> None:
     """`result` is (rows, width): the sum of the terms, and of `base` if there is one."""
     (row_count, width), rows, columns = result.shape, 64, 64
     programs = cdiv(row_count, rows) * cdiv(width, columns)
     launch(
-        low_rank_widen, (programs,), result.device, narrow, matrix_argument(base), result,
+        low_rank_expand, (programs,), result.device, narrow, matrix_argument(base), result,
         *factors[:4], row_count, width, **_options(factors, narrow), ROWS=rows, COLUMNS=columns,
         num_warps=8 if narrow.itemsize == 4 else 4, num_stages=1,
     )  # fmt: skip
@@ -158,7 +158,7 @@ def _dropped(
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def low_rank_narrow(
+def low_rank_shrink(
     wide: Matrix,
     result: tl.tensor,
     factors: tl.tensor,
@@ -196,7 +196,7 @@ def low_rank_narrow(
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def low_rank_widen(
+def low_rank_expand(
     narrow: tl.tensor,
     base: Matrix,
     result: tl.tensor,
@@ -265,7 +265,7 @@ def low_rank_gradient(
 ) -> None:
     """Grid axis 0 has each term's tiles of columns, and axis 1 the rows of `partials`."""
     DTYPE: tl.constexpr = narrow.dtype.element_ty
-    turned = Matrix(wide.start, wide.column_stride, wide.row_stride)
+    transposed = Matrix(wide.start, wide.column_stride, wide.row_stride)
     first, ranks = tl.program_id(0) * COLUMNS, tl.arange(0, PADDED)
     sums = partials + tl.program_id(1).to(tl.int64) * partials_stride
     if dropout is not None:
@@ -277,7 +277,7 @@ def low_rank_gradient(
             for first_row in range(tl.program_id(1) * ROWS, row_count, tl.num_programs(1) * ROWS):
                 rows = first_row + tl.arange(0, ROWS)
                 inside = (columns < terms[index].width)[:, None] & (rows < row_count)[None, :]
-                tile = load_tile(turned, terms[index].start + columns, rows, inside).to(DTYPE)
+                tile = load_tile(transposed, terms[index].start + columns, rows, inside).to(DTYPE)
                 if dropout is not None:
                     tile = _dropped(tile, seeded, index, rows, first_row, columns, first, True)
                 offsets, mask = _in_narrow(index, rows, ranks, row_count, len(terms), RANK)

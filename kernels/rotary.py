@@ -1,6 +1,6 @@
 """The RMSNorms of queries and keys and their rotation, in one pass over memory each way.
 
-A row is what one norm covers: a head, or all the heads of a token. Each feature that turns has a
+A row is what one norm covers: a head, or all the heads of a token. Each feature that rotates has a
 partner, and its sign is -1 if it comes first of the two. With `unit = x * inverse_rms`,
 
     normed = unit * weight
@@ -10,7 +10,7 @@ partner, and its sign is -1 if it comes first of the two. With `unit = x * inver
     scaled = grad_normed * weight
     grad_x = inverse_rms * (scaled - unit * mean(scaled * unit))
 
-The programs of a launch are dealt out to the query, the key and the value. The value is only
+The programs of a launch are divided among the query, the key and the value. The value is only
 copied, out of a stacked projection or into its gradient.
 
 A feature's partner is in the same thread's registers if pairs are interleaved, and is otherwise
@@ -83,7 +83,7 @@ class Job(NamedTuple):
     TOKEN_ROWS: Any
     WIDTH: Any  # of a row
     DIM: Any  # of a head
-    TURNED: Any  # how many of a head's features
+    ROTARY_DIM: Any  # how many of a head's features
     INTERLEAVED: Any
     ROWS: Any  # a tile's size
     COLUMNS: Any
@@ -126,9 +126,9 @@ class Tiling:
 
     def job(self) -> Job:
         part, options = self.part, self.options
-        turned = 0 if options.cos is None else int(options.cos.shape[-1])
+        rotary_dim = 0 if options.cos is None else int(options.cos.shape[-1])
         tables: Any = options.cos, options.sin
-        cos, sin = (view(table.unsqueeze(-3)) if turned else None for table in tables)
+        cos, sin = (view(table.unsqueeze(-3)) if rotary_dim else None for table in tables)
         return Job(
             source=view(self._as_rows(self.source)),
             target=None if part.target is None else view(self._as_rows(part.target)),
@@ -144,7 +144,7 @@ class Tiling:
             TOKEN_ROWS=constant(max(self.token_rows, 1)),
             WIDTH=constant(self.width),
             DIM=constant(self.source.shape[-1]),
-            TURNED=constant(turned),
+            ROTARY_DIM=constant(rotary_dim),
             INTERLEAVED=constant(options.interleaved),
             ROWS=constant(self.tile_rows),
             COLUMNS=constant(self.columns),
@@ -216,10 +216,10 @@ def _forward(job: Job, program: tl.tensor) -> tl.tensor:
         if job.weight is not None:
             weight, partners_weight = _load_weight(job)
             x, partner = x * weight, partner * partners_weight
-        if job.TURNED:
+        if job.ROTARY_DIM:
             cos, _ = _load_table(job, job.cos, tile)
             sin, _ = _load_table(job, job.sin, tile)
-            x = _turn(job, x, cos, partner * sin)
+            x = _rotate(job, x, cos, partner * sin)
         _store(job, tile, x)
     return programs
 
@@ -262,10 +262,10 @@ def _backward(
                 x = _load(_heads(job.x, tile), job.x.column, _columns(job), tile.inside)
             source = _heads(job.source, tile)
             grad, partner = _load_pairs(job, source, job.source.column, tile.inside)
-            if job.TURNED:
+            if job.ROTARY_DIM:
                 cos, _ = _load_table(job, job.cos, tile)
                 _, partners_sin = _load_table(job, job.sin, tile)
-                grad = _turn(job, grad, cos, -partner * partners_sin)
+                grad = _rotate(job, grad, cos, -partner * partners_sin)
             if job.eps is not None:
                 inverse_rms = _inverse_rms(job, tile, x)
                 unit = x * inverse_rms
@@ -342,21 +342,21 @@ def _load_pairs(
     features = _features(job)
     columns = features if OF_A_HEAD else _columns(job)
     own = _load(starts, step, columns, inside)
-    if job.TURNED == 0:
+    if job.ROTARY_DIM == 0:
         partner = own
     elif job.INTERLEAVED:
         even, odd = tl.split(tl.reshape(own, (job.ROWS, job.COLUMNS // 2, 2)))
         partner = tl.reshape(tl.join(odd, even), (job.ROWS, job.COLUMNS))
     else:
-        HALF: tl.constexpr = job.TURNED // 2
+        HALF: tl.constexpr = job.ROTARY_DIM // 2
         others = columns + tl.where(features < HALF, HALF, -HALF)
-        partner = _load(starts, step, others, inside & (features < job.TURNED))
+        partner = _load(starts, step, others, inside & (features < job.ROTARY_DIM))
     return own, partner
 
 
 @triton.jit
 def _load_table(job: Job, table: View, tile: Tile) -> tuple[tl.tensor, tl.tensor]:
-    inside = tile.inside & (_features(job) < job.TURNED)
+    inside = tile.inside & (_features(job) < job.ROTARY_DIM)
     return _load_pairs(job, _heads(table, tile), table.column, inside, OF_A_HEAD=True)
 
 
@@ -377,12 +377,12 @@ def _inverse_rms(job: Job, tile: Tile, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _turn(job: Job, x: tl.tensor, cos: tl.tensor, across_pair: tl.tensor) -> tl.tensor:
-    """`x * cos + sign * across_pair` for the features that turn, and `x` for the rest."""
+def _rotate(job: Job, x: tl.tensor, cos: tl.tensor, across_pair: tl.tensor) -> tl.tensor:
+    """`x * cos + sign * across_pair` for the features that rotate, and `x` for the rest."""
     features = _features(job)
-    is_first = features % 2 == 0 if job.INTERLEAVED else features < job.TURNED // 2
-    turned = x * cos + tl.where(is_first, -across_pair, across_pair)
-    return turned if job.TURNED == job.DIM else tl.where(features < job.TURNED, turned, x)
+    is_first = features % 2 == 0 if job.INTERLEAVED else features < job.ROTARY_DIM // 2
+    rotated = x * cos + tl.where(is_first, -across_pair, across_pair)
+    return rotated if job.ROTARY_DIM == job.DIM else tl.where(features < job.ROTARY_DIM, rotated, x)
 
 
 @triton.jit

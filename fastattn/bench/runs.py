@@ -46,7 +46,7 @@ class Workload:
     optimizer: Callable[[list[Tensor]], torch.optim.Optimizer] | None = None  # steps when timed
 
     @property
-    def urgency(self) -> tuple[bool, bool]:
+    def priority(self) -> tuple[bool, bool]:
         """Lowest first, so that a run that is cut off has what matters most."""
         return not self.headline, not self.targets
 
@@ -82,7 +82,7 @@ class Run:
             if self.contender in self.required and not isinstance(error, Unavailable):
                 raise
             if self.machine.device == "cuda":
-                torch.cuda.synchronize()  # a bad access is no refusal, and spoils every later row
+                torch.cuda.synchronize()  # a bad access is no refusal, and breaks every later row
             row = {"contender": self.contender, "outcome": "skipped", "reason": reason(error)}
         if self.contender in ON_INDUCTOR:
             torch.compiler.reset()  # frees the memory of its CUDA graphs

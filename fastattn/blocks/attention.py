@@ -76,7 +76,7 @@ def attend(
         # Torch appends these keys. In front they lie below every query's diagonal, so that
         # causality still needs no mask.
         stacks = _with_extra_keys(attention, weights, stacks)
-        dense, padding = (_behind_zeros(mask, extra) for mask in (dense, padding))
+        dense, padding = (_pad_front(mask, extra) for mask in (dense, padding))
     if need_weights and not reaches_kernels(stacks[0]):
         # The formula's matmuls would copy the heads anyway, and the keys in the slow direction.
         stacks[:2] = [each.contiguous() for each in stacks[:2]]
@@ -282,7 +282,7 @@ def _split_packed(attention: Attention, projected: Tensor, stacked: int = 1) -> 
     return projected.unflatten(1, (-1, attention.head_dim))
 
 
-def _behind_zeros(mask: Tensor | None, count: int) -> Tensor | None:
+def _pad_front(mask: Tensor | None, count: int) -> Tensor | None:
     """`F.pad`, in operators that a plan can replay."""
     return (
         None if mask is None else torch.cat([mask.new_zeros((*mask.shape[:-1], count)), mask], -1)

@@ -61,9 +61,9 @@ class Norm(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    """`x * cos + turned(x) * sin`, on as much of each head as `Batch.rotary` is wide.
+    """`x * cos + rotate_half(x) * sin`, on as much of each head as `Batch.rotary` is wide.
 
-    `turned` gives (-second half, first half), or if `interleaved`, (-x1, x0, -x3, x2, ...).
+    `rotate_half` gives (-second half, first half), or if `interleaved`, (-x1, x0, -x3, x2, ...).
     """
 
     interleaved: bool = False

@@ -84,9 +84,9 @@ class _Prepared:
 
     def __init__(self, step: _Step, described: Described, dtype: torch.dtype | None) -> None:
         self.step, self._described, self._dtype = step, described, dtype
-        assert described.homes is not None
-        self._homes = described.homes
-        self._weights: list[Any] = list(map(getitem, *self._homes))
+        assert described.locations is not None
+        self._locations = described.locations
+        self._weights: list[Any] = list(map(getitem, *self._locations))
         self._tensors = [each for each in self._weights if each is not None]
         self._contents = self._read()
 
@@ -94,7 +94,7 @@ class _Prepared:
         return (
             described is self._described
             and dtype is self._dtype
-            and all(map(is_, map(getitem, *self._homes), self._weights))
+            and all(map(is_, map(getitem, *self._locations), self._weights))
             and self._contents == self._read()
         )
 
@@ -170,7 +170,7 @@ def _step_of(
     if not _splits(block):
         return None
     cross = next((each for each in block.attentions if each.cross), None)
-    if generation is None or described.homes is None or not _stay_in_place(layer, tensors):
+    if generation is None or described.locations is None or not _stay_in_place(layer, tensors):
         if dtype is not None and any(each.dtype != dtype for each in tensors):
             return None  # autocast keeps the casts that `F.linear` makes, and not a plan's
         return _step(_halves(block, owner), weights, cross)

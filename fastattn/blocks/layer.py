@@ -27,7 +27,7 @@ from fastattn.blocks.runner import run_block
 from fastattn.blocks.stacking import stack_projections
 from fastattn.blocks.stages import Calls, stages
 from fastattn.blocks.stream import Stream
-from fastattn.blocks.weights import Homes, check_weights, fetch, homes
+from fastattn.blocks.weights import Locations, check_weights, fetch, locations
 from fastattn.plans.inputs import Fixed
 from fastattn.plans.plan import note_op_by_op, planned
 from fastattn.plans.tensors import TracedTensor
@@ -44,7 +44,7 @@ class Described(Generic[Part]):
         self.part: Part = part
         self.names = weight_names(part)
         self.opaque = opaque_parts(part)
-        self.homes: Homes | None = None
+        self.locations: Locations | None = None
         self.snapshot: Snapshot | None = None
         # What a plan is for. Equal layers get the same object, and so share their programs. The
         # dropout rates are the plan's arguments, since they may follow a schedule.
@@ -68,9 +68,9 @@ class Described(Generic[Part]):
         return tuple, ()  # a copy of the module, or a pickle, starts afresh
 
     def weights(self, module: nn.Module) -> Weights:
-        if self.homes is None:
+        if self.locations is None:
             return fetch(module, self.names)
-        return dict(zip(self.names, map(getitem, *self.homes), strict=False))
+        return dict(zip(self.names, map(getitem, *self.locations), strict=False))
 
 
 def described(
@@ -88,7 +88,7 @@ def described(
     updated = memo and memo.snapshot.with_new_floats(module)
     snapshot = updated or Snapshot(module, beside={MEMO: Described})
     memo = Described(module, describe(module))
-    memo.snapshot, memo.homes = snapshot, homes(module, memo.names)
+    memo.snapshot, memo.locations = snapshot, locations(module, memo.names)
     module.__dict__[MEMO] = memo
     return memo
 

@@ -44,7 +44,7 @@ class Packing(NamedTuple):
     empty_masks: tuple[tuple[Tensor, bool], ...] = ()
     spare: Tensor | None = None  # (tokens,), with a budget: True for a row that is no real token
     # Likewise the masks that came with the causal hint, each with whether it is just that.
-    causals: tuple[tuple[Tensor, bool], ...] = ()
+    causal_masks: tuple[tuple[Tensor, bool], ...] = ()
 
     def is_empty(self, mask: Tensor) -> bool | None:
         """Whether an attention mask changes no score, or None if it wasn't read."""
@@ -52,7 +52,7 @@ class Packing(NamedTuple):
 
     def is_causal(self, mask: Tensor) -> bool | None:
         """Whether a hinted mask is just the causal one, or None if it wasn't read."""
-        return next((causal for read, causal in self.causals if read is mask), None)
+        return next((causal for read, causal in self.causal_masks if read is mask), None)
 
 
 class Padded(NamedTuple):
@@ -263,7 +263,7 @@ def pack(padded: Tensor, packing: Packing, fill: float | None = None) -> Tensor:
     if packing.spare is None or packing.mask is None:
         return packed
     if torch.compiler.is_compiling() and packed.is_floating_point():
-        # Inductor drops assertions on ROCm, and if told to. Tokens mustn't be lost in silence then.
+        # Inductor drops assertions on ROCm, and if told to. Tokens mustn't be lost silently then.
         fits = (~is_padding(packing.mask)).sum() <= packed.shape[0]
         packed = torch.where(fits, packed, torch.nan)
     return _overwritten(packed, packing.spare, packed[0].detach() if fill is None else fill)

@@ -29,8 +29,8 @@ def original_type(module: Any) -> type:
 
 def other_hooks(hooks: dict[int, Any]) -> list[int]:
     """The keys of the hooks that aren't FSDP's."""
-    homes = {key: getattr(hook, "__module__", None) or "" for key, hook in hooks.items()}
-    return [key for key, home in homes.items() if not home.startswith("torch.distributed.fsdp.")]
+    sources = {key: getattr(hook, "__module__", None) or "" for key, hook in hooks.items()}
+    return [key for key, name in sources.items() if not name.startswith("torch.distributed.fsdp.")]
 
 
 def check_not_split(name: str, weight: Any) -> None:

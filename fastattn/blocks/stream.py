@@ -91,7 +91,7 @@ def _keywords(scaling: Scaling) -> dict[str, Any]:
 def fuses(op: str, x: Tensor) -> bool:
     """Away from the kernels there is nothing to gain over torch's own operators, one by one.
 
-    `explain()` still hears why, and a demand for the kernels still raises.
+    `explain()` still gets the reason, and a demand for the kernels still raises.
     """
     return reaches_kernels(x) or takes_kernels(op, x)
 

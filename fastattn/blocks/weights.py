@@ -11,7 +11,7 @@ from fastattn.blocks.sharded import check_not_split
 from fastattn.checks.layers import not_loaded
 
 
-class Homes(NamedTuple):
+class Locations(NamedTuple):
     tables: list[dict]
     keys: list[str]
 
@@ -20,12 +20,12 @@ def fetch(module: nn.Module, names: Sequence[str]) -> Weights:
     return {name: attribute(module, name) for name in names}
 
 
-def homes(module: nn.Module, names: Sequence[str]) -> Homes | None:
+def locations(module: nn.Module, names: Sequence[str]) -> Locations | None:
     """Where the weights lie, which is ten times as fast to read as their names.
 
     None if some weight is no parameter, as under a parametrization or in a `DataParallel` replica.
     """
-    found = Homes([], [])
+    found = Locations([], [])
     for name in names:
         path, _, key = name.rpartition(".")
         owner = module.get_submodule(path)

@@ -67,7 +67,9 @@ def only_moves_to(module: nn.Module, device: torch.device | None) -> bool:
 
 def _called(state: dict[str, Any]) -> str:
     """The name of the instance's method that does the work. A `device_map`'s hook calls another."""
-    is_hooked = "_old_forward" in state and _home(_beneath(state["forward"])) == "accelerate.hooks"
+    is_hooked = (
+        "_old_forward" in state and _defined_in(_beneath(state["forward"])) == "accelerate.hooks"
+    )
     return "_old_forward" if is_hooked else "forward"
 
 
@@ -86,9 +88,9 @@ def _wrappers(module: nn.Module, method: Any) -> list[Any] | None:
 
 def _inner(function: Any) -> Any:
     """What one of the wrappers of `prepare` calls. None for any other function."""
-    if _home(function) == _AUTOCASTS:
+    if _defined_in(function) == _AUTOCASTS:
         return function.__wrapped__
-    if _home(function) == _WIDENS:
+    if _defined_in(function) == _WIDENS:
         return getattr(function.__wrapped__, "model_forward", None)
     return None
 
@@ -102,14 +104,14 @@ def _beneath(function: Any) -> Any:
 
 def _around(forward: Callable[..., Any], wrappers: list[Any]) -> Callable[..., Any]:
     for wrapper in reversed(wrappers):
-        if _home(wrapper) == _WIDENS:
+        if _defined_in(wrapper) == _WIDENS:
             forward = wrapper.__globals__["convert_outputs_to_fp32"](forward)
         else:
             forward = inspect.getclosurevars(wrapper).nonlocals["autocast_instance"](forward)
     return forward
 
 
-def _home(function: Any) -> str | None:
+def _defined_in(function: Any) -> str | None:
     """The module in which it was written. A wrapper takes the `__module__` of what it wraps."""
     function = getattr(function, "func", function)  # of a partial
     return getattr(function, "__globals__", {}).get("__name__")

@@ -54,9 +54,9 @@ def check_range(
 def _check_values(
     name: str, values: np.ndarray, end: int, meaning: str, ignored: int | None = None
 ) -> None:
-    strays = values[((values < 0) | (values >= end)) & (values != ignored)]
-    if strays.size:
-        raise ValueError(f"{name} must be from 0 to {end - 1}, {meaning}, got {strays[0]}")
+    out_of_range = values[((values < 0) | (values >= end)) & (values != ignored)]
+    if out_of_range.size:
+        raise ValueError(f"{name} must be from 0 to {end - 1}, {meaning}, got {out_of_range[0]}")
 
 
 def check_packed(side: str, offsets: Tensor, longest: int, tokens: int) -> None:

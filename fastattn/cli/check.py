@@ -28,7 +28,7 @@ from fastattn.testing.workers import Lost, Workers, default_jobs
 
 SUMMARY = "Check every kernel against its reference on this machine."
 
-PATIENCE = 3600  # seconds, after which a case in a worker is taken to hang
+TIMEOUT = 3600  # seconds, after which a case in a worker is taken to hang
 
 
 class Result(NamedTuple):
@@ -131,7 +131,7 @@ def _selected(machine: Machine, patterns: list[str] | None) -> list[str]:
 def _in_workers(names: list[str], jobs: int) -> Iterator[Result]:
     with Workers() as workers:
         cases = [(name,) for name in names]
-        for (name,), result in workers.map(_run_in_worker, cases, patience=PATIENCE, at_once=jobs):
+        for (name,), result in workers.map(_run_in_worker, cases, timeout=TIMEOUT, at_once=jobs):
             if isinstance(result, Lost):
                 result = result.partial or Result(name, [], set(), result.reason)
             yield result

@@ -30,7 +30,7 @@ from fastattn.testing.machine import describe, prepare
 from fastattn.testing.workers import Workers, default_jobs
 
 if TYPE_CHECKING:
-    from fastattn.bench.tuner.search import Contest, Search, Trial
+    from fastattn.bench.tuner.search import Search, Sweep, Trial
     from fastattn.bench.tuner.tunables import Tunable
 
 SUMMARY = "Time tiles and handovers on this GPU, and keep those that are faster."
@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
     with Workers() as workers:
         deadline, jobs = time.monotonic() + options.budget, options.jobs or default_jobs()
         search = Search(workers, machine.device, jobs, deadline, dict(tuning.stored(device)))
-        is_sound = _tune(search, tunables, options.rehearse, console)
+        is_valid = _tune(search, tunables, options.rehearse, console)
     if options.rehearse:
         console.print("This was a rehearsal: its times mean nothing, and nothing was kept.")
     elif count := len(search.settings):
@@ -75,7 +75,7 @@ def run(options: argparse.Namespace) -> int:
         )
     else:
         console.print("No candidate beat the defaults.")
-    return 0 if is_sound else 1
+    return 0 if is_valid else 1
 
 
 def _reset(console: Console) -> int:
@@ -119,24 +119,24 @@ def _tune(search: "Search", tunables: "list[Tunable]", rehearses: bool, console:
     """Saves each winner at once. Returns whether every value in use passed its checks."""
     from fastattn.bench.tuner.search import OutOfTime
 
-    is_sound, done = True, set()
+    is_valid, done = True, set()
     columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
     with Progress(*columns, console=console, transient=True) as progress:
         task = progress.add_task("", total=len(tunables))
         search.report = lambda activity: progress.update(task, description=activity)
         try:
-            for contest, winner in search.tune(tunables, climbs=not rehearses):
-                if winner is not contest.holder and not rehearses:
+            for sweep, winner in search.tune(tunables, hill_climb=not rehearses):
+                if winner is not sweep.current and not rehearses:
                     _save(torch.device(search.device, 0), search.settings)
-                console.print(_line(contest, winner), soft_wrap=True)
-                is_sound &= contest.holder.refusal is None
-                done.add(contest.tunable.name)
+                console.print(_line(sweep, winner), soft_wrap=True)
+                is_valid &= sweep.current.refusal is None
+                done.add(sweep.tunable.name)
                 progress.update(task, completed=len(done))
         except OutOfTime:
             console.print(
                 f"The budget ran out, with {len(done)} of {len(tunables)} settings timed."
             )
-    return is_sound
+    return is_valid
 
 
 def _save(device: torch.device, settings: tuning.Settings) -> None:
@@ -147,15 +147,13 @@ def _save(device: torch.device, settings: tuning.Settings) -> None:
         raise UsageError(f"can't write {tuning.path(device)}: {error.strerror}. {advice}") from None
 
 
-def _line(contest: "Contest", winner: "Trial") -> str:
-    tunable, holder, challengers = contest
-    if holder.refusal is not None:
-        outcome = f"{holder.value} is in use and FAILED: {holder.refusal}"
-    elif winner is holder:
-        outcome = f"{holder.value} stays, against {len(challengers)}"
+def _line(sweep: "Sweep", winner: "Trial") -> str:
+    tunable, current, candidates = sweep
+    if current.refusal is not None:
+        outcome = f"{current.value} is in use and FAILED: {current.refusal}"
+    elif winner is current:
+        outcome = f"{current.value} stays, against {len(candidates)}"
     else:
-        outcome = f"{winner.value} is {winner.gain(holder):.2f} times as fast as {holder.value}"
-    faults = [
-        f"\n    refused {each.value}: {each.refusal}" for each in challengers if each.is_fault
-    ]
+        outcome = f"{winner.value} is {winner.gain(current):.2f} times as fast as {current.value}"
+    faults = [f"\n    refused {each.value}: {each.refusal}" for each in candidates if each.is_fault]
     return f"{tunable.name:<39}{outcome}{''.join(faults)}"

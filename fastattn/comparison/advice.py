@@ -1,4 +1,4 @@
-"""What would gain more, the largest gain first, and what is amiss in the inputs."""
+"""What would gain more, the largest gain first, and what is wrong with the inputs."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +38,7 @@ def advise(pair: Pair, ours: Figures, options: dict[str, Any], could_unpad: bool
 
 
 def warn(survey: Survey) -> Iterator[str]:
-    if name := survey.blinding_mask:
+    if name := survey.fully_masking:
         yield (
             f"Change {name}: it hides every key from a query that feeds the loss, and stock may "
             "then look ahead. Leave the start token unmasked, or pad on the right."

@@ -38,7 +38,7 @@ ENOUGH = 4096
 MOST_PASSES = 4
 
 
-class Trio(NamedTuple):
+class Triple(NamedTuple):
     """One thing of each of the three models."""
 
     ours: Any
@@ -151,7 +151,7 @@ def _pooled(passes: Sequence[Agreement]) -> Agreement:
 
 
 def _judge(ours: nn.Module, stock: nn.Module, call: Call, has_relu: bool, seed: int) -> _Findings:
-    models, signs = Trio(ours, stock, copies.widened(stock)), []
+    models, signs = Triple(ours, stock, copies.widened(stock)), []
     if has_relu and call.train:
         copies.share_buffers(stock, ours)
         signs = _relu_results(ours, call)
@@ -163,27 +163,29 @@ def _judge(ours: nn.Module, stock: nn.Module, call: Call, has_relu: bool, seed: 
 
     if not (outputs := _outputs(passes)):
         raise ValueError("the model returned no tensor: compare needs some among its outputs")
-    trios, incoming, changed = {}, {}, []
+    triples, incoming, changed = {}, {}, []
     generator = torch.Generator().manual_seed(seed)
-    for name, trio in outputs.items():
+    for name, triple in outputs.items():
         skipped = None
         if name in plain.keys() & scrambled.keys() and all(
-            each.shape == plain[name].shape for each in trio
+            each.shape == plain[name].shape for each in triple
         ):
             skipped = padding.skipped(skips, plain[name], scrambled[name])
-        trios[name] = _without(trio, skipped)
-        if skipped is not None and not _agreement(name, _at(trio, skipped)).ours.ok:
+        triples[name] = _without(triple, skipped)
+        if skipped is not None and not _agreement(name, _at(triple, skipped)).ours.ok:
             changed.append(name)
-        if trio.ours.is_floating_point():
-            noise = torch.randn(trio.ours.shape, generator=generator, device="cpu").to(trio.ours)
+        if triple.ours.is_floating_point():
+            noise = torch.randn(triple.ours.shape, generator=generator, device="cpu").to(
+                triple.ours
+            )
             incoming[name] = noise if skipped is None else noise.masked_fill(skipped, 0)
     if call.train:
-        trios |= _gradients(passes, incoming, signs)
-    agreements = {name: _agreement(name, trio) for name, trio in trios.items()}
-    notes = list(_doubts(call, trios, list(agreements.values())))
+        triples |= _gradients(passes, incoming, signs)
+    agreements = {name: _agreement(name, triple) for name, triple in triples.items()}
+    notes = list(_caveats(call, triples, list(agreements.values())))
     if lacking := [name for name in passes.stock.outputs if name not in outputs]:
         notes.append(f"The converted model doesn't return {', '.join(lacking)}.")
-    sizes = {name: trio.ours.numel() for name, trio in trios.items()}
+    sizes = {name: triple.ours.numel() for name, triple in triples.items()}
     return _Findings(agreements, sizes, skips, changed, notes)
 
 
@@ -196,12 +198,12 @@ def _relu_results(ours: nn.Module, call: Call) -> list[Tensor]:
     return recorder.results
 
 
-def _doubts(call: Call, trios: dict[str, Trio], agreements: list[Agreement]) -> Iterator[str]:
+def _caveats(call: Call, triples: dict[str, Triple], agreements: list[Agreement]) -> Iterator[str]:
     """Where stock's outputs leave the rule little to go by."""
-    for (name, trio), (_, stock) in zip(trios.items(), agreements, strict=True):
-        if trio.stock.is_floating_point() and not name.endswith(" gradient"):
-            rounding = torch.finfo(call.autocast or trio.stock.dtype).eps
-            if trio.stock.isnan().any():
+    for (name, triple), (_, stock) in zip(triples.items(), agreements, strict=True):
+        if triple.stock.is_floating_point() and not name.endswith(" gradient"):
+            rounding = torch.finfo(call.autocast or triple.stock.dtype).eps
+            if triple.stock.isnan().any():
                 yield f"Stock's {name} has NaN. There ours only has to be NaN too."
             elif stock.error > max(16 * rounding, 0.02):
                 yield (
@@ -210,7 +212,7 @@ def _doubts(call: Call, trios: dict[str, Trio], agreements: list[Agreement]) -> 
                 )
 
 
-def _forward(models: Trio, call: Call, signs: list[Tensor]) -> Trio:
+def _forward(models: Triple, call: Call, signs: list[Tensor]) -> Triple:
     def run(model: nn.Module) -> Pass:
         own = call.copied(wide=model is models.exact)
         seed_all(0)
@@ -222,7 +224,7 @@ def _forward(models: Trio, call: Call, signs: list[Tensor]) -> Trio:
     copies.share_buffers(models.stock, models.ours, models.exact)
     ours, stock = run(models.ours), run(models.stock)
     try:
-        return Trio(ours, stock, run(models.exact))
+        return Triple(ours, stock, run(models.exact))
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -235,10 +237,10 @@ def _as_stock(signs: list[Tensor]) -> Iterator[None]:
         yield
 
 
-def _outputs(passes: Trio) -> dict[str, Trio]:
+def _outputs(passes: Triple) -> dict[str, Triple]:
     """Those that all three have: a fused loss has no logits."""
     return {
-        name: Trio(*(_dense(each.outputs[name].detach()) for each in passes))
+        name: Triple(*(_dense(each.outputs[name].detach()) for each in passes))
         for name in passes.ours.outputs
         if name in passes.stock.outputs
     }
@@ -258,20 +260,22 @@ def _probes(ours: nn.Module, call: Call) -> Iterator[dict[str, Tensor]]:
         yield {name: _dense(output.detach()) for name, output in outputs.items()}
 
 
-def _at(trio: Trio, mask: Tensor) -> Trio:
-    return Trio(*(tensor.masked_select(mask) for tensor in trio))
+def _at(triple: Triple, mask: Tensor) -> Triple:
+    return Triple(*(tensor.masked_select(mask) for tensor in triple))
 
 
-def _without(trio: Trio, mask: Tensor | None) -> Trio:
-    return trio if mask is None else Trio(*(tensor.masked_fill(mask, 0) for tensor in trio))
+def _without(triple: Triple, mask: Tensor | None) -> Triple:
+    return triple if mask is None else Triple(*(tensor.masked_fill(mask, 0) for tensor in triple))
 
 
-def _gradients(passes: Trio, incoming: dict[str, Tensor], signs: list[Tensor]) -> dict[str, Trio]:
+def _gradients(
+    passes: Triple, incoming: dict[str, Tensor], signs: list[Tensor]
+) -> dict[str, Triple]:
     ours = passes.ours.gradients(incoming)
     with _as_stock(signs):  # a checkpoint runs its forward pass again
         found = ours, passes.stock.gradients(incoming), passes.exact.gradients(incoming)
     return {
-        f"{name} gradient": Trio(
+        f"{name} gradient": Triple(
             *(
                 each[name].to_dense() if name in each else torch.zeros_like(run.leaves[name])
                 for each, run in zip(found, passes, strict=True)
@@ -294,8 +298,8 @@ def _with_allowance_for_few(
     return agreements
 
 
-def _agreement(name: str, trio: Trio) -> Agreement:
-    ours, stock, exact = map(as_real, trio)
+def _agreement(name: str, triple: Triple) -> Agreement:
+    ours, stock, exact = map(as_real, triple)
     if ours.shape != stock.shape or stock.shape != exact.shape:
         shapes = " and ".join(str(tuple(each.shape)) for each in (ours, stock))
         return Agreement(Verdict(f"{name} has shapes {shapes}", math.inf, 0), Verdict(name, 0, 0))
@@ -312,17 +316,17 @@ def _origin(pair: Pair, fused: list[str], failed: list[str], skips: list[Tensor]
     """The first module whose output is wrong, or else the last whose gradients are."""
     ours, stock, call, survey = pair
     if any(name.startswith("output") for name in failed):
-        models = Trio(ours, stock, copies.widened(stock))
+        models = Triple(ours, stock, copies.widened(stock))
         with ExitStack() as stack:
-            seen = Trio(*(stack.enter_context(_module_outputs(m, fused)) for m in models))
+            seen = Triple(*(stack.enter_context(_module_outputs(m, fused)) for m in models))
             _forward(models, call, [])
         for name in seen.ours:
             if all(name in each for each in seen):
-                trio = Trio(*(each[name] for each in seen))
-                alike = trio.ours.shape == trio.stock.shape == trio.exact.shape
-                skipped = padding.any_of(skips, trio.ours) if alike else None
-                verdict = _agreement(name, _without(trio, skipped)).ours
-                if trio.ours.numel() >= FEW and trio.ours.dtype == trio.stock.dtype:
+                triple = Triple(*(each[name] for each in seen))
+                alike = triple.ours.shape == triple.stock.shape == triple.exact.shape
+                skipped = padding.any_of(skips, triple.ours) if alike else None
+                verdict = _agreement(name, _without(triple, skipped)).ours
+                if triple.ours.numel() >= FEW and triple.ours.dtype == triple.stock.dtype:
                     if not verdict.ok:
                         return f"the output of {name or 'the model'}"
         return None

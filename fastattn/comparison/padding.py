@@ -58,8 +58,8 @@ def any_of(masks: list[Tensor], output: Tensor) -> Tensor | None:
 
 
 def _fitting(masks: list[Tensor], output: Tensor) -> list[Tensor]:
-    turned = (each for mask in masks for each in (mask, mask.t()))
-    return [_over(mask, output) for mask in turned if mask.shape == output.shape[: mask.dim()]]
+    layouts = (each for mask in masks for each in (mask, mask.t()))
+    return [_over(mask, output) for mask in layouts if mask.shape == output.shape[: mask.dim()]]
 
 
 def _over(mask: Tensor, output: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ class Lender(TorchDispatchMode):
         self._results = results
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        ours = _likest(_rows(args[0]), self._results) if op in RELUS else None
+        ours = _closest(_rows(args[0]), self._results) if op in RELUS else None
         if ours is None:
             return op(*args, **kwargs or {})
         x = _rows(args[0])
@@ -67,7 +67,7 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1] if tensor.dim() and tensor.numel() else 1)
 
 
-def _likest(rows: Tensor, results: list[Tensor]) -> Tensor | None:
+def _closest(rows: Tensor, results: list[Tensor]) -> Tensor | None:
     sample = rows[:: max(len(rows) // SAMPLED_ROWS, 1)].relu().float()
 
     def distance(result: Tensor) -> float:

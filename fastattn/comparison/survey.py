@@ -31,11 +31,11 @@ class Survey:
     masks: list[Tensor] = field(default_factory=list)  # for advice: True for padding
     unhinted: dict[str, str] = field(default_factory=dict)  # module -> the hint that it lacks
     with_weights: list[str] = field(default_factory=list)  # attentions that return their weights
-    blinding_mask: str | None = None  # one that hides every key from a query which has a label
+    fully_masking: str | None = None  # one that hides every key from a query which has a label
 
     def note(self, name: str, module: nn.Module, arguments: dict[str, Any]) -> None:
         self._note_masks(module, arguments)
-        self._note_blind_queries(module, arguments)
+        self._note_fully_masked(module, arguments)
         if name in self.sizes:
             return
         self.order.append(name)
@@ -58,7 +58,7 @@ class Survey:
             if mask.any() and not any(torch.equal(mask, known) for known in self.masks):
                 self.masks.append(mask)
 
-    def _note_blind_queries(self, module: nn.Module, arguments: dict[str, Any]) -> None:
+    def _note_fully_masked(self, module: nn.Module, arguments: dict[str, Any]) -> None:
         """Of a transformers decoder, whose queries see no later key."""
         has_encoder = _config(module, "is_encoder_decoder")
         name = "decoder_attention_mask" if has_encoder else "attention_mask"
@@ -66,9 +66,9 @@ class Survey:
         if not (_is_matrix(mask) and _is_matrix(labels) and mask.shape == labels.shape):
             return
         if has_encoder or _config(module, "is_decoder"):
-            blind, scored = (mask != 0).cumsum(1) == 0, labels != IGNORED_LABEL
-            if (blind & scored if has_encoder else blind[:, :-1] & scored[:, 1:]).any():
-                self.blinding_mask = name
+            keyless, scored = (mask != 0).cumsum(1) == 0, labels != IGNORED_LABEL
+            if (keyless & scored if has_encoder else keyless[:, :-1] & scored[:, 1:]).any():
+                self.fully_masking = name
 
     def _note_hints(self, name: str, arguments: dict[str, Any]) -> None:
         if any(outer == "" or name.startswith(f"{outer}.") for outer in self.unhinted):

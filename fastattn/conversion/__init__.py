@@ -103,9 +103,9 @@ def change_modules(
     for module in model.modules():
         if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
             if "encoder" in module._modules and "decoder" in module._modules:
-                stacks.tell(module.encoder.modules(), is_memory=True)  # type: ignore[union-attr]
+                stacks.set_options(module.encoder.modules(), is_memory=True)  # type: ignore[union-attr]
     if options.unpad:
-        _heed_readers_of_padding(model)
+        _keep_padding_that_is_read(model)
     if fused_loss:
         report.warn_of_losses(model)
 
@@ -144,7 +144,7 @@ def _reset(model: nn.Module) -> None:
                 change_class(module, module._fastattn_stock)
 
 
-def _heed_readers_of_padding(model: Any) -> None:
+def _keep_padding_that_is_read(model: Any) -> None:
     """Tell the stacks which of their padded positions the code round them reads."""
     found = dict(survey.readers_of_padding(model))
     for path, module in model.named_modules():
@@ -152,7 +152,7 @@ def _heed_readers_of_padding(model: Any) -> None:
             inner = (p for p, each in module.named_modules(prefix=path) if has_role(each, "stack"))
             found |= {each: {"why_padded": survey.SCORES} for each in inner}
     for path, options in found.items():
-        stacks.tell([model.get_submodule(path)], **options)
+        stacks.set_options([model.get_submodule(path)], **options)
         if reason := options.get("why_padded"):
             logger.warning(
                 "convert left %s padded, since %s. If your code skips the padding, convert that "

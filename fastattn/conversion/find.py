@@ -27,8 +27,8 @@ _POOLED_TASKS = (
 
 def is_model(module: Any) -> bool:
     """Of transformers', which has then been imported."""
-    home = sys.modules.get("transformers.modeling_utils")
-    return isinstance(module, getattr(home, "PreTrainedModel", ()))
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return isinstance(module, getattr(modeling, "PreTrainedModel", ()))
 
 
 def layers(model: nn.Module) -> list[str]:
@@ -80,8 +80,8 @@ def _matrices(module: nn.Module) -> int:
 
 def _is_marked(module: nn.Module) -> bool:
     """transformers has a base class for its layers."""
-    home = sys.modules.get("transformers.modeling_layers")
-    return isinstance(module, getattr(home, "GradientCheckpointingLayer", ()))
+    modeling = sys.modules.get("transformers.modeling_layers")
+    return isinstance(module, getattr(modeling, "GradientCheckpointingLayer", ()))
 
 
 def _norms(module: nn.Module) -> int:

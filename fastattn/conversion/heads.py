@@ -1,4 +1,4 @@
-"""A converted language model's call: its stacks hear of the labels, and its loss may be fused.
+"""A converted language model's call: its stacks get the labels, and its loss may be fused.
 
 The labels reach a stack as one more keyword, and the call raises RuntimeError if a hook drops it.
 They can't reach a stack if it, a module above it or the encoder beside it is wrapped or replaced.
@@ -20,13 +20,13 @@ from fastattn.blocks.wrapped import runs_forward_of
 from fastattn.conversion.classes import ROLES, Role, has_role
 from fastattn.conversion.layers import watch_of
 from fastattn.conversion.outputs import with_gaps
-from fastattn.conversion.stacks import Loss, starts_cache, tell
+from fastattn.conversion.stacks import Loss, set_options, starts_cache
 from fastattn.functional.cross_entropy import linear_cross_entropy
 from fastattn.recognize.copies import call_own, is_transformers, takes_keywords
 from fastattn.recognize.forms import Arguments, Form, cache_of
 from fastattn.recognize.guards import Entry
 from fastattn.recognize.losses import IGNORED, FusedLoss, Head, call_body, read_head
-from fastattn.recognize.rehearsal import LOSS
+from fastattn.recognize.outline import LOSS
 from fastattn.recognize.watch import StackWatch
 
 logger = logging.getLogger("fastattn")
@@ -54,12 +54,12 @@ class HeadWatch(StackWatch):
         if isinstance(head, Head):
             gaps = partial(with_gaps, head.output)
             outputs = (None, gaps(False, True)), (gaps(True, False), gaps(True, True))
-        untold = next(filter(None, (_why_untold(module, path) for path in scored)), None)
+        why_no_labels = next(filter(None, (_why_no_labels(module, path) for path in scored)), None)
         if isinstance(head, str):
-            untold = untold or head
-        elif lost := [path for path in scored if path in head.untold]:
-            untold = untold or f"{lost[0]} isn't given its model's keywords"
-        return Known(head, outputs, scored, untold)
+            why_no_labels = why_no_labels or head
+        elif lost := [path for path in scored if path in head.without_keyword]:
+            why_no_labels = why_no_labels or f"{lost[0]} isn't given its model's keywords"
+        return Known(head, outputs, scored, why_no_labels)
 
 
 def read(model: Any) -> Known:
@@ -117,7 +117,7 @@ def _scored(model: Any) -> tuple[str, ...]:
     return tuple(path for path, each in stacks if not each._fastattn_options.is_memory)
 
 
-def _why_untold(model: Any, stack: str) -> str | None:
+def _why_no_labels(model: Any, stack: str) -> str | None:
     """Why the labels can't reach a stack whose output they score.
 
     They go as a keyword, which only transformers' own code is known to take and to pass on. An
@@ -147,7 +147,7 @@ def keep_padded(model: Any, cause: str) -> None:
     for path, stack in stacks.items():
         if stack._fastattn_options.unpad and not stack._fastattn_options.why_padded:
             reason = f"it can't learn which labels count, since {cause}"
-            tell([stack], why_padded=reason)
+            set_options([stack], why_padded=reason)
             if not torch.compiler.is_compiling():
                 logger.warning("the %s of %s runs padded: %s", path, type(model).__name__, reason)
 
@@ -165,7 +165,7 @@ def _needs_no_cache(model: Any, known: Known, arguments: Arguments) -> bool:
 
 
 def _fused_loss(model: Any, head: Head | str, arguments: Arguments, as_dict: bool) -> Any:
-    """The `FusedLoss` for this call, if there is one. Otherwise `explain()` hears why."""
+    """The `FusedLoss` for this call, if there is one. Otherwise `explain()` gets the reason."""
     fused = head if isinstance(head, str) else head.loss
     if reason := fused if isinstance(fused, str) else _why_not(model, fused, arguments, as_dict):
         return note("linear_cross_entropy", "reference", reason)

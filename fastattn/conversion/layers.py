@@ -17,8 +17,8 @@ from fastattn.conversion.classes import ROLES, Role
 from fastattn.conversion.route import Route
 from fastattn.recognize.copies import call_own
 from fastattn.recognize.forms import Arguments, Form, form_of
+from fastattn.recognize.outline import LOSS, ROUTE
 from fastattn.recognize.reading import run_alone
-from fastattn.recognize.rehearsal import LOSS, ROUTE
 from fastattn.recognize.watch import Found, Watch
 
 

@@ -122,12 +122,12 @@ def warn(model: nn.Module, found: list[Part]) -> None:
             type(model).__name__,
         )
     elif causes:
-        told = [f"{some(names)}: {cause}" for cause, names in causes.items()]
-        told[CAUSES_SHOWN:] = ["fastattn.compare lists the rest"] * (len(told) > CAUSES_SHOWN)
+        shown = [f"{some(names)}: {cause}" for cause, names in causes.items()]
+        shown[CAUSES_SHOWN:] = ["fastattn.compare lists the rest"] * (len(shown) > CAUSES_SHOWN)
         whole = len(found) - sum(map(len, causes.values()))
         logger.warning(
             "convert wholly fused %d of %d layers and attentions. %s",
-            whole, len(found), ". ".join(told),
+            whole, len(found), ". ".join(shown),
         )  # fmt: skip
 
 

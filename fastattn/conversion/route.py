@@ -12,10 +12,14 @@ from fastattn.blocks.packing import pack
 from fastattn.blocks.stack import Driver
 from fastattn.blocks.stream import Stream, total
 from fastattn.checks.layers import Masks
-from fastattn.integrations.transformers.blind import averaging, with_cross_bias, with_position_bias
+from fastattn.integrations.transformers.fully_masked import (
+    averaging,
+    with_cross_bias,
+    with_position_bias,
+)
 from fastattn.recognize.forms import Arguments, Form, Shaped
+from fastattn.recognize.outline import Meaning
 from fastattn.recognize.reading import Reading, Sides, limited, returned
-from fastattn.recognize.rehearsal import Meaning
 from fastattn.recognize.stacks import Loop, Step
 from fastattn.recognize.watch import Found
 
@@ -193,7 +197,7 @@ class Route(Driver):
 
 
 def averages(reading: Reading) -> bool:
-    """Whether a query that sees no key averages the values. See `blind`."""
+    """Whether a query that sees no key averages the values. See `fully_masked`."""
     return reading.own.averages or reading.own.kind == "adds"
 
 

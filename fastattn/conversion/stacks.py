@@ -32,7 +32,7 @@ from fastattn.integrations.transformers.interface import NAME
 from fastattn.recognize.copies import call_own
 from fastattn.recognize.forms import Arguments, cache_of, form_of
 from fastattn.recognize.guards import recorded_by
-from fastattn.recognize.rehearsal import LOSS, ROUTE
+from fastattn.recognize.outline import LOSS, ROUTE
 from fastattn.recognize.stacks import Loop, no_mask
 from fastattn.recognize.watch import Found, StackWatch
 
@@ -54,12 +54,12 @@ class Loss:
         self.source: tuple[Tensor, Packing] | None = None  # an encoder's, with its mask
 
 
-def tell(modules: Iterable[Any], **options: Any) -> bool:
+def set_options(modules: Iterable[Any], **options: Any) -> bool:
     """Set these options of the stacks among `modules`. Returns whether there is one."""
-    told = [module for module in modules if has_role(module, "stack")]
-    for stack in told:
+    stacks = [module for module in modules if has_role(module, "stack")]
+    for stack in stacks:
         stack._fastattn_options = stack._fastattn_options._replace(**options)
-    return bool(told)
+    return bool(stacks)
 
 
 def forward(stack: Any, arguments: Arguments, count: int) -> Any:
@@ -274,8 +274,8 @@ def starts_cache(stack: Any, arguments: Arguments) -> bool:
 
 
 def _is_harmless(hook: Any) -> bool:
-    home = getattr(hook, "__module__", None) or ""
-    return recorded_by(hook) is not None or home.startswith("torch.distributed.fsdp.")
+    defined_in = getattr(hook, "__module__", None) or ""
+    return recorded_by(hook) is not None or defined_in.startswith("torch.distributed.fsdp.")
 
 
 def _is_wrapped(layer: Any) -> bool:
@@ -311,7 +311,7 @@ def _refilled(result: Any, skipped: Tensor) -> Any:
 
 
 def _pack(stack: Any, route: Route, loop: Loop, arguments: Arguments, loss: Loss | None) -> None:
-    """Put the route over the real tokens alone, if that can be. `explain()` hears either way."""
+    """Put the route over the real tokens alone, if that can be. `explain()` lists the choice."""
     padded = _choose(stack, route, loop, arguments, loss)
     if padded is not None or route.queries is None:
         reason = "there is no padding" if padded is None else padded.reason
@@ -353,7 +353,7 @@ def _choose(
     rules = Rules(
         options.token_budget, averages(readings[0]),
         has_bias=any(reading.bias_source is not None for reading in readings),
-        has_window=any(_cuts(step.own.window, like.shape[1]) for step in loop.steps),
+        has_window=any(_window_hides_keys(step.own.window, like.shape[1]) for step in loop.steps),
         is_memory=is_memory, reads_last=options.reads_last, is_alone=first.cross is None,
         reads_tokens=options.reads_tokens,
     )  # fmt: skip
@@ -385,7 +385,7 @@ def _choose(
     return None
 
 
-def _cuts(window: Any, length: int) -> bool:
+def _window_hides_keys(window: Any, length: int) -> bool:
     """Whether a window hides any key that its mask wouldn't hide without it."""
     return window is not None and (torch.compiler.is_compiling() or window[0] < length - 1)
 

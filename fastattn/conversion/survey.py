@@ -11,8 +11,8 @@ from fastattn.conversion.classes import has_role
 from fastattn.conversion.find import is_model
 from fastattn.recognize.copies import is_transformers
 from fastattn.recognize.graph import Refusal, leaves
+from fastattn.recognize.outline import Outline, Visit, make_inputs
 from fastattn.recognize.reading import Reading
-from fastattn.recognize.rehearsal import Rehearsal, Visit, make_inputs
 from fastattn.recognize.trace import in_isolation
 from fastattn.recognize.usual import usual_form, usual_layer_form
 from fastattn.recognize.watch import layers_in, reading_of
@@ -29,7 +29,7 @@ def read_layers(model: nn.Module) -> dict[nn.Module, Reading | str]:
         if set(layers.values()) <= answers.keys():
             continue
         if is_model(module):
-            for visit in _rehearse(module)[0].visits:
+            for visit in _outline(module)[0].visits:
                 answers.setdefault(layers[visit.path], visit.answer)
         elif (form := usual_layer_form(module)) is not None:
             answer = reading_of(module, form)
@@ -38,20 +38,20 @@ def read_layers(model: nn.Module) -> dict[nn.Module, Reading | str]:
     return answers
 
 
-def _rehearse(model: Any, disturb: Any = None, pads: bool = True) -> tuple[Rehearsal, Any]:
+def _outline(model: Any, disturb: Any = None, pads: bool = True) -> tuple[Outline, Any]:
     """With the model's result, or a `Refusal`."""
 
-    def run() -> tuple[Rehearsal, Any]:
+    def run() -> tuple[Outline, Any]:
         form = usual_form(model)
-        rehearsal = Rehearsal(model, form, layers_in(model), reading_of, disturb)
+        outline = Outline(model, form, layers_in(model), reading_of, disturb)
         inputs = make_inputs(form, model.config, pads)
-        for module in rehearsal.copy.module.modules():
+        for module in outline.copy.module.modules():
             if is_model(module) and hasattr(module.config, "use_cache"):
                 module.config.use_cache = False
         try:
-            return rehearsal, rehearsal.record(rehearsal.inputs(inputs))
+            return outline, outline.record(outline.inputs(inputs))
         except Refusal as refusal:
-            return rehearsal, refusal
+            return outline, refusal
 
     return in_isolation(run)
 
@@ -79,7 +79,7 @@ def _is_known(module: nn.Module) -> bool:
 def _readers(model: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
     if not (stacks := [path for path, each in model.named_modules() if has_role(each, "stack")]):
         return
-    usual, expected = _rehearse(model)
+    usual, expected = _outline(model)
     if isinstance(expected, Refusal) and _has_foreign(model):
         return
     for path in stacks:
@@ -87,7 +87,7 @@ def _readers(model: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
             yield path, options
 
 
-def _options(model: Any, usual: Rehearsal, expected: Any, path: str) -> dict[str, Any]:
+def _options(model: Any, usual: Outline, expected: Any, path: str) -> dict[str, Any]:
     prefix, name = f"{path}.".lstrip("."), type(model).__name__
     visits = [each for each in usual.visits if each.path.startswith(prefix)]
     if isinstance(expected, Refusal):
@@ -107,7 +107,7 @@ def _options(model: Any, usual: Rehearsal, expected: Any, path: str) -> dict[str
         # A decoder goes by its mask alone, unless the model's own code goes by the tokens.
         pools = any(x.shape[:2] != shape for x in leaves(expected) if isinstance(x, Tensor))
         if is_causal and pools and not model.config.is_encoder_decoder:
-            if _is_read(model, *_rehearse(model, pads=False), prefix, kept, pads=False):
+            if _is_read(model, *_outline(model, pads=False), prefix, kept, pads=False):
                 return {"reads_tokens": True}
         return {}
     kept[:, -1] = True
@@ -117,12 +117,12 @@ def _options(model: Any, usual: Rehearsal, expected: Any, path: str) -> dict[str
 
 def _has_foreign(model: nn.Module) -> bool:
     """Whether a part of the user's own may be why it didn't run."""
-    homes = (type(each).__module__ for each in model.modules())
-    return not all(home.startswith(("transformers.", "torch.nn.", "peft.")) for home in homes)
+    sources = (type(each).__module__ for each in model.modules())
+    return not all(name.startswith(("transformers.", "torch.nn.", "peft.")) for name in sources)
 
 
-def _masks(rehearsal: Rehearsal, visit: Visit) -> list[Any]:
-    return [mask for mask in map(rehearsal.mask_of, visit.arguments.values()) if mask is not None]
+def _masks(outline: Outline, visit: Visit) -> list[Any]:
+    return [mask for mask in map(outline.mask_of, visit.arguments.values()) if mask is not None]
 
 
 def _is_read(
@@ -130,23 +130,23 @@ def _is_read(
 ) -> bool:
     """Whether anything changes elsewhere, if a stack's outputs change where they aren't `kept`."""
 
-    def disturb(_: Rehearsal, visit: Visit, output: Tensor) -> Tensor:
+    def disturb(_: Outline, visit: Visit, output: Tensor) -> Tensor:
         is_own = visit.path.startswith(prefix) and output.shape[:2] == kept.shape
         return torch.where(kept[..., None], output, output.flip(-1) * 30) if is_own else output
 
-    def seen(rehearsal: Rehearsal, result: Any) -> list[Tensor]:
+    def seen(outline: Outline, result: Any) -> list[Tensor]:
         tensors = [each for each in leaves(result) if isinstance(each, Tensor)]
         tensors = [x[kept] if x.shape[:2] == kept.shape else x for x in tensors]
-        for visit in rehearsal.visits:
+        for visit in outline.visits:
             if not visit.path.startswith(prefix):
                 first, *rest = (x for x in visit.arguments.values() if isinstance(x, Tensor))
                 # A memory is taken to be read under its mask, if the layer gets one that fits.
-                reals = [mask.real for mask in _masks(rehearsal, visit)]
+                reals = [mask.real for mask in _masks(outline, visit)]
                 is_masked = any(real is not None and real.shape == kept.shape for real in reals)
                 tensors += [first] if is_masked else [first, *rest]
         return tensors
 
-    disturbed, result = _rehearse(model, disturb, pads)
+    disturbed, result = _outline(model, disturb, pads)
     before, after = seen(usual, expected), seen(disturbed, result)
     return len(before) != len(after) or not all(
         a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True)

@@ -31,11 +31,11 @@ from torch import Tensor
 from fastattn.blocks.batch import Sequences
 from fastattn.blocks.packing import Packing, Padded, between, find_packing, keeps_distances, whole
 from fastattn.checks.values import require
-from fastattn.integrations.transformers.blind import blind_rows
+from fastattn.integrations.transformers.fully_masked import has_fully_masked
 
 COUNTED = "a label other than -100 lies on a position that the decoder's mask calls padding"
 PREDICTS = "a decoder's position that the attention mask calls padding predicts a real token"
-BLIND = "a row's attention mask hides every key, so that its queries average the padding"
+FULLY_MASKED = "a row's attention mask hides every key, so that its queries average the padding"
 POOLED = "the model pools by pad_token_id, and a masked position has another token"
 SPANS = "a position bias or a window spans padding that lies between real tokens"
 PRECEDES = (
@@ -61,7 +61,7 @@ class Rules(NamedTuple):
     """Of a stack."""
 
     budget: int | None
-    averages: bool  # see `blind`
+    averages: bool  # see `fully_masked`
     has_bias: bool  # which goes by the distances between packed tokens
     has_window: bool  # likewise
     is_memory: bool  # a decoder reads the output, and no pooler does
@@ -89,9 +89,9 @@ def of_encoder(positions: Positions, rules: Rules) -> Tokens | Padded:
 
     obstacles = {}
     if rules.averages and rules.budget is None:
-        obstacles[BLIND] = blind_rows(padding, causal=False)
+        obstacles[FULLY_MASKED] = has_fully_masked(padding, causal=False)
     elif rules.averages and ignored is not None:  # without labels, such a row only fills a batch
-        obstacles[BLIND] = blind_rows(padding, causal=False) & ~ignored.all(1)
+        obstacles[FULLY_MASKED] = has_fully_masked(padding, causal=False) & ~ignored.all(1)
     if rules.has_bias or rules.has_window:
         obstacles[PRECEDES] = hidden[:, :-1] > padding[:, 1:]
     packing = _find(skipped, unread, rules.budget, obstacles, hidden, extra=1 + rules.reads_last)
@@ -106,10 +106,10 @@ def of_encoder(positions: Positions, rules: Rules) -> Tokens | Padded:
 
 def of_decoder(positions: Positions, rules: Rules) -> Tokens | Padded:
     like, padding, blank, ignored = positions
-    obstacles, masked, blind = {}, padding, None
+    obstacles, masked, keyless = {}, padding, None
     if padding is not None and rules.is_alone and not rules.averages and not rules.has_bias:
-        blind = F.pad(padding.cummin(1).values[:, :-1] > padding[:, 1:], (0, 1))
-        padding = padding ^ blind
+        keyless = F.pad(padding.cummin(1).values[:, :-1] > padding[:, 1:], (0, 1))
+        padding = padding ^ keyless
     if padding is not None and ignored is not None:
         obstacles[COUNTED] = padding > ignored
     if padding is not None and (ignored is None or rules.is_alone):
@@ -126,15 +126,15 @@ def of_decoder(positions: Positions, rules: Rules) -> Tokens | Padded:
         skipped = skipped if padding is None else skipped | padding
     if skipped is None or free is None:
         return _all_keys(_whole(like), causal=True)
-    asked = [] if blind is None else [blind]
+    asked = [] if keyless is None else [keyless]
     packing = _find(skipped, free, rules.budget, obstacles, *asked, extra=1 + len(asked))
     if isinstance(packing, Padded):
         return packing
     if (rules.has_bias or rules.has_window) and not keeps_distances(packing):
         return Padded(SPANS)
-    if blind is None or packing.is_empty(blind):
+    if keyless is None or packing.is_empty(keyless):
         return _all_keys(packing, causal=True)
-    return _with_blind(packing, blind)
+    return _with_fully_masked(packing, keyless)
 
 
 def of_memory(memory: Positions, readers: Positions, rules: Rules) -> Packing | Padded:
@@ -143,10 +143,10 @@ def of_memory(memory: Positions, readers: Positions, rules: Rules) -> Packing | 
         return _whole(memory.like)
     obstacles = {}
     if rules.averages:
-        obstacles[BLIND] = blind_rows(memory.padding, causal=False)
+        obstacles[FULLY_MASKED] = has_fully_masked(memory.padding, causal=False)
         unread = readers.padding if readers.ignored is None else readers.ignored
         if rules.budget is not None and unread is not None:
-            obstacles[BLIND] = obstacles[BLIND] & ~unread.all(1)
+            obstacles[FULLY_MASKED] = obstacles[FULLY_MASKED] & ~unread.all(1)
     return _find(memory.padding, memory.padding, rules.budget, obstacles)
 
 
@@ -187,11 +187,11 @@ def _with_hidden(packing: Packing, hidden: Tensor) -> Tokens:
     return Tokens(packing._replace(rows=rows[rank.argsort(stable=True)]), sequences, False)
 
 
-def _with_blind(packing: Packing, blind: Tensor) -> Tokens:
-    """A row's `blind` token comes first. As a query it is a sequence with no keys, and as a key one
-    with no queries."""
+def _with_fully_masked(packing: Packing, keyless: Tensor) -> Tokens:
+    """A row's `keyless` token comes first. As a query it is a sequence with no keys, and as a key
+    one with no queries."""
     starts, end = packing.offsets[:-1], packing.offsets[-1:]
-    after = starts + F.pad(blind.sum(1, dtype=starts.dtype), (0, len(starts) - len(blind)))
+    after = starts + F.pad(keyless.sum(1, dtype=starts.dtype), (0, len(starts) - len(keyless)))
     queries, keys = (
         torch.cat((torch.stack((starts, middle, after), 1).flatten(), end))
         for middle in (after, starts)

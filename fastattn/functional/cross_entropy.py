@@ -94,7 +94,7 @@ def _linear_cross_entropy(
         class_weight = class_weight.to(torch.promote_types(x.dtype, torch.float32))
         if reduction == "mean":
             like = class_weight, class_weight.shape, class_weight.dtype
-            class_weight = step_result(*like, _averaging_one, class_weight, labels, ignore_index)
+            class_weight = step_result(*like, _with_mean_one, class_weight, labels, ignore_index)
     if takes_kernels("linear_cross_entropy", x):
         # Gradients can be made in forward if one number will scale them all. In float16 that
         # number is the loss scale, without which they would underflow.
@@ -120,7 +120,7 @@ def _linear_cross_entropy(
     return loss.view(target.shape) if reduction == "none" else loss
 
 
-def _averaging_one(class_weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+def _with_mean_one(class_weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
     """Scaled to a mean of 1 over the targets, so that a weighted mean divides by their number."""
     counted = target != ignore_index
     of_targets = class_weight[target.clamp(0, class_weight.shape[0] - 1)]

@@ -45,7 +45,7 @@ class Steps:
         self._positions: tuple[int, Any] = 0, None  # how many, and a tensor with each twice
 
     def may_serve(self, query: Tensor) -> bool:
-        """Not where a tool has to see the operators. Checkpointing wants the same ones twice."""
+        """Not while a dispatch mode is active. Checkpointing wants the same ones twice."""
         return (
             torch.is_grad_enabled()
             and (self._key.requires_grad or self._value.requires_grad)

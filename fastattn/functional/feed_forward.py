@@ -180,10 +180,10 @@ def _as_linear_takes(x: Tensor) -> Tensor:
 
 
 def _may_fuse(op: str, x: Tensor, last_weight: Tensor) -> bool:
-    """Whether our kernels may do `op`'s matmuls. If cuBLAS is the faster, `explain()` hears so."""
+    """Whether our kernels may do `op`'s matmuls. If cuBLAS is the faster, `explain()` says so."""
     reason = handovers.feed_forward_matmuls(x, last_weight.shape[0]) if may_hand_over(x) else None
     if reason is not None:
-        note(f"{op} products", "reference", reason)
+        note(f"{op} matmuls", "reference", reason)
     return reason is None
 
 

@@ -54,17 +54,17 @@ def apply_rotary(
     key_norm: Tensor | None = None,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
-    """Rotary positions: `x * cos + turned(x) * sin` for each head `x` of the query and the key.
+    """Rotary positions: `x * cos + rotate_half(x) * sin` for each head `x` of query and key.
 
-    Only the first `r = cos.shape[-1]` features turn. With `a` and `b` for the halves of those,
-    `turned(x)` is `(-b, a)`.
+    Only the first `r = cos.shape[-1]` features rotate. With `a` and `b` for the halves of those,
+    `rotate_half(x)` is `(-b, a)`.
 
     Args:
         query: (batch, heads, length, dim), or packed as (tokens, heads, dim), with any strides.
         key: shaped as `query`, with any number of heads.
         cos, sin: (length, r) or (batch or 1, length, r), and (tokens, r) for packed heads. They
             may have any floating-point dtype. `r` is even, and at most `dim`.
-        interleaved: Pair neighbours instead, so that `turned(x)` is `(-x1, x0, -x3, x2, ...)`.
+        interleaved: Pair neighbours instead, so that `rotate_half(x)` is `(-x1, x0, -x3, x2, ...)`.
         query_norm, key_norm: (dim,): the weight of an RMSNorm over each head, applied first.
         eps: added to the norms' mean squares.
 

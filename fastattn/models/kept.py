@@ -89,8 +89,8 @@ def key_of(model: nn.Module, source: Tensor, options: tuple) -> tuple | None:
 
 
 def _is_torchs(function: Any) -> bool:
-    home = getattr(function, "__module__", None)
-    return isinstance(function, BuiltinFunctionType) or home == "torch.nn.functional"
+    defined_in = getattr(function, "__module__", None)
+    return isinstance(function, BuiltinFunctionType) or defined_in == "torch.nn.functional"
 
 
 def _comparable(value: Any) -> Any:

@@ -44,8 +44,8 @@ class Pretrained(nn.Module):
             for name, weight in self.state_dict(keep_vars=True).items()
         }
         if _is_ours(kind := original_type(self)):
-            if misfit := _misfit(weights, _blank(kind, self.config)):
-                raise ValueError(f"from_pretrained couldn't load this model: {misfit}")
+            if mismatch := _mismatch(weights, _empty_model(kind, self.config)):
+                raise ValueError(f"from_pretrained couldn't load this model: {mismatch}")
         writes = not any(map(is_dtensor, weights.values())) or torch.distributed.get_rank() == 0
 
         owners: dict[int, str] = {}
@@ -86,7 +86,7 @@ class Pretrained(nn.Module):
                 f"{', '.join(unknown)}. Check their spelling, or upgrade fastattn"
             )
         try:
-            model = _blank(cls, cls.config_class(**settings))
+            model = _empty_model(cls, cls.config_class(**settings))
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"{path / CONFIG} is invalid: {error}") from None
 
@@ -97,8 +97,8 @@ class Pretrained(nn.Module):
             for name, tensor in tensors.items()
         }
         weights |= {name: weights[owner] for name, owner in tied.items()}
-        if misfit := _misfit(weights, model):
-            raise ValueError(f"{path / WEIGHTS} doesn't fit {path / CONFIG}: {misfit}")
+        if mismatch := _mismatch(weights, model):
+            raise ValueError(f"{path / WEIGHTS} doesn't fit {path / CONFIG}: {mismatch}")
         model.load_state_dict(weights, assign=True)
         return model.eval()
 
@@ -122,14 +122,14 @@ def _is_ours(kind: type) -> bool:
     return kind.__module__.startswith("fastattn.")
 
 
-def _blank(kind: type[Model], config: Seq2SeqConfig) -> Model:
+def _empty_model(kind: type[Model], config: Seq2SeqConfig) -> Model:
     """On the meta device it takes no memory and draws no random number. A subclass is built for
     real, since it may make tensors that no state dict holds."""
     with torch.device("meta") if _is_ours(kind) else nullcontext():
         return kind(config)
 
 
-def _misfit(weights: dict[str, Any], model: nn.Module) -> str | None:
+def _mismatch(weights: dict[str, Any], model: nn.Module) -> str | None:
     """Why `model` can't take these weights, if it can't."""
     places = model.state_dict()
     for name, weight in weights.items():

@@ -70,7 +70,7 @@ def _backward(
         grad_loss = grad_of_sum(grad_loss, target, ignore_index)
     early: Any = early_x, early_weight, early_bias
     grads: Any
-    if _suffice(early, needs):
+    if _has_gradients(early, needs):
         pairs = zip(early, needs, strict=True)
         grads = (scaled(grad, grad_loss, x.dtype) if need else None for grad, need in pairs)
     else:
@@ -82,7 +82,7 @@ def _backward(
     return grad_x, grad_weight, grad_bias
 
 
-def _suffice(early: tuple, needs: list[bool]) -> bool:
+def _has_gradients(early: tuple, needs: list[bool]) -> bool:
     return all(grad is not None for grad, need in zip(early, needs, strict=True) if need)
 
 
@@ -93,7 +93,7 @@ def _flops(x: Tensor, weight: Tensor, needs: list[bool]) -> int:
 
 def _backward_flops(grad_loss: Tensor, *rest: Any) -> int:
     early, (x, weight), needs = rest[:3], rest[3:5], rest[-1]
-    return 0 if _suffice(early, needs) else _flops(x, weight, needs)
+    return 0 if _has_gradients(early, needs) else _flops(x, weight, needs)
 
 
 _GENERAL: dict[str, Any] = {

@@ -29,8 +29,8 @@ def _forward(
     from fastattn.kernels.common.matrices import as_matrix
 
     output, narrow = _results(base, x, a, b, seed, dropout_p, scale, starts, widths, rounds)
-    low_rank.narrow(x, low_rank.a_side(a, len(starts), dropout_p, seed), narrow)
-    low_rank.widen(narrow, low_rank.b_side(b, starts, widths, scale), base, as_matrix(output))
+    low_rank.shrink(x, low_rank.a_side(a, len(starts), dropout_p, seed), narrow)
+    low_rank.expand(narrow, low_rank.b_side(b, starts, widths, scale), base, as_matrix(output))
     return output, narrow
 
 
@@ -57,12 +57,12 @@ def _backward(
     if needs_x or needs_a:
         shape = grad.shape[0], a.shape[0]
         grad_narrow = grad.new_empty(shape, dtype=grad.dtype if rounds else a.dtype)
-        low_rank.narrow(grad, of_b, grad_narrow)
+        low_rank.shrink(grad, of_b, grad_narrow)
     if needs_a and x is not None:
         grad_a = low_rank.gradient(x, grad_narrow, of_a)
     if needs_x:
         grad_x = grad.new_empty((*grad_output.shape[:-1], a.shape[1]))
-        low_rank.widen(grad_narrow, of_a, None, as_matrix(grad_x))
+        low_rank.expand(grad_narrow, of_a, None, as_matrix(grad_x))
     return None, grad_x, grad_a, grad_b
 
 
@@ -78,8 +78,8 @@ def _forward_flops(base: Tensor, x: Tensor, a: Tensor, b: Tensor, *_: Any) -> in
 
 def _backward_flops(grad: Tensor, x: MaybeTensor, a: Tensor, b: Tensor, *rest: Any) -> int:
     _, needs_x, needs_a, needs_b = rest[-1]
-    products = (needs_x + needs_a) * a.numel() + ((needs_x or needs_a) + needs_b) * b.numel()
-    return 2 * prod(grad.shape[:-1]) * products
+    multiplies = (needs_x + needs_a) * a.numel() + ((needs_x or needs_a) + needs_b) * b.numel()
+    return 2 * prod(grad.shape[:-1]) * multiplies
 
 
 add_low_rank = register(

@@ -35,11 +35,11 @@ def register_case(
     )
     incoming = general.get("differentiable_outputs", 1)
 
-    to_inputs = _arranger(inputs, all_inputs, fixed)
-    to_arguments = _arranger(arguments[:-1], all_arguments[:-1], fixed)
-    to_needs = _arranger(inputs[:sources], all_inputs[:all_sources], {})
-    own_saved = _arranger(all_arguments[incoming:-1], arguments[incoming:-1], {})
-    own_gradients = _arranger(all_inputs[:all_sources], inputs[:sources], {})
+    to_inputs = _reordering(inputs, all_inputs, fixed)
+    to_arguments = _reordering(arguments[:-1], all_arguments[:-1], fixed)
+    to_needs = _reordering(inputs[:sources], all_inputs[:all_sources], {})
+    own_saved = _reordering(all_arguments[incoming:-1], arguments[incoming:-1], {})
+    own_gradients = _reordering(all_inputs[:all_sources], inputs[:sources], {})
     absent = (None,) * (all_outputs - outputs)
 
     def to_backward(given: tuple) -> tuple:
@@ -74,7 +74,7 @@ def _hints(schema: str) -> dict[str, Any]:
     return hints | {"return": GenericAlias(tuple, tuple(map(_HINTS.get, results)))}
 
 
-def _arranger(
+def _reordering(
     given: list[str], wanted: list[str], fixed: dict[str, Any]
 ) -> Callable[[Sequence], tuple]:
     """A function from the values of the names `given` to those of the names `wanted`."""

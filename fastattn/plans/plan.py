@@ -50,7 +50,7 @@ class Plan(Generic[Arguments, Result]):
 
     The function may read no global state but what `replay_settings` has or it tells `Trace.assume`.
     With `differentiable=False` it runs below autograd, as an operator's launcher does. If a call
-    has no plan, `explain()` hears why, provided that `subject` makes a name of its arguments.
+    has no plan, `explain()` says why, provided that `subject` makes a name of its arguments.
     """
 
     def __init__(
@@ -273,7 +273,7 @@ class _Node(torch.autograd.Function):
             kept = Private(saved[:end]), [saved[index] for index in passes.exposed]
         else:
             kept = Private(map(laid_out, saved, ctx.layouts)), []
-        run = passes.backward.function if _watcher() else passes.backward
+        run = passes.backward.function if _dispatch_mode() else passes.backward
         if torch.is_grad_enabled():  # create_graph=True
             run = partial(run, ctx.sizes, *kept, incoming[:end])
             return None, None, None, *Final.apply(passes.name, run, *saved, *incoming)
@@ -345,24 +345,24 @@ def _settings(chosen: backend.Backend | None) -> tuple:
 def _may_replay(differentiable: bool) -> bool:
     if this_thread.trace is not None:  # the trace of an outer function follows this one
         return False
-    return not (active_tool() if differentiable else _has_function_mode())
+    return not (active_mode() if differentiable else _has_function_mode())
 
 
 def _why_no_program(arguments: tuple) -> str | None:
     """None inside the trace of an outer function."""
     if this_thread.trace is not None:
         return None
-    if tool := active_tool():
-        return tool
+    if mode := active_mode():
+        return mode
     if device_of(arguments) is None:
         return "an argument is of a subclass, or a tensor is empty, negated or on another device"
     return f"its calls have needed more than {MOST_PROGRAMS} plans"
 
 
-def active_tool() -> str | None:
+def active_mode() -> str | None:
     """What makes a differentiable call run op by op, and so save other tensors than its plan."""
-    tool = "a torch function mode is active" if _has_function_mode() else _watcher()
-    return checkpoints.as_at_first(tool) if internals.saved_tensors_hooks(False) else tool
+    mode = "a torch function mode is active" if _has_function_mode() else _dispatch_mode()
+    return checkpoints.as_at_first(mode) if internals.saved_tensors_hooks(False) else mode
 
 
 def _has_function_mode() -> bool:
@@ -371,8 +371,8 @@ def _has_function_mode() -> bool:
     )
 
 
-def _watcher() -> str | None:
-    """The tool that has to see each operator. A selective checkpoint's policy is one."""
+def _dispatch_mode() -> str | None:
+    """The mode that has to see each operator. A selective checkpoint's policy is one."""
     if internals.dispatch_mode_count():
         return None if _counters else "a dispatch mode is active"
     if internals.has_functorch_transform() or internals.has_dual_level():

@@ -15,7 +15,7 @@ from fastattn.plans.trees import mapped
 
 
 class Untraceable(Exception):
-    """The function did something that a plan can't replay, and nobody foresaw it."""
+    """The function did something that a plan can't replay, for no known reason."""
 
 
 class Node(NamedTuple):

@@ -26,7 +26,7 @@ inputs     arguments for the copy
 A model of transformers' is read in the same way, round its layers:
 
 usual      the form of a call, before there is one
-rehearsal  a trace in which each layer is one node
+outline    a trace in which each layer is one node
 stacks     a loop over layers, and what its masks mean
 losses     a language model's head
 """

@@ -178,7 +178,7 @@ def _ours(pieces: Pieces, node: Node) -> Core:
 
 def _written_out(pieces: Pieces, result: Node) -> Core:
     batch = pieces.hidden.shape[:2]
-    (weights, of_weights), values, order = _product(result, batch, transposes=True)
+    (weights, of_weights), values, order = _matmul_operands(result, batch, transposes=True)
     rate, node = pieces.dropout(_past_views(pieces, weights))
     softmax = _past_views(pieces, node)
     if softmax.op != "softmax" or isinstance(rate, Opaque):
@@ -200,7 +200,7 @@ def _written_out(pieces: Pieces, result: Node) -> Core:
             terms, node = terms + step[0], step[1]
         else:
             raise node.refusal()
-    queries, keys, of_scores = _product(node, batch, transposes=False)
+    queries, keys, of_scores = _matmul_operands(node, batch, transposes=False)
     index = torch.arange(math.prod(node.shape)).view(node.shape)
     if not of_weights(index.view(weights.shape)).flatten().equal(index.flatten()) or (
         of_scores(index).shape != of_weights(index.view(weights.shape)).shape
@@ -219,7 +219,9 @@ def _past_views(pieces: Pieces, node: Node) -> Node:
     return node
 
 
-def _product(node: Node, batches: tuple[int, ...], transposes: bool) -> tuple[Any, Any, Order]:
+def _matmul_operands(
+    node: Node, batches: tuple[int, ...], transposes: bool
+) -> tuple[Any, Any, Order]:
     """Both operands of a batched matmul, and the ways to four axes for them and the result.
 
     The second operand comes out as (batch, heads, keys, dim), which for the values it `transposes`.
@@ -345,8 +347,8 @@ def _is_causal(pieces: Pieces, term: Term, is_alone: bool) -> bool:
 def _multihead(pieces: Pieces, end: Node, node: Node) -> Attending:
     names = "query key value key_padding_mask need_weights attn_mask average_attn_weights is_causal"
     *inputs, padding, needs_weights, mask, _, hint = node.bind(names, need_weights=True)
-    result, is_turned = _unturned(pieces, end)
-    (source, turn), keyed, valued = (_unturned(pieces, each) for each in inputs)
+    result, is_turned = _past_transpose(pieces, end)
+    (source, turn), keyed, valued = (_past_transpose(pieces, each) for each in inputs)
     cross = not keyed[0].flows
     if result.op != "item" or result.args != (node, 0) or len(inputs[0].shape) != 3:
         raise end.refusal()
@@ -362,7 +364,7 @@ def _multihead(pieces: Pieces, end: Node, node: Node) -> Attending:
     return Attending(attention, source, keyed[0] if cross else None, masking, (mask, padding))
 
 
-def _unturned(pieces: Pieces, node: Node) -> tuple[Node, bool]:
+def _past_transpose(pieces: Pieces, node: Node) -> tuple[Node, bool]:
     """Past a swap of the batch and the length, and whether there was one."""
     node = pieces.skip(node, reshapes=False)
     swaps = {"transpose": ((0, 1), (1, 0)), "permute": ((1, 0, 2),)}

@@ -132,8 +132,8 @@ def is_transformers(module: nn.Module) -> bool:
     """Whether transformers wrote that `forward`, and every wrapper round it."""
 
     def is_foreign(function: Any) -> bool:
-        home = getattr(function, "__globals__", {}).get("__name__", "")
-        return not home.startswith(("transformers.", "torch."))
+        defined_in = getattr(function, "__globals__", {}).get("__name__", "")
+        return not defined_in.startswith(("transformers.", "torch."))
 
     forward = inspect.unwrap(own_forward(module), stop=is_foreign)
     return not is_foreign(forward) and forward.__module__.startswith("transformers.")

@@ -161,8 +161,8 @@ class Facts:
         if isinstance(value, (*SIMPLE, Tensor, Logger)) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        home = value.__name__ if isinstance(value, ModuleType) else str(type(value).__module__)
-        self.draws |= home.startswith("numpy.random")
+        origin = value.__name__ if isinstance(value, ModuleType) else str(type(value).__module__)
+        self.draws |= origin.startswith("numpy.random")
         if isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, type):
@@ -176,7 +176,7 @@ class Facts:
         elif value is os.environ or type(value).__name__ == "CompileableContextVar":
             pass  # transformers sets the second within the call that reads it
         elif isinstance(value, (threading.local, ContextVar, np.ndarray, deque)) or (
-            is_foreign(home) and bool(getattr(value, "__slots__", None))
+            is_foreign(origin) and bool(getattr(value, "__slots__", None))
             and not (isinstance(value, tuple) or hasattr(value, "__dict__"))
         ):  # fmt: skip
             self.unwatched = type(value).__name__
@@ -186,7 +186,7 @@ class Facts:
                 self._held.add(value, ())
             else:
                 self._hold(value, keys if len(value) <= 256 else self._names)
-        elif is_plain_object(value) and not home.startswith("torch."):
+        elif is_plain_object(value) and not origin.startswith("torch."):
             self._hold(vars(value), self._names)
             self._visit(type(value))
         elif isinstance(value, (tuple, MethodType, partial)):
@@ -245,11 +245,11 @@ def _code_in(value: Any, depth: int) -> Iterator[Any]:
             yield from _code_in(each, depth - 1)
 
 
-def is_foreign(home: str) -> bool:
+def is_foreign(origin: str) -> bool:
     """Whether a Python module is neither the standard library's nor torch's machinery."""
-    package = home.partition(".")[0]
+    package = origin.partition(".")[0]
     if package == "torch":
-        return home.startswith("torch.nn.modules.") and home != "torch.nn.modules.module"
+        return origin.startswith("torch.nn.modules.") and origin != "torch.nn.modules.module"
     return package == "__main__" or package not in (*sys.stdlib_module_names, "fastattn")
 
 

@@ -189,8 +189,8 @@ def _rotation(pieces: Pieces, end: Node) -> tuple[Rotation, Node] | None:
         if width <= x.shape[-1] and width % 2 == 0:
             front = x[..., :width]
             a, b = front.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else front.chunk(2, -1)
-            turned = torch.stack((-b, a), -1 if interleaved else -2).flatten(-2)
-            if agree(result, torch.cat((front * cos + turned * sin, x[..., width:]), -1)):
+            swapped = torch.stack((-b, a), -1 if interleaved else -2).flatten(-2)
+            if agree(result, torch.cat((front * cos + swapped * sin, x[..., width:]), -1)):
                 return rotation, start
     return None
 

@@ -209,7 +209,7 @@ def _others(case: Case, recorder: LayerRecorder) -> list[Case]:
 def _check_within(other: LayerRecorder, usual: LayerRecorder) -> None:
     """Another way through the code may do less or move its tensors differently, but nothing new."""
 
-    def census(recorder: LayerRecorder) -> tuple[Counter, list[str]]:
+    def op_counts(recorder: LayerRecorder) -> tuple[Counter, list[str]]:
         nodes = [node for node in recorder.nodes if node.flows and node.dtype is not None]
         drops = [
             dropout_arguments(n.function, n.args, n.kwargs) for n in nodes if n.op == "dropout"
@@ -219,6 +219,6 @@ def _check_within(other: LayerRecorder, usual: LayerRecorder) -> None:
         ops = Counter(node.op for node in nodes if node.op not in MOVES | CASTS)
         return ops, [float.__repr__(rate) for rate in rates if rate and isinstance(rate, float)]
 
-    (ops, rates), (known, known_rates) = census(other), census(usual)
+    (ops, rates), (known, known_rates) = op_counts(other), op_counts(usual)
     if ops - known or rates != known_rates:
         raise Refusal(f"it has another {next(iter(ops - known), 'dropout')} at a size of 1")

@@ -14,7 +14,7 @@ from fastattn.recognize.copies import is_transformers, takes_keywords
 from fastattn.recognize.forms import Arguments, Shaped
 from fastattn.recognize.graph import CASTS, MOVES, Node, Refusal, evaluate, leaves
 from fastattn.recognize.guards import Entry, Structure
-from fastattn.recognize.rehearsal import LOSS, Rehearsal, make_inputs
+from fastattn.recognize.outline import LOSS, Outline, make_inputs
 from fastattn.recognize.replay import Program, program
 from fastattn.recognize.usual import usual_form
 
@@ -40,7 +40,7 @@ class Head(NamedTuple):
     output: type
     caches: bool  # whether it fills a cache beside labels
     loss: FusedLoss | str
-    untold: tuple[str, ...]  # the submodules that it calls without the keyword `LOSS`
+    without_keyword: tuple[str, ...]  # the submodules that it calls without the keyword `LOSS`
 
 
 def read_head(model: Any, structure: Structure, layers: dict[str, nn.Module]) -> Entry:
@@ -51,25 +51,25 @@ def read_head(model: Any, structure: Structure, layers: dict[str, nn.Module]) ->
     if takes_keywords(own_forward(model)):
         specs["num_items_in_batch"] = Shaped((), torch.int64)
     form = form._replace(arguments=tuple(specs.items()))
-    rehearsal = Rehearsal(model, form, layers, lambda *_: "it isn't looked at")
-    inputs = rehearsal.inputs(make_inputs(form, model.config))
+    outline = Outline(model, form, layers, lambda *_: "it isn't looked at")
+    inputs = outline.inputs(make_inputs(form, model.config))
     labels = inputs["labels"].copy_(torch.arange(inputs["labels"].numel()).view(3, -1) % 2)
     keyword = {LOSS: True} if takes_keywords(own_forward(model)) else {}
     loss: FusedLoss | str
     result, loss = None, "its config has return_dict=False"
     try:
-        if isinstance(result := rehearsal.record(inputs | keyword), dict):
-            loss = fused = _loss(model, rehearsal, structure, result, labels)
-            _check_body(
-                model, rehearsal, fused, make_inputs(form, model.config) | {"labels": labels}
-            )
+        if isinstance(result := outline.record(inputs | keyword), dict):
+            loss = fused = _loss(model, outline, structure, result, labels)
+            _check_body(model, outline, fused, make_inputs(form, model.config) | {"labels": labels})
     except Refusal as refusal:
         loss = str(refusal)
     answer: Head | str = loss
     if isinstance(result, dict):
         caches = any("cache" in each or "past" in each for each in result)
-        answer = Head(type(result), caches, loss, tuple(rehearsal.results.keys() - rehearsal.told))
-    return rehearsal.entry(answer, model, structure)
+        answer = Head(
+            type(result), caches, loss, tuple(outline.results.keys() - outline.given_keyword)
+        )
+    return outline.entry(answer, model, structure)
 
 
 def call_body(model: Any, loss: FusedLoss, arguments: Arguments) -> Any:
@@ -84,12 +84,14 @@ def call_body(model: Any, loss: FusedLoss, arguments: Arguments) -> Any:
     return loss.body(model, **given)
 
 
-def _loss(model: Any, trace: Rehearsal, structure: Structure, result: Any, labels: Tensor) -> Any:
+def _loss(model: Any, trace: Outline, structure: Structure, result: Any, labels: Tensor) -> Any:
     unknown = Refusal("its loss is not the cross-entropy of a linear layer")
     if not isinstance(result.get("loss"), Tensor):
         raise unknown
-    # A rehearsal sees one length, and neither hooks on tensors nor keywords that it doesn't know.
-    if not is_transformers(model) or not all(home.startswith(_KNOWN) for home in trace.homes):
+    # An outline sees one length, and neither hooks on tensors nor keywords that it doesn't know.
+    if not is_transformers(model) or not all(
+        name.startswith(_KNOWN) for name in trace.foreign_modules
+    ):
         raise Refusal("its loss is not transformers' own")
     node, divides = _past(trace.node_of(result["loss"])), False
     if node.op == "div" and getattr(_past(node.args[1]), "name", None) == ("num_items_in_batch",):
@@ -151,7 +153,7 @@ def _past(node: Any) -> Any:
     return node
 
 
-def _body(model: Any, trace: Rehearsal) -> tuple[Any, Any]:
+def _body(model: Any, trace: Outline) -> tuple[Any, Any]:
     """With its result. A model that holds two stacks itself names them as its base model does."""
     called = [visit.scope[0].path if visit.scope else None for visit in trace.visits]
     if not called or None in called:
@@ -170,8 +172,8 @@ def _body(model: Any, trace: Rehearsal) -> tuple[Any, Any]:
 def _decoder_inputs(model: Any, labels: Tensor) -> Tensor:
     if hasattr(model, "prepare_decoder_input_ids_from_labels"):
         return model.prepare_decoder_input_ids_from_labels(labels)
-    config, home = model.config, sys.modules[own_forward(model).__module__]
-    return home.shift_tokens_right(labels, config.pad_token_id, config.decoder_start_token_id)
+    config, modeling = model.config, sys.modules[own_forward(model).__module__]
+    return modeling.shift_tokens_right(labels, config.pad_token_id, config.decoder_start_token_id)
 
 
 def _features(end: Node, start: Node, around: set[str], scaled: Node | None) -> Program:
@@ -207,7 +209,7 @@ def _is_tokenwise(nodes: list[Node]) -> bool:
     return all(n.op in (*ops.split(), *CASTS, "shape", "size", "dtype") for n in nodes)
 
 
-def _shifts(logits: Node, scores: Node, target: Node, trace: Rehearsal, labels: Tensor) -> bool:
+def _shifts(logits: Node, scores: Node, target: Node, trace: Outline, labels: Tensor) -> bool:
     """Which label each position is scored by, found by sending their numbers the same way."""
     numbers = torch.arange(labels.numel()).view(labels.shape)
     given = {trace.node_of(labels): numbers}
@@ -224,9 +226,9 @@ def _shifts(logits: Node, scores: Node, target: Node, trace: Rehearsal, labels: 
     raise Refusal("it pairs its positions and its labels in another way")
 
 
-def _check_body(model: Any, stock: Rehearsal, loss: FusedLoss, inputs: Arguments) -> None:
+def _check_body(model: Any, stock: Outline, loss: FusedLoss, inputs: Arguments) -> None:
     """Its layers get from `call_body` just what they get from the model's own `forward`."""
-    ours = Rehearsal(model, stock.form, stock.layers, stock.ask)
+    ours = Outline(model, stock.form, stock.layers, stock.ask)
     ours.record(inputs, lambda copy, arguments, _: call_body(copy, loss, arguments))
     found, expected = (
         [x for visit in each.visits for x in leaves(visit.arguments) if isinstance(x, Tensor)]

@@ -15,7 +15,11 @@ from fastattn.blocks.stream import Stream, total
 from fastattn.blocks.weights import attribute
 from fastattn.checks.layers import Masks
 from fastattn.checks.values import host_values
-from fastattn.integrations.transformers.blind import averaging, with_cross_bias, with_position_bias
+from fastattn.integrations.transformers.fully_masked import (
+    averaging,
+    with_cross_bias,
+    with_position_bias,
+)
 from fastattn.integrations.transformers.interface import attention_forward, read_mask
 from fastattn.integrations.transformers.masks import Pattern
 from fastattn.internals import version_of
@@ -30,7 +34,7 @@ class Masking(NamedTuple):
     kind: str | None = None  # it "keeps" or "hides" by it, "adds" it, or reads it as "torch" does
     argument: str | None = None  # the layer's argument, if that is the mask just as it is
     causal: bool = False
-    averages: bool = False  # see `blind`
+    averages: bool = False  # see `fully_masked`
     replaces: bool = False  # such a query's scores are constants, which pass no gradient on
     overruled: bool = False  # whether torch would apply the mask beside the causal hint
 
@@ -79,7 +83,9 @@ def run_alone(
         if reading.multihead[1] is not None:
             assert memory is not None
             (memory,) = unshared(attribute(layer, reading.multihead[1]), memory)
-    is_intricate = _is_intricate(reading.own, own[0]) or _is_intricate(reading.cross, cross[0])
+    is_intricate = _is_inexpressible(reading.own, own[0]) or _is_inexpressible(
+        reading.cross, cross[0]
+    )
     if reading.places != (None, None) or is_intricate:
         cache = _Attending(layer, reading, described, arguments, (own[0], cross[0]), sides)
         output = run_step(layer, described, x, sides.rotary, cache) if cache.is_decoding else None
@@ -120,11 +126,11 @@ def _masks(masking: Masking, given: tuple, length: int) -> Masks:
     return averaging(masks, length) if masking.averages else masks
 
 
-def _is_intricate(masking: Masking, mask: Any) -> bool:
+def _is_inexpressible(masking: Masking, mask: Any) -> bool:
     """Whether a `Batch` can't say what the mask does."""
     if masking.replaces and torch.is_grad_enabled():
-        is_blind = host_values(mask.all(-1) if masking.kind == "hides" else ~mask.any(-1))
-        return is_blind is None or bool(is_blind.any())
+        is_keyless = host_values(mask.all(-1) if masking.kind == "hides" else ~mask.any(-1))
+        return is_keyless is None or bool(is_keyless.any())
     return type(mask) is Pattern and not (
         mask.window is None and mask.cache_lengths is None and mask.packing is None
     )

@@ -12,8 +12,8 @@ from fastattn.recognize.copies import is_transformers
 from fastattn.recognize.forms import Form, Shaped
 from fastattn.recognize.graph import Node, Refusal, leaves
 from fastattn.recognize.guards import Entry, Structure
+from fastattn.recognize.outline import ROUTE, Meaning, Outline, Visit, make_inputs
 from fastattn.recognize.reading import Masking, Reading
-from fastattn.recognize.rehearsal import ROUTE, Meaning, Rehearsal, Visit, make_inputs
 from fastattn.recognize.trace import DESCRIBES, DRAWS, SHAPES, dropout_arguments
 
 
@@ -40,14 +40,14 @@ def read_stack(
     stack: nn.Module, form: Form, structure: Structure, layers: dict[str, nn.Module],
     ask: Callable[[nn.Module, Form], Any],
 ) -> Entry:  # fmt: skip
-    rehearsal = Rehearsal(stack, _with_masks(stack, form), layers, ask)
+    outline = Outline(stack, _with_masks(stack, form), layers, ask)
     answer: Loop | str
     try:
-        answer = _loop(stack, rehearsal, structure)
+        answer = _loop(stack, outline, structure)
     except Refusal as refusal:
         answer = str(refusal)
-    asked = tuple((each.path, each.form, each.answer) for each in rehearsal.visits if each.form)
-    return rehearsal.entry(answer, stack, structure)._replace(asked=asked)
+    asked = tuple((each.path, each.form, each.answer) for each in outline.visits if each.form)
+    return outline.entry(answer, stack, structure)._replace(asked=asked)
 
 
 def _with_masks(stack: nn.Module, form: Form) -> Form:
@@ -63,16 +63,16 @@ def _with_masks(stack: nn.Module, form: Form) -> Form:
     return form._replace(arguments=tuple(specs.items()))
 
 
-def _run(rehearsal: Rehearsal, stack: Any, **changes: Any) -> Any:
-    inputs = make_inputs(rehearsal.form, getattr(stack, "config", None)) | changes
-    return rehearsal.record(rehearsal.inputs(inputs) | {ROUTE: True})
+def _run(outline: Outline, stack: Any, **changes: Any) -> Any:
+    inputs = make_inputs(outline.form, getattr(stack, "config", None)) | changes
+    return outline.record(outline.inputs(inputs) | {ROUTE: True})
 
 
-def _loop(stack: nn.Module, rehearsal: Rehearsal, structure: Structure) -> Loop:
-    result, visits = _run(rehearsal, stack), rehearsal.visits
+def _loop(stack: nn.Module, outline: Outline, structure: Structure) -> Loop:
+    result, visits = _run(outline, stack), outline.visits
     if not visits:
         raise Refusal("it calls no layer")
-    if rehearsal.hides_meaning:
+    if outline.hides_meaning:
         raise Refusal("its masks can't be told apart at a short length")
     steps: list[Step] = []
     for visit in visits:
@@ -83,10 +83,10 @@ def _loop(stack: nn.Module, rehearsal: Rehearsal, structure: Structure) -> Loop:
             raise Refusal(f"in {visit.path}, {visit.answer}")
         if not visit.is_routed:
             raise Refusal("it doesn't pass its keywords on to its layers")
-        own = _meaning(rehearsal, visit, visit.answer.own, "attention_mask")
+        own = _meaning(outline, visit, visit.answer.own, "attention_mask")
         cross = None
         if visit.answer.memory is not None:
-            cross = _meaning(rehearsal, visit, visit.answer.cross, "encoder_attention_mask")
+            cross = _meaning(outline, visit, visit.answer.cross, "encoder_attention_mask")
         pairs = zip(steps, visits, strict=False)
         alike = (
             s.like for s, v in pairs if (s.own, s.cross) == (own, cross) and _share_sides(v, visit)
@@ -98,40 +98,40 @@ def _loop(stack: nn.Module, rehearsal: Rehearsal, structure: Structure) -> Loop:
         raise Refusal(reason)
 
     users: dict[Node, list[Node]] = {}
-    for node in rehearsal.nodes:
+    for node in outline.nodes:
         for parent in node.parents:
             users.setdefault(parent, []).append(node)
-    kept = {rehearsal.node_of(each) for each in leaves(result) if isinstance(each, Tensor)}
+    kept = {outline.node_of(each) for each in leaves(result) if isinstance(each, Tensor)}
     outputs = [_output(visit, users, kept) for visit in visits]
     is_line = all(
         following.node.kwargs[following.answer.hidden] is output
         and all(u is following.node or u.op in SHAPES | DESCRIBES for u in users[output])
         for output, following in zip(outputs, visits[1:], strict=False)
     )
-    is_chain = is_line and not _may_skip(rehearsal) and all(
+    is_chain = is_line and not _may_skip(outline) and all(
         len(users[output]) == 1 and output not in kept for output in outputs[:-1]
     )  # fmt: skip
     first = result if isinstance(result, Tensor) else result[0]
     shape = visits[0].arguments[visits[0].answer.hidden].shape[:2]
-    has_tail = rehearsal.node_of(first) is not outputs[-1] and first.shape[:2] == shape
-    why_padded = _why_padded(rehearsal, steps) if is_line else "it works between its layers"
-    unread = _unread(stack, rehearsal, users, kept)
-    dropouts = (node for node in rehearsal.nodes if node.op == "dropout")
+    has_tail = outline.node_of(first) is not outputs[-1] and first.shape[:2] == shape
+    why_padded = _why_padded(outline, steps) if is_line else "it works between its layers"
+    unread = _unread(stack, outline, users, kept)
+    dropouts = (node for node in outline.nodes if node.op == "dropout")
     drops = any(all(dropout_arguments(n.function, n.args, n.kwargs)[1:3]) for n in dropouts)
-    drops = drops or _may_skip(rehearsal)
+    drops = drops or _may_skip(outline)
     return Loop(tuple(steps), is_chain, unread, why_padded, has_tail and first.dim() == 3, drops)
 
 
 def _why_foreign(stack: nn.Module, path: str) -> str | None:
-    """A rehearsal sees one length and one set of values. That is enough for transformers' code."""
+    """An outline sees one length and one set of values. That is enough for transformers' code."""
     is_known = is_transformers(stack.get_submodule(path))
     return None if is_known else "its forward is not transformers' own"
 
 
-def _meaning(rehearsal: Rehearsal, visit: Visit, masking: Masking, argument: str) -> Meaning:
+def _meaning(outline: Outline, visit: Visit, masking: Masking, argument: str) -> Meaning:
     if masking.kind is None:
         return Meaning(masking.causal)
-    mask = rehearsal.mask_of(visit.arguments.get(masking.argument or ""))
+    mask = outline.mask_of(visit.arguments.get(masking.argument or ""))
     if (
         masking.kind not in ("keeps", "adds")
         or masking.replaces
@@ -176,16 +176,16 @@ def _output(visit: Visit, users: dict[Node, list[Node]], kept: set[Node]) -> Nod
     return output
 
 
-def _may_skip(rehearsal: Rehearsal) -> bool:
+def _may_skip(outline: Outline) -> bool:
     """Whether LayerDrop may leave a layer out."""
     return any(
         node.parents and node.parents[0].op in DRAWS and not node.shape and node.args[1:] != (0,)
-        for node in rehearsal.nodes
+        for node in outline.nodes
     )
 
 
-def _why_padded(rehearsal: Rehearsal, steps: list[Step]) -> str | None:
-    for index, (visit, step) in enumerate(zip(rehearsal.visits, steps, strict=True)):
+def _why_padded(outline: Outline, steps: list[Step]) -> str | None:
+    for index, (visit, step) in enumerate(zip(outline.visits, steps, strict=True)):
         reading: Reading = visit.answer
         if step.own.causal != steps[0].own.causal or step.own.argument != steps[0].own.argument:
             return "its layers disagree on causality or on padding"
@@ -201,7 +201,7 @@ def _why_padded(rehearsal: Rehearsal, steps: list[Step]) -> str | None:
 
 
 def _unread(
-    stack: nn.Module, rehearsal: Rehearsal, users: dict[Node, list[Node]], kept: set[Node]
+    stack: nn.Module, outline: Outline, users: dict[Node, list[Node]], kept: set[Node]
 ) -> tuple[str, ...]:
     def only_masks(node: Node) -> bool:
         return node not in kept and all(
@@ -212,19 +212,19 @@ def _unread(
 
     names = tuple(
         node.name[0]
-        for node in rehearsal.nodes
+        for node in outline.nodes
         if node.op == "argument" and node.name[0].endswith("attention_mask")
         if len(node.shape) == 2 and node in users and only_masks(node)
         if all(user.op != "layer" for user in users[node])
     )
-    again = Rehearsal(stack, rehearsal.form, rehearsal.layers, lambda *_: next(answers))
-    answers = iter([visit.answer for visit in rehearsal.visits])
+    again = Outline(stack, outline.form, outline.layers, lambda *_: next(answers))
+    answers = iter([visit.answer for visit in outline.visits])
     try:
         _run(again, stack, **dict.fromkeys(names, no_mask(torch.empty(0))))
     except Refusal:
         return ()
     is_unmade = not any(mask.real is not None for _, mask in again.masks.values())
-    return names if is_unmade and len(again.visits) == len(rehearsal.visits) else ()
+    return names if is_unmade and len(again.visits) == len(outline.visits) else ()
 
 
 def no_mask(like: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def op_of(function: Any) -> str:
         return "set_grad_enabled"
     if name == "__get__":
         name = function.__self__.__name__
-    elif not any(getattr(home, name, None) is function for home in (Tensor, F, torch)):
+    elif not any(getattr(space, name, None) is function for space in (Tensor, F, torch)):
         if name != "pow" and not name.startswith("__") and name not in _ALIASES:
             return f"{getattr(function, '__module__', None) or 'torch'}.{name}"
     return _ALIASES.get(name.strip("_"), name.strip("_"))
@@ -151,7 +151,7 @@ class Recorder(Runner):
         self.form, self.device = form, torch.device(form.device)
         self.nodes: list[Node] = []
         self.executed: set[CodeType] = set()
-        self.homes: list[str] = []  # the Python module of each call that isn't torch's or Python's
+        self.foreign_modules: list[str] = []  # of each call that isn't torch's or Python's
         self.scope: tuple[Scope, ...] = ()
         self.is_paused = False
         self._tensors: dict[int, tuple[Tensor, Node, int]] = {}
@@ -185,11 +185,11 @@ class Recorder(Runner):
     def profile(self, frame: FrameType, event: str, argument: Any) -> None:
         if event != "call":
             return
-        home = frame.f_globals.get("__name__", "")
-        if is_foreign(home):
+        origin = frame.f_globals.get("__name__", "")
+        if is_foreign(origin):
             self.executed.add(frame.f_code)
-            self.homes.append(home)
-        elif home.endswith(".flex_attention") or frame.f_code.co_name == "compile_wrapper":
+            self.foreign_modules.append(origin)
+        elif origin.endswith(".flex_attention") or frame.f_code.co_name == "compile_wrapper":
             raise Refusal("it runs compiled code")
 
     @contextmanager
@@ -322,10 +322,10 @@ class LayerRecorder(Recorder):
     def profile(self, frame: FrameType, event: str, argument: Any) -> None:
         super().profile(frame, event, argument)
         if event == "c_call":
-            home = frame.f_globals.get("__name__", "")
+            origin = frame.f_globals.get("__name__", "")
             owner = getattr(argument, "__self__", None)
             is_outside = argument in _OUTSIDE or getattr(owner, "__name__", "") == "time"
-            if isinstance(owner, random.Random) or (is_outside and is_foreign(home)):
+            if isinstance(owner, random.Random) or (is_outside and is_foreign(origin)):
                 raise Refusal(f"it calls {argument.__name__}")
 
     def node_of(self, value: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fastattn.blocks.block import Attention, Block, rates_of, with_rates
 from fastattn.blocks.guards import Snapshot, why_hooked_globally
 from fastattn.blocks.layer import Described
-from fastattn.blocks.weights import attribute, homes
+from fastattn.blocks.weights import attribute, locations
 from fastattn.internals import constant_for_dynamo, layout_guard
 from fastattn.recognize.forms import Form, flattened, unflattened
 from fastattn.recognize.guards import (
@@ -67,7 +67,7 @@ class State:
             before and before.is_same_within(set()) and before.snapshot.with_new_floats(module)
         )
         if self.snapshot:  # as on a dropout schedule
-            self.within, self.homes, self.shapes = before.within, before.homes, before.shapes
+            self.within, self.slots, self.shapes = before.within, before.slots, before.shapes
             loose = {name: _attribute(module, name) for name in before.structure.loose}
             self.structure: Structure = before.structure._replace(loose=loose)
             self.entries = before.entries
@@ -75,8 +75,8 @@ class State:
             self.snapshot = Snapshot(module, {}, ends.values())
             modules = modules_of(module, ends.values()).values()
             tables = [t for m in modules for t in (m._parameters, m._buffers, vars(m))]
-            homes = [(t, key) for t in tables for key, x in t.items() if isinstance(x, Tensor)]
-            self.within, self.homes = watch_attributes(modules), list(zip(*homes, strict=True))
+            slots = [(t, key) for t in tables for key, x in t.items() if isinstance(x, Tensor)]
+            self.within, self.slots = watch_attributes(modules), list(zip(*slots, strict=True))
             self.shapes = list(map(_SHAPE_AND_DTYPE, self.tensors()))
             self.structure = structure_of(module, ends.values())
             with _lock:
@@ -87,7 +87,7 @@ class State:
         self._are_as_before: Callable[..., bool] = _no
 
     def tensors(self) -> Iterable[Tensor]:
-        return map(getitem, *self.homes) if self.homes else ()
+        return map(getitem, *self.slots) if self.slots else ()
 
     def holds(self, module: nn.Module, held: Checked) -> bool:
         return self.snapshot.holds(module) and self.is_same_within(held)
@@ -222,7 +222,7 @@ class Watch:
         rates = zip(entry.rates, rates_of(block), strict=True)
         block = with_rates(block, (float(loose[name]) if name else rate for name, rate in rates))
         described = Described(module, block if window is None else _windowed(block, window))
-        described.homes = homes(module, described.names)
+        described.locations = locations(module, described.names)
         places = (attribute(module, p) if type(p) is str else p for p in entry.answer.places)
         reading = entry.answer._replace(block=described.part, places=tuple(places))
         return Found(reading, tuple(state.structure.recorded), described)

@@ -40,7 +40,7 @@ def attention(
     mask = None if is_causal or not fused else additive_mask(query, key, **masks)
     if mask is not None:  # in ONNX the fused operator gives NaN for a query that sees no key
         fused = not (exports_onnx() or (GUARDS_ON_MASKS and depends_on_data(mask.shape[0])))
-    if not fused or _may_swallow_a_row(query, key, value, mask, **masks):
+    if not fused or _may_absorb_a_row(query, key, value, mask, **masks):
         return formula_in_range(
             query, key, value, scale=scale, dropout_p=dropout_p, softcap=softcap, sinks=sinks,
             need_weights=need_weights, average_weights=average_weights, need_lse=need_lse, **masks,
@@ -251,7 +251,7 @@ def is_top_left_causal(
     return surely((key.shape[2] - query.shape[2] if diagonal is None else diagonal) == 0)
 
 
-def _may_swallow_a_row(
+def _may_absorb_a_row(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **masks: Any
 ) -> bool:
     """Whether all of some row's scores get a huge finite term, such as -1e9 or `finfo.min`.

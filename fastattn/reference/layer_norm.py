@@ -130,7 +130,7 @@ def _rms_norm(
     total: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float | None
 ) -> Tensor:
     wide = torch.promote_types(total.dtype, torch.float32)
-    # On a CPU torch's takes these same steps, but one in place, which spoils a checkpoint's cache.
+    # On a CPU torch's takes these steps, but one in place, which corrupts a checkpoint's cache.
     # The TorchScript exporter has no RMSNorm.
     if total.is_cpu or exports_onnx():
         x, eps = total.to(wide), torch.finfo(wide).eps if eps is None else eps

@@ -83,16 +83,16 @@ def varlen_attention(
 
 
 def wrong_rows(queries: tuple[Tensor, int, int], keys: tuple[Tensor, int, int]) -> Tensor:
-    """The queries that wrong offsets spoil. A side is its offsets, its longest and its tokens."""
+    """The queries that wrong offsets affect. A side is its offsets, its longest and its tokens."""
     offsets, _, tokens = queries
-    strays, too_long = [], []
+    invalid, too_long = [], []
     for side, longest, rows in (queries, keys):
         lengths = side[1:] - side[:-1]
-        strays += [lengths < 0, side < 0, side > rows]
+        invalid += [lengths < 0, side < 0, side > rows]
         too_long.append(lengths > longest)
     places, counts = offsets.long().clamp(0, tokens), (too_long[0] | too_long[1]).long()
     steps = places.new_zeros(tokens + 1).scatter_add(0, places[:-1], counts)
-    return (steps.scatter_add(0, places[1:], -counts).cumsum(0)[:-1] > 0) | torch.cat(strays).any()
+    return (steps.scatter_add(0, places[1:], -counts).cumsum(0)[:-1] > 0) | torch.cat(invalid).any()
 
 
 def with_nan(result: Any, rows: Tensor) -> Any:

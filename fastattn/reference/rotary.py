@@ -45,10 +45,10 @@ def rotate(
     if cos.shape[-1] < x.shape[-1]:
         start, rest = x.split_with_sizes((cos.shape[-1], x.shape[-1] - cos.shape[-1]), -1)
         return torch.cat([rotate(start, cos, sin, interleaved, None, dtype), rest.to(dtype)], -1)
-    return (x * cos.unsqueeze(-2) + _turned(x, interleaved) * sin.unsqueeze(-2)).to(dtype)
+    return (x * cos.unsqueeze(-2) + _rotate_half(x, interleaved) * sin.unsqueeze(-2)).to(dtype)
 
 
-def _turned(x: Tensor, interleaved: bool) -> Tensor:
+def _rotate_half(x: Tensor, interleaved: bool) -> Tensor:
     if interleaved:
         return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
     half = x.shape[-1] // 2

@@ -49,12 +49,12 @@ class Workers:
         self._idle, self._busy = [], {}
 
     def map(
-        self, function: Callable[..., Result], jobs: Iterable[Job], *, patience: float,
+        self, function: Callable[..., Result], jobs: Iterable[Job], *, timeout: float,
         deadline: float = math.inf, at_once: int = 1, reuse: bool = True,
     ) -> Iterator[tuple[Job, Result | Lost]]:  # fmt: skip
         """Each job with its `function(*job)`, as it ends. No worker is busy after the last.
 
-        A call is lost if it raises, kills its process, or takes `patience` seconds. That process is
+        A call is lost if it raises, kills its process, or takes `timeout` seconds. That process is
         not used again, since after a bad access all of its CUDA calls fail. At `deadline`, on the
         monotonic clock, the remaining jobs are dropped. Without `reuse` each call has a new
         process, which starts up during the call before it.
@@ -63,7 +63,7 @@ class Workers:
         while (waiting or self._busy) and time.monotonic() < deadline:
             while waiting and len(self._busy) < at_once:
                 process = self._idle.pop() if self._idle else _Process(self._prepare)
-                self._busy[process] = waiting[0], time.monotonic() + patience
+                self._busy[process] = waiting[0], time.monotonic() + timeout
                 process.send(function, waiting.popleft())
             if not reuse and not self._idle:
                 self._idle.append(_Process(self._prepare))
@@ -73,7 +73,7 @@ class Workers:
                 if process.pipe in ready:
                     result = process.receive()
                 elif time.monotonic() >= due:
-                    result = Lost(f"no result within {patience:.0f} s", hung=True)
+                    result = Lost(f"no result within {timeout:.0f} s", hung=True)
                 else:
                     continue
                 del self._busy[process]

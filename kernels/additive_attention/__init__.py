@@ -14,7 +14,7 @@ from torch import Tensor
 from fastattn.kernels import local_attention
 from fastattn.kernels.additive_attention.gradients import write_gradients
 from fastattn.kernels.additive_attention.scores import write_scores
-from fastattn.kernels.additive_attention.softmax import mix_values, unmix_values
+from fastattn.kernels.additive_attention.softmax import mix_values, mix_values_backward
 from fastattn.kernels.local_attention import Call, Gradients, Saved, write_weights
 
 __all__ = ["Call", "Gradients", "Saved", "backward", "forward", "write_weights"]
@@ -35,6 +35,6 @@ def backward(
     if call.query.shape[1] == 1:
         local_attention.backward(call, saved, grad_output, grad_weights, gradients)
         return
-    grad_scores = unmix_values(call, saved, grad_output, grad_weights, gradients)
+    grad_scores = mix_values_backward(call, saved, grad_output, grad_weights, gradients)
     if grad_scores is not None:
         write_gradients(call, grad_scores, gradients)

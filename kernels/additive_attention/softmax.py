@@ -43,7 +43,7 @@ def mix_values(call: Call, output: Tensor, saved: Saved) -> None:
     )  # fmt: skip
 
 
-def unmix_values(
+def mix_values_backward(
     call: Call, saved: Saved, grad_output: Tensor | None, grad_weights: Tensor | None,
     gradients: Gradients,
 ) -> Tensor | None:  # fmt: skip
@@ -52,7 +52,7 @@ def unmix_values(
     through_output = grad_scores = weights = None
     if any(t is not None for t in (gradients.query, gradients.key, gradients.score_weight)):
         grad_scores = call.scratch(*shape)
-        if grad_output is not None:  # a padded value spoils only its own column, which is not read
+        if grad_output is not None:  # a padded value affects only its own column, which is not read
             through_output = torch.bmm(grad_output, call.value.mT, out=call.value.new_empty(shape))
     if gradients.value is not None and grad_output is not None:
         weights = call.value.new_empty(shape)

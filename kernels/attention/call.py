@@ -56,7 +56,7 @@ class Problem(NamedTuple):
     VALUE_BLOCK: Any
     WIDE: Any  # whether the programs along grid axis 1 share each head's columns
     GROUP: Any  # query heads to a key head
-    SURVEY: Any  # whether to look through the masks for tiles to skip
+    SCAN_MASKS: Any  # whether to look through the masks for tiles to skip
     UNCHECKED: Any  # whether `cache_lengths` may be out of range
     EXACT: Any  # see softmax.py
     PRECISION: Any
@@ -141,16 +141,16 @@ class Call:
 
     def _problem(self, tiles: Tiles, skips: bool) -> Problem:
         # The bias of packed sequences is for positions, and masks nothing.
-        survey = skips and ((self.dense and not self.packed) or self.padding is not None)
+        scan = skips and ((self.dense and not self.packed) or self.padding is not None)
         cells: tuple[View, ...] = ()
-        if survey and self.dense:
+        if scan and self.dense:
             cells = self._unread_cells if self.fits(tiles) else self._cells
         return Problem(
             **self._shared_fields,
             cells=cells,
             QUERIES=constant(tiles.queries),
             KEYS=constant(tiles.keys),
-            SURVEY=constant(survey),
+            SCAN_MASKS=constant(scan),
         )
 
     @cached_property

@@ -61,8 +61,8 @@ def attention_cells(mask: View, cells: View, sizes: tl.tuple) -> None:
     first_row = locate(mask, batch, head, row_cell * CELL) + across(mask, column)
     live = _any(first_row, column < columns)
     all_rows = locate(mask, batch, head, row)[:, None, None] + across(mask, column)[None, :, :]
-    unsettled = (column < columns) & (live == 0)[:, None]
-    live |= tl.max(_any(all_rows, (row < rows)[:, None, None] & unsettled[None, :, :]), 0)
+    undecided = (column < columns) & (live == 0)[:, None]
+    live |= tl.max(_any(all_rows, (row < rows)[:, None, None] & undecided[None, :, :]), 0)
     target = locate(cells, batch, head, row_cell) + across(cells, cell)
     tl.store(target, live.to(tl.int8), cell * CELL < columns)
 

@@ -68,22 +68,22 @@ def fill(
 def attention_gaps(sides: tl.tuple, targets: tl.tuple, encoded_sequences: tl.tensor) -> None:
     """Each program reads all the offsets, and takes a share of the rows."""
     sequences = decode_size(encoded_sequences)
-    strays, first_long, end_long = 0 * sequences, sequences, 0 * sequences
+    invalid, first_long, end_long = 0 * sequences, sequences, 0 * sequences
     for first in range(0, sequences + 1, OFFSETS):
         numbers = first + tl.arange(0, OFFSETS)
         for index in tl.static_range(2):
             start = tl.load(sides[index].offsets + tl.minimum(numbers, sequences))
             end = tl.load(sides[index].offsets + tl.minimum(numbers + 1, sequences))
-            is_stray = (start < 0) | (end < start) | (end > decode_size(sides[index].rows))
+            is_invalid = (start < 0) | (end < start) | (end > decode_size(sides[index].rows))
             is_long = end - start > decode_size(sides[index].longest)
-            strays |= tl.max(is_stray.to(tl.int32))
+            invalid |= tl.max(is_invalid.to(tl.int32))
             first_long = tl.min(tl.where(is_long, tl.minimum(numbers, first_long), first_long))
             end_long = tl.max(tl.where(is_long, tl.maximum(numbers + 1, end_long), end_long))
 
     for index in tl.static_range(len(targets)):
         target = targets[index]
         offsets, rows = target.side.offsets, decode_size(target.side.rows)
-        if strays:
+        if invalid:
             _fill(target, 0 * rows, rows, float("nan"))
         else:
             _fill(target, 0 * rows, tl.load(offsets), target.EMPTY)

@@ -5,7 +5,7 @@ pipelined loops. The first walks the plain tiles, which need no padding mask and
 positions. The second walks the edge tiles, and masks them. Neither visits a dead tile, which means
 a fully masked one.
 
-Causality, windows and lengths give those tiles by arithmetic. Padding and dense masks are surveyed
+Causality, windows and lengths give those tiles by arithmetic. Padding and dense masks are scanned
 before the loops, into a bit for each tile, so that no loop needs a branch round its matmuls.
 
 Past 64 tiles, neighbours share a bit and are skipped together.
@@ -26,7 +26,7 @@ from fastattn.kernels.attention.cells import CELL
 from fastattn.kernels.attention.rows import Rows, Sequence, clamp, read_padding
 from fastattn.kernels.common.views import across, decode_size, locate
 
-SURVEY_STEP = tl.constexpr(16)  # tiles looked at together
+SCAN_STEP = tl.constexpr(16)  # tiles looked at together
 
 
 class Span(NamedTuple):
@@ -43,7 +43,7 @@ class Walk(NamedTuple):
 
     first: Any
     count: Any
-    gap_start: Any  # without a survey, it steps over `gap` tiles there
+    gap_start: Any  # without a scan, it steps over `gap` tiles there
     gap: Any
     groups: Any  # with one, a bit for each group of `1 << shift` tiles that it has yet to visit
     shift: Any
@@ -132,13 +132,13 @@ def walks(
     OWNS_KEYS: tl.constexpr,
 ) -> Walks:  # fmt: skip
     size, run = span.last - span.first, span.plain_last - span.plain_first
-    if len(problem.cells) > 0 or (problem.SURVEY and not OWNS_KEYS):
+    if len(problem.cells) > 0 or (problem.SCAN_MASKS and not OWNS_KEYS):
         # Past 64 tiles, neighbours share a bit.
         shift = _log2(tl.maximum((size - 1) // 32, 1).to(tl.uint64))
         live = (size > 0).to(tl.uint64)
         masked = live
         if _has_tiles_to_skip(problem):
-            live, masked = _surveyed_groups(problem, sequence, span, shift, owned, head, OWNS_KEYS)
+            live, masked = _scanned_groups(problem, sequence, span, shift, owned, head, OWNS_KEYS)
         masked &= live
         plain, edges = _over(span, live ^ masked, shift), _over(span, masked, shift)
         found = Walks(plain, edges, _over(span, live, shift))
@@ -165,15 +165,15 @@ def advance(walk: Walk, index: tl.tensor) -> tuple:
 
 
 @triton.jit
-def _surveyed_groups(
+def _scanned_groups(
     problem: Problem, sequence: Sequence, span: Span, shift: tl.tensor, owned: Rows,
     head: tl.tensor, OWNS_KEYS: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The bits of the groups in which some tile is alive, and in which some tile isn't plain."""
-    alive, masked = tl.zeros((SURVEY_STEP,), tl.uint64), tl.zeros((SURVEY_STEP,), tl.uint64)
-    for start in range(span.first, span.last, SURVEY_STEP):
-        tiles = start + tl.arange(0, SURVEY_STEP)
-        live, plain = _survey(problem, sequence, tiles, owned, head, OWNS_KEYS)
+    alive, masked = tl.zeros((SCAN_STEP,), tl.uint64), tl.zeros((SCAN_STEP,), tl.uint64)
+    for start in range(span.first, span.last, SCAN_STEP):
+        tiles = start + tl.arange(0, SCAN_STEP)
+        live, plain = _scan(problem, sequence, tiles, owned, head, OWNS_KEYS)
         plain &= (span.plain_first <= tiles) & (tiles < span.plain_last)
         bits = (tiles < span.last).to(tl.uint64) << ((tiles - span.first) >> shift & 63)
         alive, masked = alive | tl.where(live, bits, 0), masked | tl.where(plain, 0, bits)
@@ -205,7 +205,7 @@ def _count_bits(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _survey(
+def _scan(
     problem: Problem, sequence: Sequence, tiles: tl.tensor, owned: Rows, head: tl.tensor,
     OWNS_KEYS: tl.constexpr,
 ) -> tuple:  # fmt: skip
@@ -243,9 +243,9 @@ def sees(problem: Problem, sequence: Sequence, queries: Rows, key_tile: tl.tenso
     first = queries.start - sequence.first_query
     span = key_span(problem, sequence, first, first + problem.QUERIES)
     is_live = (span.first <= key_tile) & (key_tile < span.last)
-    if problem.SURVEY:
+    if problem.SCAN_MASKS:
         if _has_tiles_to_skip(problem):
             tiles = key_tile + tl.arange(0, 1)
-            live = _survey(problem, sequence, tiles, queries, queries.head, OWNS_KEYS=False)[0]
+            live = _scan(problem, sequence, tiles, queries, queries.head, OWNS_KEYS=False)[0]
             is_live &= tl.max(live.to(tl.int32)) > 0
     return is_live

@@ -2,7 +2,7 @@
 
 Ordinarily the scale and log2(e) are folded into the exponent, so that a weight costs one
 multiply-add and one `exp2`, and a row's statistics fit one number. That breaks once something is
-added to the scores: `finfo.min` overflows when scaled, and swallows the logarithm of the row's sum.
+added to the scores: `finfo.min` overflows when scaled, and absorbs the logarithm of the row's sum.
 An EXACT problem therefore subtracts the row's maximum first, and stores it apart.
 """
 

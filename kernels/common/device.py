@@ -23,7 +23,7 @@ _played: list[Gpu] = []
 
 
 def gpu(device: torch.device) -> Gpu:
-    """The GPU behind Triton's current target. The interpreter has none, and plays an H100."""
+    """The GPU behind Triton's current target. The interpreter has none, and takes an H100's."""
     if _played:
         return _played[-1]
     if launching.interprets():
@@ -42,7 +42,7 @@ def _gpu(driver: Any, device: torch.device) -> Gpu:
 
 
 @contextmanager
-def playing(target: Gpu) -> Iterator[None]:
+def targeting(target: Gpu) -> Iterator[None]:
     """Choose tiles and grids as for `target`. With one SM, a small call takes a large one's."""
     _played.append(target)
     forget()

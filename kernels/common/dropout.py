@@ -31,7 +31,7 @@ class Dropout(NamedTuple):
 
     seed: Any  # one int64 on the device
     threshold: Any  # an element is dropped when its 16 bits are below this
-    scale: Any  # what the survivors are multiplied by
+    scale: Any  # what the kept elements are multiplied by
 
 
 def dropout_argument(p: float, seed: Tensor | None) -> Dropout | None:

@@ -216,7 +216,7 @@ def window_gather(
         tl.zeros((KEYS, COLUMNS), tl.float32),
         tl.zeros((KEYS, COLUMNS), tl.float32),
     )
-    first_query, last_query = _visitors(problem, batch, first, first + KEYS, QUERIES)
+    first_query, last_query = _query_range(problem, batch, first, first + KEYS, QUERIES)
     for index in range(first_query, last_query + 1):
         window = open_window(problem, batch, tl.cast(index, tl.int32))
         if (window.start < first + KEYS) & (window.end > first):
@@ -242,11 +242,11 @@ def window_gather(
 
 
 @triton.jit
-def _visitors(
+def _query_range(
     problem: Problem, batch: tl.tensor, start: tl.tensor, end: tl.tensor, QUERIES: tl.constexpr
 ) -> tuple:
     """The first and the last query whose window meets these keys. Alignments mostly run forward,
-    so few of the queries between them are visited in vain."""
+    so few of the queries between them are visited needlessly."""
     queries = decode_size(problem.queries)
     first, last = queries, -1
     for base in range(0, queries, QUERIES):

@@ -111,9 +111,9 @@ def test_a_candidate_that_is_not_clearly_faster_is_refused(command, folder, seco
 
 
 def test_a_candidate_that_loses_on_one_call_is_refused():
-    holder = search.Trial(DEFAULT, [1.0, 1.0])
-    assert search.Trial(RIVAL, [0.5, 1.02]).beats(holder)
-    assert not search.Trial(RIVAL, [0.5, 1.05]).beats(holder)
+    current = search.Trial(DEFAULT, [1.0, 1.0])
+    assert search.Trial(RIVAL, [0.5, 1.02]).beats(current)
+    assert not search.Trial(RIVAL, [0.5, 1.05]).beats(current)
 
 
 def test_a_faster_wrong_candidate_gives_way_to_a_right_one(command, monkeypatch):

@@ -16,7 +16,7 @@ CASES = {
 # The cases that CI runs, and the kernels that each is there for.
 CORE = {
     "layers bf16 autocast short": "copies",
-    "layers bf16 autocast adapters": "low_rank_narrow low_rank_widen low_rank_gradient",
+    "layers bf16 autocast adapters": "low_rank_shrink low_rank_expand low_rank_gradient",
     "attention bf16 d64 648x648 padding dropout": (
         "attention_forward attention_grad_query attention_grad_key_value"
     ),

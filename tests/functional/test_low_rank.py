@@ -68,7 +68,7 @@ def test_accuracy(kernels, case):
     shape, outputs, windows, rank, dtype, factors, dropout_p = CASES[case]
     inputs = problem(shape, outputs, windows, rank, dtype, factors)
     assert_accurate(*fused_and_formula(inputs, windows, dropout_p), inputs)
-    assert {"low_rank_narrow", "low_rank_widen", "low_rank_gradient"} <= set(kernels)
+    assert {"low_rank_shrink", "low_rank_expand", "low_rank_gradient"} <= set(kernels)
 
 
 def test_tf32(kernels):

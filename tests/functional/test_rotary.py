@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import fastattn
 from fastattn.functional.rotary import Norms, Rotation, rotated_heads
-from fastattn.kernels.common.device import Gpu, playing
+from fastattn.kernels.common.device import Gpu, targeting
 from fastattn.plans.plan import Plan, counting
 from fastattn.testing.accuracy import assert_accurate
 from tests.helpers import DEVICE, DTYPES, LAYOUTS, far_apart, laid_out, randn
@@ -119,7 +119,7 @@ def test_an_unused_result_gives_no_gradient(kernels):
 
 def test_programs_that_take_several_tiles(kernels):
     """With an `eps` of zero, the rows past the last would be 0 / 0."""
-    with playing(Gpu(90, 1)):
+    with targeting(Gpu(90, 1)):
         check(operands(length=37, dim=64), eps=0.0)
 
 
@@ -269,7 +269,7 @@ def sublayer(form, tokens=11):
 @pytest.mark.parametrize("form", ["rotation", "norms and rotation", "across heads"])
 def test_a_plan_ends_with_one_stacked_gradient_and_its_column_sums(kernels, form):
     call, leaves = sublayer(form, tokens=40)
-    with playing(Gpu(90, 1)):
+    with targeting(Gpu(90, 1)):
         assert_plans_agree(call, leaves)
         kernels.clear()
         with torch.profiler.profile() as profile:
@@ -296,7 +296,7 @@ def test_the_projections_biases_get_their_gradients_from_the_same_launch(kernels
     def stock(x, weight, bias, **others):
         return layer_formula(F.linear(x, weight, bias), **others)
 
-    with playing(Gpu(90, 1)):
+    with targeting(Gpu(90, 1)):
         assert_accurate(Plan(planned), stock, inputs)
     assert kernels.count("rotary_backward") == kernels.count("column_sums") == 1
 

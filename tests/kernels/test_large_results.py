@@ -12,7 +12,7 @@ import torch
 
 import fastattn
 from fastattn.functional.local_attention import local_attention
-from fastattn.kernels.common.device import Gpu, playing
+from fastattn.kernels.common.device import Gpu, targeting
 
 pytestmark = pytest.mark.interpreter
 
@@ -66,7 +66,7 @@ def differentiate(outputs, inputs):
 @pytest.mark.parametrize("norm", [fastattn.add_layer_norm, fastattn.add_rms_norm])
 def test_norms(kernels, norm):
     x = repeated(2 * BATCH, 2)
-    with playing(Gpu(90, sms=2**14)):  # so that backward's last program has few tiles
+    with targeting(Gpu(90, sms=2**14)):  # so that backward's last program has few tiles
         differentiate(norm(x, None, dropout_p=0.1, return_sum=True), [x])
     assert kernels == ["layer_norm_forward", "layer_norm_backward"]
 

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import fastattn
-from fastattn.kernels.common.device import Gpu, gpu, playing
+from fastattn.kernels.common.device import Gpu, gpu, targeting
 from fastattn.testing.accuracy import assert_accurate
 from tests.functional import test_rotary
 from tests.helpers import DEVICE
@@ -57,4 +57,4 @@ def _sizes(c):
 
 def _gpu(c):
     """With one SM, a program of backward takes several tiles."""
-    return playing(Gpu(gpu(DEVICE).family, 1)) if c.flag("one SM") else nullcontext()
+    return targeting(Gpu(gpu(DEVICE).family, 1)) if c.flag("one SM") else nullcontext()

@@ -20,9 +20,9 @@ def call(trouble):
     return os.getpid()
 
 
-def results(workers, *troubles, patience=600, **options):
+def results(workers, *troubles, timeout=600, **options):
     jobs = [(trouble,) for trouble in troubles]
-    return [result for _, result in workers.map(call, jobs, patience=patience, **options)]
+    return [result for _, result in workers.map(call, jobs, timeout=timeout, **options)]
 
 
 def has_ended(pid):
@@ -35,7 +35,7 @@ def test_each_trouble_costs_one_call_and_its_process():
         assert first == again != second and has_ended(first)
         assert raised == Lost("RuntimeError: an illegal memory access")
         assert died == Lost("its process died with status -9")
-        assert results(workers, "hangs", patience=1) == [Lost("no result within 1 s", hung=True)]
+        assert results(workers, "hangs", timeout=1) == [Lost("no result within 1 s", hung=True)]
         assert has_ended(second)
 
 

@@ -17,7 +17,7 @@ def build(
     """
     Args:
         key_heads: Fewer than the heads means grouped heads.
-        rotary_dim: How many of a head's features turn. By default all do.
+        rotary_dim: How many of a head's features rotate. By default all do.
         norms: Normalise each head first.
     """
     query, key = (

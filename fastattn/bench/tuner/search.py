@@ -41,10 +41,10 @@ class Trial:
         return self.gain(other) > 1 and max(ratios) > MARGIN and min(ratios) > 1 / MARGIN
 
 
-class Contest(NamedTuple):
+class Sweep(NamedTuple):
     tunable: Tunable
-    holder: Trial  # the value in use
-    challengers: list[Trial]
+    current: Trial  # the value in use
+    candidates: list[Trial]
 
 
 class OutOfTime(Exception):
@@ -58,20 +58,20 @@ class Search:
     jobs: int
     deadline: float = math.inf  # on the monotonic clock. Past it, each method raises OutOfTime
     settings: dict[str, Any] = field(default_factory=dict)  # those that differ from the defaults
-    patience: float = 180  # seconds for one candidate to compile and run
+    timeout: float = 180  # seconds for one candidate to compile and run
     report: Callable[[str], object] = lambda activity: None
 
-    def tune(self, tunables: Sequence[Tunable], climbs: bool) -> Iterator[tuple[Contest, Trial]]:
-        """Each contest with its winner, which is in `settings` by then.
+    def tune(self, tunables: Sequence[Tunable], hill_climb: bool) -> Iterator[tuple[Sweep, Trial]]:
+        """Each sweep with its winner, which is in `settings` by then.
 
-        The first round has each tunable's rivals. With `climbs` it also has the values next to the
-        one in use, and a winner meets its own neighbours in the next round.
+        The first round has each tunable's rivals. With `hill_climb` it also has the values next to
+        the one in use, and a winner meets its own neighbours in the next round.
         """
         tried: dict[str, set] = {each.name: set() for each in tunables}
 
         def untried(tunable: Tunable) -> list[Any]:
             held = self.value(tunable)
-            values = [tunable.default, *tunable.rivals, *(tunable.near(held) if climbs else ())]
+            values = [tunable.default, *tunable.rivals, *(tunable.near(held) if hill_climb else ())]
             known = tried[tunable.name] | {held}
             return [value for value in dict.fromkeys(values) if value not in known]
 
@@ -79,52 +79,52 @@ class Search:
         while active:
             changed = []
             entries = [(each, values) for each in active if (values := untried(each))]
-            for contest in self.contests(entries):
-                tunable, winner = contest.tunable, self._winner(contest)
-                if winner is not contest.holder:
+            for sweep in self.sweeps(entries):
+                tunable, winner = sweep.tunable, self._winner(sweep)
+                if winner is not sweep.current:
                     self.settings = self._with(tunable, winner.value)
                     changed.append(tunable)
                 if not tunable.is_handover:
-                    tried[tunable.name] |= {t.value for t in (contest.holder, *contest.challengers)}
-                yield contest, winner
+                    tried[tunable.name] |= {t.value for t in (sweep.current, *sweep.candidates)}
+                yield sweep, winner
             # A faster kernel can win back what was handed over.
             faster = {each.calls[0].operation for each in changed if not each.is_handover}
             active = [
                 each
                 for each in tunables
                 if (each.calls[0].operation in faster if each.is_handover else each in changed)
-            ] * climbs
+            ] * hill_climb
 
-    def contests(self, entries: Iterable[tuple[Tunable, Sequence[Any]]]) -> Iterator[Contest]:
+    def sweeps(self, entries: Iterable[tuple[Tunable, Sequence[Any]]]) -> Iterator[Sweep]:
         """Each tunable's value in use beside those given. It changes no setting."""
-        batch: list[Contest] = []
+        batch: list[Sweep] = []
         for tunable, values in entries:
-            batch.append(Contest(tunable, Trial(self.value(tunable)), list(map(Trial, values))))
+            batch.append(Sweep(tunable, Trial(self.value(tunable)), list(map(Trial, values))))
             # Enough to keep the cores busy, and few enough that an interrupt loses little.
-            if sum(1 + len(contest.challengers) for contest in batch) >= 2 * self.jobs:
-                yield from self._hold(batch)
+            if sum(1 + len(sweep.candidates) for sweep in batch) >= 2 * self.jobs:
+                yield from self._measure(batch)
                 batch = []
-        yield from self._hold(batch)
+        yield from self._measure(batch)
 
     def value(self, tunable: Tunable) -> Any:
         return self.settings.get(tunable.name, tunable.default)
 
-    def _hold(self, batch: list[Contest]) -> Iterator[Contest]:
-        entrants = [(c.tunable, trial) for c in batch for trial in (c.holder, *c.challengers)]
-        jobs = [self._job(tunable, trial.value) for tunable, trial in entrants]
+    def _measure(self, batch: list[Sweep]) -> Iterator[Sweep]:
+        entries = [(c.tunable, trial) for c in batch for trial in (c.current, *c.candidates)]
+        jobs = [self._job(tunable, trial.value) for tunable, trial in entries]
         refusals = self._run("Compiling and checking", trials.check_calls, jobs, self.jobs)
-        for (_, trial), refusal in zip(entrants, refusals, strict=True):
+        for (_, trial), refusal in zip(entries, refusals, strict=True):
             trial.refusal = refusal.reason if isinstance(refusal, Lost) else refusal
-        for contest in batch:
-            self._time(contest.tunable, contest.holder, *contest.challengers)
-            yield contest
+        for sweep in batch:
+            self._time(sweep.tunable, sweep.current, *sweep.candidates)
+            yield sweep
 
-    def _winner(self, contest: Contest) -> Trial:
-        tunable, holder, challengers = contest
-        ahead = [trial for trial in challengers if trial.beats(holder)]
-        for trial in sorted(ahead, key=lambda trial: -trial.gain(holder)):
-            self._time(tunable, trial, holder)  # the best of many may have been lucky
-            if trial.beats(holder):
+    def _winner(self, sweep: Sweep) -> Trial:
+        tunable, current, candidates = sweep
+        ahead = [trial for trial in candidates if trial.beats(current)]
+        for trial in sorted(ahead, key=lambda trial: -trial.gain(current)):
+            self._time(tunable, trial, current)  # the best of many may have been lucky
+            if trial.beats(current):
                 job = self._job(tunable, trial.value)
                 jobs = [(*job, name) for name in trials.case_names(*job)]
                 refusals = self._run("Checking every mask for", trials.check_case, jobs, self.jobs)
@@ -132,13 +132,13 @@ class Search:
                 trial.refusal = refusal.reason if isinstance(refusal, Lost) else refusal
                 if trial.refusal is None:
                     return trial
-        return holder
+        return current
 
-    def _time(self, tunable: Tunable, *entrants: Trial) -> None:
-        sound = [trial for trial in entrants if trial.refusal is None]
-        jobs = [self._job(tunable, trial.value) for trial in sound]
+    def _time(self, tunable: Tunable, *entries: Trial) -> None:
+        valid = [trial for trial in entries if trial.refusal is None]
+        jobs = [self._job(tunable, trial.value) for trial in valid]
         for trial, result in zip(
-            sound, self._run("Timing", trials.time_calls, jobs, 1), strict=True
+            valid, self._run("Timing", trials.time_calls, jobs, 1), strict=True
         ):
             if isinstance(result, Lost):
                 trial.seconds, trial.refusal = [], result.reason
@@ -158,7 +158,7 @@ class Search:
         if jobs:
             self.report(f"{verb} {jobs[0][0].name}")
         for job, result in self.workers.map(
-            function, jobs, patience=self.patience, deadline=self.deadline, at_once=at_once
+            function, jobs, timeout=self.timeout, deadline=self.deadline, at_once=at_once
         ):
             results[id(job)] = result
             self.report(f"{verb} {job[0].name}: {len(results)} of {len(jobs)}")

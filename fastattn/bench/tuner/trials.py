@@ -16,7 +16,7 @@ from fastattn.bench import timing
 from fastattn.bench.contenders import OURS, leaves_of, make_step
 from fastattn.bench.tuner.tunables import Call, Tunable
 from fastattn.functional.attention import stacked_attention
-from fastattn.kernels.common.device import Gpu, gpu, playing
+from fastattn.kernels.common.device import Gpu, gpu, targeting
 from fastattn.testing.accuracy import Verdict
 from fastattn.testing.operations import OPERATIONS
 from fastattn.testing.operations.case import Case
@@ -107,7 +107,7 @@ def _applied(tunable: Tunable, settings: tuning.Settings) -> Iterator[None]:
 
 def _one_sm(device: str) -> AbstractContextManager[None]:
     """With one SM to fill, a small call takes the tiles of a large one."""
-    return playing(Gpu(gpu(torch.device(device, 0)).family, 1))
+    return targeting(Gpu(gpu(torch.device(device, 0)).family, 1))
 
 
 def _step(call: Call, device: str) -> Callable[[], object]:

@@ -140,7 +140,7 @@ def _why_not_now(x: Tensor) -> str | None:
         return "a checkpoint or a saved-tensor hook is active"
     if x.numel() == 0:
         return "its input holds no values"
-    return plan.active_tool() or capture.why_not_on(x)
+    return plan.active_mode() or capture.why_not_on(x)
 
 
 def _why_not_these(calls: list[LayerCall]) -> str | None:

@@ -1,8 +1,8 @@
 """`attn_implementation="fastattn"`, for any model of transformers, which is imported only later.
 
-interface  `register()`, and the attention function
-masks      the masks that it asks for
-blind      what a query that sees no key gets
+interface     `register()`, and the attention function
+masks         the masks that it asks for
+fully_masked  what a query that sees no key gets
 """
 
 from fastattn.integrations.transformers.interface import register

@@ -10,7 +10,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from fastattn.checks.layers import Masks
 from fastattn.functional.attention import stacked_attention, varlen_attention
-from fastattn.integrations.transformers.blind import LOWEST, averaging
+from fastattn.integrations.transformers.fully_masked import LOWEST, averaging
 from fastattn.integrations.transformers.masks import Packing, Pattern, make_mask
 
 NAME = "fastattn"

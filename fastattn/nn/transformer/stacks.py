@@ -2,7 +2,7 @@
 
 One residual stream runs through all the plain layers of a stack, so a pre-norm layer's last sum is
 fused with the next layer's first norm, or with the stack's own. A stack that unpads packs the
-real tokens into that stream at its entrance, and spreads them out again at its exit.
+real tokens into that stream before its first layer, and unpacks them after its last.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Whether a stack runs on its real tokens alone. Where it doesn't, `explain()` hears why.
+"""Whether a stack runs on its real tokens alone. Where it doesn't, `explain()` says why.
 
 With `unpad=None` an encoder packs where torch's would use nested tensors: with
 `enable_nested_tensor`, in eval, without gradients, CUDA autocast or a default device, and with
@@ -146,10 +146,10 @@ def nested_away(padding: Tensor) -> Tensor:
     """The positions that torch's nested tensor would leave out. It makes none unless all padding is
     trailing. A mask that adds to some scores is no mere padding, whatever torch takes it for."""
     absent = hidden(padding)
-    stray = (absent[:, :-1] & ~absent[:, 1:]).any()
+    is_irregular = (absent[:, :-1] & ~absent[:, 1:]).any()
     if padding.dtype != torch.bool:
-        stray = stray | ((padding != 0) & ~absent).any()
-    return absent & ~stray
+        is_irregular = is_irregular | ((padding != 0) & ~absent).any()
+    return absent & ~is_irregular
 
 
 def pack_encoding(
@@ -157,14 +157,14 @@ def pack_encoding(
     budget: int | None,
 ) -> Packed | Padded:  # fmt: skip
     """Unless packing is `demanded`, it is for trailing padding only, as in torch."""
-    return _told(_encoding(layers, src, masks, lengths, demanded, budget), src)
+    return _noted(_encoding(layers, src, masks, lengths, demanded, budget), src)
 
 
 def pack_decoding(
     layers: Sequence[Any], tgt: Tensor, batch: Batch, lengths: tuple[Lengths, Lengths],
     budget: int | None,
 ) -> Packed | Padded:  # fmt: skip
-    return _told(_decoding(layers, tgt, batch, lengths, budget), tgt)
+    return _noted(_decoding(layers, tgt, batch, lengths, budget), tgt)
 
 
 def zero_padding(stream: Stream, padding: Tensor, layer: nn.Module) -> Stream:
@@ -323,7 +323,7 @@ def _has_window(layers: Sequence[Described[Block]], cross: bool) -> bool:
     return any(a.window for each in layers for a in each.part.attentions if a.cross == cross)
 
 
-def _told(choice: Packed | Padded, x: Tensor) -> Packed | Padded:
+def _noted(choice: Packed | Padded, x: Tensor) -> Packed | Padded:
     if isinstance(choice, Padded):
         note("unpad", "reference", f"the stack runs padded: {choice.reason}")
     else:

@@ -1,7 +1,7 @@
 """One entry for each public function, which is all that the generic checks know of it.
 
 `fastattn check` runs each entry's cases, and `fastattn bench` times it. The tests sweep its example
-with bad input, run it under each training tool, and judge it at random sizes. Importing this
+with bad input, run it under each training stack, and judge it at random sizes. Importing this
 imports Triton.
 """
 

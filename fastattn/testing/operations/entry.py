@@ -35,7 +35,7 @@ class Operation:
         keep: The dropout mask that the kernels draw for these arguments after this seed.
         cases: Those of `fastattn check` on a device: one for each tile setting. A function that
             launches only another's kernels has none.
-        also_valid: By argument, the spoilers of the bad-input sweep that leave the example valid.
+        also_valid: By argument, the changes of the bad-input sweep that leave the example valid.
         also_valid_on_gpu: The same for values that only the CPU checks, to spare a host sync.
     """
 

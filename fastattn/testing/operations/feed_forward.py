@@ -12,7 +12,7 @@ from torch import Tensor
 import fastattn
 from fastattn.checks.arguments import check_choice
 from fastattn.functional.feed_forward import seeded_feed_forward
-from fastattn.kernels.common.device import Gpu, gpu, playing
+from fastattn.kernels.common.device import Gpu, gpu, targeting
 from fastattn.reference import feed_forward as reference
 from fastattn.testing.accuracy import Verdict
 from fastattn.testing.operations.case import (
@@ -181,7 +181,7 @@ def _run(
     round_for_relu(inputs := inputs | options)
     # With one SM to fill, a small batch takes the large tiles, and several for each program.
     one_sm = Gpu(gpu(inputs["x"].device).family, 1)
-    with playing(one_sm) if size == "large" and shape[0] < 1000 else nullcontext():
+    with targeting(one_sm) if size == "large" and shape[0] < 1000 else nullcontext():
         return operation.measure(inputs, seed)
 
 

@@ -53,7 +53,7 @@ def _tables(device: str, length: int, width: int) -> dict[str, Tensor]:
 
 
 def _run(
-    dtype: torch.dtype, dim: int, turned: int, interleaved: bool, norms: bool, device: str,
+    dtype: torch.dtype, dim: int, rotary_dim: int, interleaved: bool, norms: bool, device: str,
     seed: int,
 ) -> list[Verdict]:  # fmt: skip
     length = _length(dim)
@@ -64,7 +64,7 @@ def _run(
     }
     if norms:
         inputs |= {name: random_leaf(device, dtype, dim) for name in ("query_norm", "key_norm")}
-    return OPERATION.measure(inputs | _tables(device, length, turned), seed)
+    return OPERATION.measure(inputs | _tables(device, length, rotary_dim), seed)
 
 
 def _run_stacked(dim: int, across_heads: bool, device: str, seed: int) -> list[Verdict]:

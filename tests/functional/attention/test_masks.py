@@ -96,7 +96,7 @@ def test_padding_on_the_left_and_in_holes(backend, form):
     check(qkv(17, 170, batch=2, dtype=torch.float16), key_padding_mask=form(padding))
 
 
-def test_padding_past_one_step_of_the_survey(kernels):
+def test_padding_past_one_step_of_the_scan(kernels):
     padding = torch.ones(1, 1100, dtype=torch.bool, device=DEVICE)
     padding[0, 470:580] = padding[0, 1090] = False
     check(qkv(17, 1100, dtype=torch.float16), key_padding_mask=padding)

@@ -52,7 +52,7 @@ class Visit(NamedTuple):
     is_routed: bool
 
 
-class Rehearsal(Recorder):
+class Outline(Recorder):
     def __init__(
         self, model: nn.Module, form: Form, layers: dict[str, nn.Module],
         ask: Callable[[nn.Module, Form], Any], disturb: Callable[..., Tensor] | None = None,
@@ -62,7 +62,7 @@ class Rehearsal(Recorder):
         self.visits: list[Visit] = []
         self.masks: dict[int, tuple[Any, Mask]] = {}
         self.results: dict[str, Any] = {}  # of each submodule's last call
-        self.told: set[str] = set()  # the submodules that got the keyword `LOSS`
+        self.given_keyword: set[str] = set()  # the submodules that got the keyword `LOSS`
         self.hides_meaning = False  # it made no mask, where another call might have one
         self._making: tuple[FrameType, Any, Any] | None = None
         self._pattern: Any = None
@@ -79,7 +79,7 @@ class Rehearsal(Recorder):
         if self.is_paused:
             return super().call(path, module, *args, **kwargs)
         if LOSS in kwargs:
-            self.told.add(path)
+            self.given_keyword.add(path)
         if path in self.layers:
             with self.paused():
                 return self._visit(path, module, bind(module, args, kwargs), len(args))
@@ -98,7 +98,7 @@ class Rehearsal(Recorder):
         if type(x) is Tensor and x.dim() == 3 and x.is_floating_point():
             form = self._form(arguments, first)._replace(positional=count)
             answer = self.ask(self.layers[path], form)
-        self.homes.clear()  # so that it ends with those after the last layer
+        self.foreign_modules.clear()  # so that it ends with those after the last layer
         node = Node("layer", None, (), mapped(self.node_of, arguments), name=path)
         self.visits.append(Visit(path, node, arguments, form, answer, self.scope, is_routed))
         if isinstance(answer, Reading):
@@ -194,8 +194,8 @@ def _caller(frame: Any) -> str:
 
 
 def _own_mask_functions() -> list[Any]:
-    home = sys.modules[_MASKING]
-    functions = home.sdpa_mask, home.eager_mask, make_mask
+    masking = sys.modules[_MASKING]
+    functions = masking.sdpa_mask, masking.eager_mask, make_mask
     return [getattr(each, "__wrapped__", each).__code__ for each in functions]
 
 

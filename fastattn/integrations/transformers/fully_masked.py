@@ -1,7 +1,7 @@
-"""A blind query sees no key. The kernels give it zeros, as `"sdpa"` does in most models.
+"""A fully masked query sees no key. The kernels give it zeros, as `"sdpa"` does in most models.
 
-`"eager"`, and T5 under any name, hide a key by the lowest float instead. That swallows all of a
-blind query's scores, so it averages every value, later ones too. T5's start token is such a query
+`"eager"`, and T5 under any name, hide a key by the lowest float instead. That absorbs all of
+such a query's scores, so it averages every value, later ones too. T5's start token is one
 under `decoder_input_ids != pad`, and a loss reads it. Nothing here makes a host sync.
 
 On a GPU the mask isn't read. So those models' decoders apply a given mask densely unless they
@@ -18,19 +18,19 @@ from fastattn.checks.values import host_values
 LOWEST = torch.finfo(torch.bfloat16).min  # float32 holds it too
 
 
-def blind_rows(padding: Tensor, causal: bool) -> Tensor:
-    """(batch,): whether a row has a blind query."""
+def has_fully_masked(padding: Tensor, causal: bool) -> Tensor:
+    """(batch,): whether a row has a fully masked query."""
     return padding[:, 0] if causal else padding.all(1)
 
 
 def averaging(masks: Masks, queries: int, cache_lengths: Tensor | None = None) -> Masks:
-    """Masks that hide the same keys, under which a blind query averages the values."""
+    """Masks that hide the same keys, under which a fully masked query averages the values."""
     dense, padding, causal = masks.dense, masks.padding, masks.causal
     if dense is not None and dense.dtype == torch.bool:
         return Masks(_as_scores(dense), None, False)
     if padding is None or padding.dtype != torch.bool:
         return masks
-    seen = host_values(blind_rows(padding, causal))
+    seen = host_values(has_fully_masked(padding, causal))
     if seen is not None and not seen.any():
         return masks
     if seen is None and not causal:  # on a GPU that is every batch, so nothing grows for it
@@ -69,6 +69,6 @@ def with_cross_bias(batch: Batch, bias: Tensor | None) -> Batch:
 
 
 def _as_scores(hidden: Tensor) -> Tensor:
-    """The kernels skip tiles of -inf, so only blind queries get the lowest float."""
+    """The kernels skip tiles of -inf, so only fully masked queries get the lowest float."""
     term = torch.full_like(hidden[..., :1], -torch.inf, dtype=torch.float32)
     return torch.where(hidden, term.masked_fill(hidden.all(-1, keepdim=True), LOWEST), 0.0)
