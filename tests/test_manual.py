@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import os
+import pkgutil
 import re
 import runpy
 import shlex
@@ -16,6 +17,7 @@ from types import SimpleNamespace
 import pytest
 
 import fastattn
+from benchmarks import traffic
 from fastattn import cli
 from tests.distributed.ranks import LOOPBACK
 
@@ -28,7 +30,9 @@ EXTRAS = {
     "benchmarks.report": "matplotlib",
     "examples/": "matplotlib sacrebleu safetensors sentencepiece",
     "from_pretrained": "transformers",
+    "peft": "peft",
     "plot_attention": "matplotlib",
+    "sentence_transformers": "sentence_transformers",
 }
 
 
@@ -75,11 +79,20 @@ def skip_without_extras(code):
 
 # Python blocks
 
-WITH_RANKS = "docs/distributed.md"
+
+def needs(block):
+    if "init_process_group" in block:
+        return "ranks"
+    if re.search(r"(?<!Seq2SeqTransformer)\.from_pretrained|SentenceTransformer\(", block):
+        return "a download"
+    return "nothing"
 
 
-def downloads(block):
-    return re.search(r"(?<!Seq2SeqTransformer)\.from_pretrained", block)
+def each_page_that_needs(what):
+    found = {p: [block for block in blocks(p, "python") if needs(block) == what] for p in PAGES}
+    cases = [pytest.param(page, sources, id=page) for page, sources in found.items() if sources]
+    assert cases
+    return pytest.mark.parametrize(("page", "sources"), cases)
 
 
 def run(page, sources):
@@ -96,9 +109,9 @@ def test_every_block_is_python_or_shell(page):
     assert read(page).count("```") == 2 * len(languages)  # so none is indented or left open
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p != WITH_RANKS])
-def test_the_python_runs(page):
-    run(page, [block for block in blocks(page, "python") if not downloads(block)])
+@each_page_that_needs("nothing")
+def test_the_python_runs(page, sources):
+    run(page, sources)
 
 
 def test_the_recipes_of_an_earlier_release_run():
@@ -109,24 +122,31 @@ def test_the_recipes_of_an_earlier_release_run():
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("page", [p for p in PAGES if any(map(downloads, blocks(p, "python")))])
-def test_the_python_that_downloads_runs(page):
+@each_page_that_needs("a download")
+def test_the_python_that_downloads_runs(page, sources):
     try:
-        run(page, blocks(page, "python"))
+        with fastattn.explain() as choices:
+            run(page, sources)
     except OSError as error:
         pytest.skip(f"can't download the model: {error}")
+    assert "the stack runs packed" in {each.reason for each in choices}
+    assert not [each for each in choices if each.op == "layer"]  # none kept its own code
 
 
 @pytest.mark.slow
-def test_the_python_for_several_gpus_runs_as_one_rank_and_prints_its_table():
-    Path("page.py").write_text("\n".join(block.lstrip() for block in blocks(WITH_RANKS, "python")))
+@each_page_that_needs("ranks")
+def test_the_python_for_several_gpus_runs_as_one_rank(page, sources):
+    Path("page.py").write_text("".join(sources))
     torchrun = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    base, big = (line.split() for line in python("page.py", **torchrun, **LOOPBACK).splitlines())
-    for size, flops, at_8, at_512, *balances in (map(float, base), map(float, big)):
-        figures = [f"{size / 1e6:.1f} million", f"{flops / 1e6:,.0f} MFLOP"]
-        figures += [f"{seconds * 1e3:.2f} ms" for seconds in (at_8, at_512)]
-        figures += [f"**{round(tokens, -2):,.0f}**" for tokens in balances]
-        assert [figure for figure in figures if figure not in prose(WITH_RANKS)] == []
+    python("page.py", **torchrun, **LOOPBACK)
+
+
+@pytest.mark.slow
+def test_the_balance_of_compute_and_traffic_is_the_scripts(capsys):
+    traffic.report("base")
+    balances = re.findall(r"balance at ([\d,]+)", capsys.readouterr().out)
+    assert len(balances) == 2
+    assert all(f"from {tokens} " in prose("docs/fine-tuning.md") for tokens in balances)
 
 
 # Commands. Most take minutes, a GPU or a corpus, so they stop once their own parser has taken them.
@@ -255,7 +275,7 @@ def links(page):
     return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "tests/compiled/ptx_runner/README.md"])
 def test_links_resolve(page):
     for path, anchor in links(page):
         target = (ROOT / page).parent / path if path else ROOT / page
@@ -285,5 +305,18 @@ def public_names(package):
             yield from public_names(thing)
 
 
-def test_the_api_page_links_every_public_name_and_no_other():
-    assert set(re.findall(r"\[`([\w.]+)`\]\(", read("docs/api.md"))) == set(public_names(fastattn))
+def test_the_manual_shows_every_public_name():
+    code = " ".join(re.findall(r"`([^`]+)`", "".join(map(prose, MANUAL))))
+    assert [name for name in public_names(fastattn) if not re.search(rf"\b{name}\b", code)] == []
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "docs/upgrading.md"])
+def test_dotted_names_exist(page):
+    for name in re.findall(r"`(fastattn(?:\.\w+)+)", prose(page)):
+        pkgutil.resolve_name(name)
+
+
+def test_the_source_names_only_pages_that_exist():
+    folders = "benchmarks", "examples", "fastattn", "kernels"
+    source = "".join(read(path) for top in folders for path in (ROOT / top).rglob("*.py"))
+    assert set(re.findall(r"docs/[\w-]+\.md", source)) <= set(MANUAL)

@@ -157,7 +157,7 @@ def _coverage(parts: list[Part], handovers: list[Choice]) -> Iterator[Any]:
         if len(members) == 1:
             pattern, state = members[0].name, members[0].obstacle or state
         result.add_row(pattern or "the model", str(len(members)), state)
-    yield result if parts else "\nThis model has no layer for convert to fuse: see docs/recipes.md."
+    yield result if parts else "\nThis model has no layer to fuse: see docs/functions.md."
     yield from (f"On PyTorch: {choice.op}, as {choice.reason}" for choice in handovers)
 
 
