@@ -41,7 +41,7 @@ def operation(name):
 
 
 def convert():
-    options = {"unpad": True, "token_budget": 16, "fused_loss": False}
+    options = {"unpad": True, "token_budget": 16, "fused_loss": False, "cuda_graph": False}
     return Call(fastattn.convert, {"model": _drop_in(torch.nn, "Transformer")} | options)
 
 
