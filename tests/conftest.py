@@ -3,6 +3,7 @@
 With `PTX_ARCH=80`, 86 or 90 in the environment, they run that GPU's compiled kernels on the CPU.
 """
 
+import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
@@ -39,6 +40,10 @@ def pytest_runtest_setup(item):
 
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", LOST_PLAN)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would go through all that torch and transformers import
 
 
 @pytest.fixture(autouse=True)
