@@ -1,5 +1,7 @@
 """Turns workloads of `fastattn.bench` into pytest-benchmark tests, one for each contender.
 
+That plugin's table and `--benchmark-json` hold the GPU times, and its `extra_info` the rest.
+
 A new suite is a `test_*.py` beside this file. Most additions take less than that:
 
 - An operation: its inputs, work and rivals in `fastattn/bench/operations`, which also gives it a

@@ -71,10 +71,13 @@ def apply_rotary(
     Returns:
         `(query, key)`, in their own dtype or in autocast's.
 
-    The tables have an entry for each feature, and not for each pair. The kernels compute in float32
-    and round once, and their results keep each token's heads together in memory, as a projection
-    does. Backward keeps the tables, and the heads only if they have a norm, whose weights'
-    gradients take one more small launch. Tables that need a gradient get it from the reference.
+    The tables have an entry for each feature, and not for each pair: `repeat` the angles, or with
+    `interleaved` use `repeat_interleave`.
+
+    The kernels compute in float32 and round once, and their results keep each token's heads
+    together in memory, as a projection does. Backward keeps the tables, and the heads only if they
+    have a norm, whose weights' gradients take one more small launch. Tables that need a gradient
+    get it from the reference.
     """
     check_flag("interleaved", interleaved)
     return _apply_rotary(query, key, cos, sin, bool(interleaved), query_norm, key_norm, eps)

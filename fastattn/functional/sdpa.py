@@ -32,7 +32,8 @@ def scaled_dot_product_attention(
     """A drop-in for `torch.nn.functional.scaled_dot_product_attention`.
 
     As there, True in a bool mask means attend, and `is_causal` lines the first query up with the
-    first key. It takes any rank from 2, broadcast batches, `CausalBias` and jagged tensors.
+    first key. It takes any rank from 2, broadcast batches, `enable_gqa`, `CausalBias` and jagged
+    tensors.
 
     Given both `attn_mask` and `is_causal`, it applies both. A mask that varies only over batch and
     keys is treated as padding. Two rare forms are copied first: tensors of five or more axes whose

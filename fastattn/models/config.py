@@ -121,6 +121,7 @@ class Seq2SeqRNNConfig(Seq2SeqConfig):
     Attributes:
         attention: "bahdanau" attends from the previous state, before the decoder's step. "luong"
             attends from the new state, after it.
+        cell: "lstm" or "gru".
         d_model: The width of the embeddings and of every state.
         num_layers: Stacked layers, in the encoder and in the decoder.
         bidirectional: Whether the encoder reads both ways. None follows the paper: Bahdanau's does,

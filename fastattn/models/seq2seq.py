@@ -117,8 +117,8 @@ class Seq2Seq(KeepsGraph, Pretrained):
 
         `label_smoothing` defaults to the config's. `reduction` is "mean", "sum", or "none" for a
         loss shaped as `target`, with zeros for padding. A model that unpads takes a host sync for
-        each side's lengths, unless it is given them here, as lists or CPU tensors, or has a
-        `token_budget`.
+        each side's lengths, unless it has a `token_budget`, or is given `source_lengths` and
+        `target_lengths` as lists or CPU tensors, with `eos_id` counted.
         """
         return self(
             source, target, label_smoothing=label_smoothing, reduction=reduction,
