@@ -8,6 +8,7 @@ moved or replaced, the stack's next call drops its graphs.
 import logging
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from operator import attrgetter
 
@@ -21,7 +22,7 @@ from fastattn.blocks.graphs.graph import Graph, LayerCall
 from fastattn.blocks.sharded import is_sharded
 from fastattn.plans import plan
 
-MOST_GRAPHS = 16  # of a stack
+MOST_GRAPHS = 16  # of a stack, and the most that it captures in any `IDLE_CALLS` calls
 MEMORY_SHARE = 0.25  # of a device's memory, for the graphs of all stacks
 IDLE_CALLS = 1000  # a graph that so many calls of its stack haven't used gives way to a new one
 MOST_REMEMBERED = 1024  # buckets that have no graph
@@ -66,8 +67,10 @@ class Cache:
     def __init__(self) -> None:
         self.graphs: dict[tuple, list[Graph]] = {}  # several, if forward passes wait for backward
         self._met: dict[tuple, str | None] = {}  # with the reason, if its capture was given up
-        self._places: list[list] = []
+        self._places: list[list] = []  # of the last call's weights
+        self._weights: frozenset = frozenset()  # the same, as a key's first part
         self._calls = 0
+        self._captures: deque[int] = deque(maxlen=MOST_GRAPHS)  # the calls that tried one
 
     def __iter__(self) -> Iterator[Graph]:
         return (graph for graphs in list(self.graphs.values()) for graph in graphs)
@@ -77,9 +80,9 @@ class Cache:
         named = [each for each in found if each is not None]
         if any(type(each) is not nn.Parameter for each in named):
             return "a weight is no plain parameter"
-        places = [list(map(read, named)) for read in (id, Tensor.data_ptr, Tensor.stride, _LAYOUT)]
-        if places != self._places:
-            self.graphs, self._met, self._places = {}, {}, places
+        if (places := _places_of(named)) != self._places:
+            self._places, self._weights = places, frozenset(enumerate(zip(*places, strict=True)))
+            self._drop_moved(calls)
         weights: list[Tensor] = list({id(each): each for each in named}.values())
         bucket = Bucket(x, [call.batch for call in calls])
         if any(
@@ -87,7 +90,8 @@ class Cache:
         ):
             return "an input is of a subclass, or on another device"
         layers = tuple((call.described.key, call.described.rates, call.limit) for call in calls)
-        key = bucket.form, layers, tuple(map(_WANTS_GRADIENT, weights)), x.device, _settings()
+        trained = tuple(map(_WANTS_GRADIENT, weights))
+        key = self._weights, bucket.form, layers, trained, x.device, _settings()
 
         self._calls += 1
         idle = (graph for graph in self.graphs.get(key, ()) if not graph.is_busy())
@@ -105,13 +109,17 @@ class Cache:
                 del self._met[next(iter(self._met))]
             self._met[key] = None
             return "its bucket is new, and is captured when it is met again"
+        self._drop_idle()
         if reason := self._met[key]:
             return reason
         if internals.dispatch_mode_count():  # one that counts a replay would count a capture too
             return "a dispatch mode is active"
-        self._drop_idle()
         if len(list(self)) >= MOST_GRAPHS:
             return f"it has {MOST_GRAPHS} graphs already"
+        # A capture costs many calls' time, and is in vain if the weights keep moving.
+        if len(self._captures) == MOST_GRAPHS and self._calls - self._captures[0] < IDLE_CALLS:
+            return f"it has captured {MOST_GRAPHS} times in its last {IDLE_CALLS} calls"
+        self._captures.append(self._calls)
         device = bucket.tensors[0].device
         try:
             graph = Graph(calls, bucket, weights)
@@ -131,8 +139,25 @@ class Cache:
     def _drop_idle(self) -> None:
         """A backward pass that is still to come keeps its own graph alive."""
         since = self._calls - IDLE_CALLS
-        kept = {key: [g for g in old if g.last_used > since] for key, old in self.graphs.items()}
-        self.graphs = {key: graphs for key, graphs in kept.items() if graphs}
+        if any(graph.last_used <= since for graph in self):
+            kept = ((k, [g for g in old if g.last_used > since]) for k, old in self.graphs.items())
+            self.graphs = {key: graphs for key, graphs in kept if graphs}
+            self._met = dict.fromkeys(self._met)  # there may be room now
+
+    def _drop_moved(self, calls: list[LayerCall]) -> None:
+        """Those of an adapter stay while it is switched off."""
+        known = {key[0] for key in (*self._met, *self.graphs)}
+        if self._weights not in known:
+            parameters = (each for call in calls for each in call.layer.parameters())
+            plain = [each for each in parameters if type(each) is nn.Parameter]
+            now = set(zip(*_places_of(plain), strict=True))
+            kept = {weights for weights in known if all(place in now for _, place in weights)}
+            self.graphs = {key: each for key, each in self.graphs.items() if key[0] in kept}
+            self._met = {key: each for key, each in self._met.items() if key[0] in kept}
+
+
+def _places_of(weights: list) -> list[list]:
+    return [list(map(read, weights)) for read in (id, Tensor.data_ptr, Tensor.stride, _LAYOUT)]
 
 
 def _why_not_now(x: Tensor) -> str | None:
