@@ -4,8 +4,8 @@ Most are bound to a plain name, which costs a call nothing, and which `torch.com
 knows the original. `tests/test_internals.py` fails on a private name that isn't here.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -233,6 +233,16 @@ cuda_device: Any = getattr(_C, "_cuda_getDevice", None)  # which a build for the
 
 def cuda_sleep(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+@contextmanager
+def allocating_in(pool: tuple[int, int]) -> Iterator[None]:
+    """This thread's allocations in the block come from a private pool, which lasts for good."""
+    _C._cuda_beginAllocateCurrentThreadToPool(torch.cuda.current_device(), pool)
+    try:
+        yield
+    finally:
+        _C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
 
 
 def release_capture_pool(pool: tuple[int, int]) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fastattn.backend import note
-from fastattn.blocks.graphs.capture import capture, capturing, side_stream, without_autocast_cache
+from fastattn.blocks.graphs.capture import capture, on_side_stream, without_autocast_cache
 from fastattn.blocks.guards import is_plain
 
 logger = logging.getLogger("fastattn")
@@ -34,9 +34,9 @@ def can_capture(device: torch.device) -> bool:
 class ReplayedStep:
     """Takes one step at each call. `step` keeps all its state in place.
 
-    Unless it is given its `graph`, the first is the warm-up, which compiles the kernels and makes
-    cuBLAS's workspace for the side stream. The capture that follows runs nothing, so if it fails
-    the state is as it was, and the steps go on without a graph.
+    Unless it is given its `graph`, the first is the warm-up, which compiles the kernels. The
+    capture that follows runs nothing, so if it fails the state is as it was, and the steps go on
+    without a graph.
     """
 
     def __init__(
@@ -48,25 +48,16 @@ class ReplayedStep:
         self._taken += 1
         with torch.cuda.device(self.device):
             if self.graph is None and self._taken == 1:
-                return self._warm_up()
+                with on_side_stream(self.device):
+                    return self.step()
             if self.graph is None and self._taken == 2:
                 self._capture()
             return self.step() if self.graph is None else self.graph.replay()
 
-    def _warm_up(self) -> None:
-        with capturing:
-            side, main = side_stream(self.device), torch.cuda.current_stream()
-            side.wait_stream(main)
-            try:
-                with torch.cuda.stream(side):
-                    self.step()
-            finally:
-                main.wait_stream(side)
-
     def _capture(self) -> None:
         try:
-            with capturing, without_autocast_cache():
-                self.graph = capture(self.step, side_stream(self.device))
+            with on_side_stream(self.device), without_autocast_cache():
+                self.graph = capture(self.step)
         except RuntimeError as error:
             logger.warning("generate couldn't capture a step, so pass cuda_graph=False: %s", error)
             note("generate", "reference", f"the steps run without a CUDA graph: {error}")

@@ -5,8 +5,10 @@ the copies and the bookkeeping. Only the tests marked `gpu` show a capture.
 """
 
 import copy
+import gc
 import pickle
 import random
+import weakref
 
 import pytest
 import torch
@@ -33,7 +35,7 @@ FAR = (21, 9, 17), (13, 20, 12)
 
 @pytest.fixture(autouse=True)
 def replays(monkeypatch, request):
-    def record(passes, device):
+    def record(passes, device, drops):
         for work in passes:
             work()
         return passes, 2**20
@@ -232,6 +234,38 @@ def test_every_change_shows_on_the_next_call():
     assert "without a graph" in reason and len(graphs_of(models[0])) == 2
 
 
+def test_an_adapter_that_is_switched_off_and_on_keeps_its_graphs():
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=16, target_modules=["value"], init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    def without(model):
+        with torch.no_grad(), model.disable_adapter():
+            return loss_of(model, NEAR[0])
+
+    models = [adapted(model) for model in pair(layers=1)]
+    heard = [same(models, without) + steps(models, lengths) for lengths in NEAR[:3]]
+    assert heard[1:] == [[REPLAYS] * 2] * 2 and len(graphs_of(models[0])) == 2
+    for model in models:
+        model.merge_adapter()
+    with torch.no_grad():
+        assert same(models, lambda model: loss_of(model, NEAR[1])) == [REPLAYS]
+
+
+def test_weights_that_keep_moving_end_the_captures(monkeypatch):
+    monkeypatch.setattr(cache, "MOST_GRAPHS", 2)
+    models, heard = pair(layers=1), []
+    weight = models[0].bert.encoder.layer[0].output.dense.weight
+    for _ in range(3):
+        weight.data = weight.data.clone()
+        heard += steps(models, *NEAR[:2])
+    assert heard[:2] == [REPLAYS] * 2 and "has captured 2 times" in heard[2]
+    assert not graphs_of(models[0])
+
+
 def test_a_weight_that_changes_before_backward_raises():
     model, _ = pair()
     step(model, NEAR[0])
@@ -274,6 +308,17 @@ def test_their_memory_is_bounded(monkeypatch):
     models = pair()
     assert "more than 25% of the GPU's memory" in steps(models, *NEAR[:3])[0]
     assert not graphs_of(models[0])
+
+
+def test_an_idle_graph_makes_room_for_one_that_had_none(monkeypatch):
+    monkeypatch.setattr(cache, "IDLE_CALLS", 3)
+    models = pair(layers=1)
+    steps(models, *NEAR[:2])
+    held = sum(graph.bytes for each in cache._caches.values() for graph in each)
+    room = held + graphs_of(models[0])[0].bytes // 2
+    monkeypatch.setattr(capture, "memory_of", lambda device: room / cache.MEMORY_SHARE)
+    assert "of the GPU's memory" in steps(models, *FAR)[0]
+    assert steps(models, FAR[0]) == [REPLAYS]
 
 
 def test_a_failed_capture_loses_nothing(monkeypatch, caplog):
@@ -342,6 +387,43 @@ def test_an_epoch_of_multi30k_needs_few_graphs_and_few_spare_rows():
     forms, *rows = zip(*(bucket_of(*(s[i : i + 32] for s in sides)) for i in starts), strict=True)
     assert len(set(forms)) <= cache.MOST_GRAPHS
     assert all(sum(side) < sum(r) <= 1.12 * sum(side) for r, side in zip(rows, sides, strict=True))
+
+
+@pytest.mark.gpu
+def test_masks_that_pytorch_draws_rule_out_a_graph():
+    models = pair("torch", unpad=False, dropout=0.3)
+    with fastattn.use_backend("auto"):
+        assert all(capture.DRAWS in each for each in steps(models, (7, 3), (2, 7)))
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_its_workspace_when_torch_frees_those_of_cublas():
+    def segments():
+        torch.cuda.empty_cache()
+        return {s["address"] for s in torch.cuda.memory_snapshot() if s["stream"] != 0}
+
+    torch._C._cuda_clearCublasWorkspaces()
+    models = pair(layers=1)
+    steps(models, *NEAR[:2])
+    before = segments()
+    torch._C._cuda_clearCublasWorkspaces()
+    assert before and segments() == before
+    assert steps(models, NEAR[2]) == [REPLAYS]
+
+
+@pytest.mark.gpu
+def test_no_garbage_is_collected_during_a_capture():
+    def work():
+        cycle = nn.Module()
+        cycle.itself = [cycle]
+        weakref.finalize(cycle, lambda: seen.append(torch.cuda.is_current_stream_capturing()))
+        del cycle
+        return [[] for _ in range(10**5)], x.add_(1)
+
+    seen, x = [], torch.zeros(1, device=DEVICE)
+    capture.record([work], x.device, drops=False)
+    gc.collect()
+    assert seen == [False, False] and gc.isenabled()
 
 
 @pytest.mark.gpu

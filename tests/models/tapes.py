@@ -36,12 +36,9 @@ def install(monkeypatch):
     """Stands in for `torch.cuda` in `replay`, and lists what is asked of it in `events`."""
     events, cuda = [], SimpleNamespace(fails=False)
 
-    def stream(name):
-        return SimpleNamespace(name=name, wait_stream=lambda _: events.append(f"{name} waits"))
-
     @contextmanager
-    def on(stream):
-        events.append(f"on {stream.name}")
+    def on_side_stream(device):
+        events.append("side")
         yield
 
     class Graph(Tape):
@@ -54,8 +51,8 @@ def install(monkeypatch):
                 self.overwritten.append((args[0].detach(), args[0].clone()))
             return super().__torch_dispatch__(op, types, args, kwargs)
 
-    def capture(work, stream):
-        events.append(f"capture on {stream.name}")
+    def capture(work):
+        events.append("capture")
         graph = Graph()
         graph.overwritten = []
         with graph:
@@ -66,10 +63,9 @@ def install(monkeypatch):
             raise RuntimeError("operation not permitted when stream is capturing")
         return graph
 
-    parts = {"stream": on, "device": lambda _: nullcontext()}
-    vars(cuda).update(parts, current_stream=lambda: stream("main"), events=events)
+    vars(cuda).update(device=lambda _: nullcontext(), events=events)
     monkeypatch.setattr(replay, "torch", SimpleNamespace(**vars(torch) | {"cuda": cuda}))
     monkeypatch.setattr(replay, "capture", capture)
     monkeypatch.setattr(replay, "can_capture", lambda _: True)
-    monkeypatch.setattr(replay, "side_stream", lambda _: stream("side"))
+    monkeypatch.setattr(replay, "on_side_stream", on_side_stream)
     return cuda

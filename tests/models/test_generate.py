@@ -201,8 +201,8 @@ def test_generate_warms_up_captures_and_replays(cuda, kind, beams, fails):
         assert not cuda.events
         with fastattn.explain() as log:
             assert_close(model.generate(source, **options), expected)
-    assert cuda.events[:4] == ["side waits", "on side", "main waits", "capture on side"]
-    assert set(cuda.events[4:]) == (set() if fails else {"replay"})
+    assert cuda.events[:3] == ["side", "side", "capture"]
+    assert set(cuda.events[3:]) == (set() if fails else {"replay"})
     assert any("without a CUDA graph" in choice.reason for choice in log) == fails
 
 
@@ -214,7 +214,7 @@ def test_a_search_that_grows_is_captured_again(cuda, kind, beams, monkeypatch):
     with fastattn.use_backend("reference"):
         expected = model.generate(source, cuda_graph=False, **options)
         assert_close(model.generate(source, **options), expected)
-    assert cuda.events.count("capture on side") == 3
+    assert cuda.events.count("capture") == 3
 
 
 @pytest.mark.parametrize("why", ["hooks", "sampling"])

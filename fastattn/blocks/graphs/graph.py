@@ -58,7 +58,8 @@ class Graph:
         self._fill(bucket)
         aliases = dict(zip(map(id, weights), self.weights, strict=True))
         passes: list = [partial(self._forward, calls, bucket.form, aliases), self._backward]
-        self._replays, self.bytes = capture.record(passes[: 1 + self.trains], device)
+        drops = any(any(call.described.rates) for call in calls)
+        self._replays, self.bytes = capture.record(passes[: 1 + self.trains], device, drops)
         self.output = self.output.detach()
         own: list = [*self.buffers, *[self.incoming] * self.trains]
         self.bytes += sum(each.nbytes for each in own)
