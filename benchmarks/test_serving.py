@@ -41,7 +41,7 @@ def predict(model, sentences):
     return model.predict(pairs, batch_size=len(pairs), convert_to_tensor=True)
 
 
-def workload(kind, task, count):
+def workload(kind, task, count, replays=False):
     sentences = list(islice(cycle(BUILT_IN), size(count, min(count, 2))))
 
     def build():
@@ -49,14 +49,19 @@ def workload(kind, task, count):
 
     def contender(converts, dtype, dropout_p, **weights):
         model = holding(served(kind), weights)
-        model = fastattn.convert(model, unpad=True) if converts else model
-        return over_batches(partial(task, model), [sentences], dtype, dtype != torch.float32)
+        model = fastattn.convert(model, unpad=True, cuda_graph=replays) if converts else model
+        serve = over_batches(partial(task, model), [sentences], dtype, dtype != torch.float32)
+        if replays:  # so that the call that is checked is a replay
+            serve()
+        return serve
 
     contenders = {OURS: partial(contender, True), STOCK: partial(contender, False)}
-    return Workload(f"minilm_{task.__name__}_{count}", build, contenders, {STOCK: 1.0})
+    name = f"minilm_{task.__name__}_{count}" + "_replayed" * replays
+    return Workload(name, build, contenders, {STOCK: 3.0 if replays else 1.0})
 
 
 test_serving = suite(
     *(workload("SentenceTransformer", encode, count) for count in (1, 32, 256)),
+    *(workload("SentenceTransformer", encode, count, replays=True) for count in (1, 32)),
     *(workload("CrossEncoder", predict, count) for count in (1, 32, 256)),
 )
