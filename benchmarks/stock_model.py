@@ -61,8 +61,10 @@ class StockTransformer(nn.Module):
     @torch.no_grad()
     def generate(self, source, *, max_length, beams):
         """Our own search, so that only the model differs."""
-        shared = _Uncached(self, source, beams), self.config, source, max_length, max_length, beams
-        search = BeamSearch(*shared, False, torch.float32, length_penalty=0.6)
+        search = BeamSearch(
+            _Uncached(self, source, beams), self.config, source, max_length=max_length, beams=beams,
+            capacity=max_length, need_alignments=False, dtype=torch.float32, length_penalty=0.6,
+        )  # fmt: skip
         for steps in range(1, max_length + 1):
             search.step()
             if steps % STEPS_BETWEEN_SYNCS == 0 and search.done.all():

@@ -56,6 +56,7 @@ def losses_and_gradients(
     bias: Tensor | None,
     target: Tensor,
     terms: Terms,
+    *,
     ignore_index: int,
     needs: list[bool],
     grad_losses: Tensor | None = None,

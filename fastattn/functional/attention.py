@@ -203,8 +203,9 @@ def stacked_attention(
     limit = checks.kernel_limit(head_dim, v.shape[3], queries, keys)
     if limit is None and not need_lse and may_hand_over(q):
         limit = handovers.attention(
-            q, k, v, key_padding_mask, causal, keys - queries if diagonal is None else diagonal,
-            scale, dropout_p, stacked=value is None, is_fixed=is_fixed,
+            q, k, v, key_padding_mask, causal=causal, scale=scale, dropout_p=dropout_p,
+            diagonal=keys - queries if diagonal is None else diagonal,
+            stacked=value is None, is_fixed=is_fixed,
             extras=(window, cache_lengths, attend_mask, bias, softcap, sinks, need_weights or None),
         )  # fmt: skip
         # In a plan, a handover is a step. The reference below would also clean dirty padding.

@@ -95,7 +95,9 @@ def _gated(
 ) -> Tensor:  # fmt: skip
     if w_up is None:
         raise TypeError("w_up must be a tensor, got NoneType")
-    return _feed_forward(x, w_gate, b_gate, w_down, b_down, activation, dropout_p, None, w_up, b_up)
+    return _feed_forward(
+        x, w_gate, b_gate, w_down, b_down, activation, dropout_p, seed=None, w_up=w_up, b_up=b_up
+    )
 
 
 def _feed_forward(

@@ -39,8 +39,8 @@ WIDE_DEPTH = 2048
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, causal: bool, diagonal: int,
-    scale: float | None, dropout_p: float, *, stacked: bool, extras: tuple,
+    query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, *, causal: bool,
+    diagonal: int, scale: float | None, dropout_p: float, stacked: bool, extras: tuple,
     is_fixed: bool = False,
 ) -> str | None:  # fmt: skip
     """Any of `extras` that isn't None keeps the call, as does a float mask.

@@ -33,41 +33,23 @@ NAMES = {"layer": "add_layer_norm", "rms": "add_rms_norm", None: "add"}  # for `
 
 @overload
 def add_layer_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None = ...,
-    bias: Tensor | None = ...,
-    *,
-    eps: float = ...,
-    dropout_p: float = ...,
-    return_sum: Literal[False] = ...,
-) -> Tensor: ...
+    x: Tensor, residual: Tensor | None, weight: Tensor | None = ..., bias: Tensor | None = ..., *,
+    eps: float = ..., dropout_p: float = ..., return_sum: Literal[False] = ...,
+) -> Tensor: ...  # fmt: skip
 
 
 @overload
 def add_layer_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None = ...,
-    bias: Tensor | None = ...,
-    *,
-    eps: float = ...,
-    dropout_p: float = ...,
-    return_sum: Literal[True],
-) -> tuple[Tensor, Tensor]: ...
+    x: Tensor, residual: Tensor | None, weight: Tensor | None = ..., bias: Tensor | None = ..., *,
+    eps: float = ..., dropout_p: float = ..., return_sum: Literal[True],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
 
 @overload
 def add_layer_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None = ...,
-    bias: Tensor | None = ...,
-    *,
-    eps: float = ...,
-    dropout_p: float = ...,
-    return_sum: bool,
-) -> Tensor | tuple[Tensor, Tensor]: ...
+    x: Tensor, residual: Tensor | None, weight: Tensor | None = ..., bias: Tensor | None = ..., *,
+    eps: float = ..., dropout_p: float = ..., return_sum: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 
 
 def add_layer_norm(
@@ -100,38 +82,23 @@ def add_layer_norm(
 
 @overload
 def add_rms_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None = ...,
-    *,
-    eps: float | None = ...,
-    dropout_p: float = ...,
-    return_sum: Literal[False] = ...,
-) -> Tensor: ...
+    x: Tensor, residual: Tensor | None, weight: Tensor | None = ..., *, eps: float | None = ...,
+    dropout_p: float = ..., return_sum: Literal[False] = ...,
+) -> Tensor: ...  # fmt: skip
 
 
 @overload
 def add_rms_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None = ...,
-    *,
-    eps: float | None = ...,
-    dropout_p: float = ...,
-    return_sum: Literal[True],
-) -> tuple[Tensor, Tensor]: ...
+    x: Tensor, residual: Tensor | None, weight: Tensor | None = ..., *, eps: float | None = ...,
+    dropout_p: float = ..., return_sum: Literal[True],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
 
 @overload
 def add_rms_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None = ...,
-    *,
-    eps: float | None = ...,
-    dropout_p: float = ...,
-    return_sum: bool,
-) -> Tensor | tuple[Tensor, Tensor]: ...
+    x: Tensor, residual: Tensor | None, weight: Tensor | None = ..., *, eps: float | None = ...,
+    dropout_p: float = ..., return_sum: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 
 
 def add_rms_norm(

@@ -92,6 +92,7 @@ class Search:
         decoding: Decoding,
         config: Seq2SeqConfig,
         source: Tensor,
+        *,
         max_length: int,
         capacity: int,
         beams: int,
@@ -159,8 +160,8 @@ class Search:
 class SingleSearch(Search):
     """One hypothesis a sentence, with each token picked by `sampler`."""
 
-    def __init__(self, *shared: Any, sampler: Sampler) -> None:
-        super().__init__(*shared)
+    def __init__(self, *shared: Any, sampler: Sampler, **options: Any) -> None:
+        super().__init__(*shared, **options)
         self.sampler = sampler
 
     def _choose(self, log_probs: Tensor) -> None:
@@ -174,8 +175,8 @@ class SingleSearch(Search):
 class BeamSearch(Search):
     """Keeps the likeliest unfinished hypotheses, and the best of those that have finished."""
 
-    def __init__(self, *shared: Any, length_penalty: float) -> None:
-        super().__init__(*shared)
+    def __init__(self, *shared: Any, length_penalty: float, **options: Any) -> None:
+        super().__init__(*shared, **options)
         batch = self.best.shape[0]
         self.paths = self.best[:, None].repeat(1, self.beams, 1)
         self.best_scores.fill_(-math.inf)

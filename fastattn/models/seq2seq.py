@@ -224,8 +224,9 @@ class Seq2Seq(KeepsGraph, Pretrained):
             kept = take(self, key)
             first = min(max_length, FIRST_REPLAYED_CAPACITY if replays else FIRST_CAPACITY)
             search = model._search(
-                source, max_length, kept.capacity if kept else first, beams, length_penalty,
-                sampler, bool(need_alignments), kept.cache if kept else None,
+                source, max_length=max_length, capacity=kept.capacity if kept else first,
+                beams=beams, length_penalty=length_penalty, sampler=sampler,
+                need_alignments=bool(need_alignments), cache=kept.cache if kept else None,
             )  # fmt: skip
             old = kept.graph if kept and kept.move_in(search) else None
             graph = _run(search, source.device, replays, old)
@@ -245,25 +246,19 @@ class Seq2Seq(KeepsGraph, Pretrained):
         return reason is None
 
     def _search(
-        self,
-        source: Tensor,
-        max_length: int,
-        capacity: int,
-        beams: int,
-        length_penalty: float,
-        sampler: Sampler,
-        need_alignments: bool,
-        cache: KeyValueCache | None = None,
-    ) -> Search:
+        self, source: Tensor, *, capacity: int, beams: int, length_penalty: float, sampler: Sampler,
+        cache: KeyValueCache | None = None, **options: Any,
+    ) -> Search:  # fmt: skip
+        """The other `options` are those of `Search`."""
         if cache is None:
             decoding = self._decoding(source, capacity, beams)
         else:
             decoding = self._decoding_in(cache, source)
         dtype = torch.promote_types(self.embedding.weight.dtype, torch.float32)
-        shared = decoding, self.config, source, max_length, capacity, beams, need_alignments, dtype
+        options |= {"capacity": capacity, "beams": beams, "dtype": dtype}
         if beams == 1:
-            return SingleSearch(*shared, sampler=sampler)
-        return BeamSearch(*shared, length_penalty=length_penalty)
+            return SingleSearch(decoding, self.config, source, sampler=sampler, **options)
+        return BeamSearch(decoding, self.config, source, length_penalty=length_penalty, **options)
 
     def _check_tokens(self, name: str, tokens: Tensor) -> None:
         weight = self.embedding.weight

@@ -56,8 +56,11 @@ def _forward(
 
     q, k, v = unstack(query, key, value)
     call = Call(
-        q, k, v, bias, padding, sinks, attend_mask, cache_lengths, query_offsets, key_offsets, seed,
-        max_queries, max_keys, left, right, diagonal, scale, dropout_p, softcap, has_gaps,
+        q, k, v, bias=bias, padding=padding, sinks=sinks,
+        attend=attend_mask, cache_lengths=cache_lengths, query_offsets=query_offsets,
+        key_offsets=key_offsets, seed=seed, queries=max_queries, keys=max_keys, left=left,
+        right=right, diagonal=diagonal, scale=scale, dropout_p=dropout_p, softcap=softcap,
+        has_gaps=has_gaps,
     )  # fmt: skip
     output, weights, statistics = _outputs(q, k, v, weights_form)
     forward(call, output, statistics, lse)
@@ -171,9 +174,11 @@ def _backward(
     from fastattn.kernels.attention import Call, Gradients, backward
 
     call = Call(
-        *unstack(query, key, value), bias, padding, sinks, attend_mask, cache_lengths,
-        query_offsets, key_offsets, seed, max_queries, max_keys, left, right, diagonal, scale,
-        dropout_p, softcap, has_gaps,
+        *unstack(query, key, value), bias=bias, padding=padding, sinks=sinks,
+        attend=attend_mask, cache_lengths=cache_lengths, query_offsets=query_offsets,
+        key_offsets=key_offsets, seed=seed, queries=max_queries, keys=max_keys, left=left,
+        right=right, diagonal=diagonal, scale=scale, dropout_p=dropout_p, softcap=softcap,
+        has_gaps=has_gaps,
     )  # fmt: skip
     results = _gradients((query, key, value, bias, padding, sinks), needs)
     grad_query, grad_key, grad_value = results[:3]

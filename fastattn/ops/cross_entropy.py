@@ -32,7 +32,9 @@ def _forward(
     from fastattn.kernels.cross_entropy import Terms, losses_and_gradients, reduced
 
     target, terms = target.contiguous(), Terms(smoothing, class_weight, z_loss, softcap)
-    losses, grads = losses_and_gradients(x, weight, bias, target, terms, ignore_index, early)
+    losses, grads = losses_and_gradients(
+        x, weight, bias, target, terms, ignore_index=ignore_index, needs=early
+    )
     return reduced(losses, target, weight.shape[0], ignore_index, reduction), *grads
 
 
@@ -75,8 +77,9 @@ def _backward(
         grads = (scaled(grad, grad_loss, x.dtype) if need else None for grad, need in pairs)
     else:
         _, grads = losses_and_gradients(
-            x, weight, bias, target, Terms(smoothing, class_weight, z_loss, softcap), ignore_index,
-            needs, grad_loss.expand(x.shape[0]).contiguous(),
+            x, weight, bias, target, Terms(smoothing, class_weight, z_loss, softcap),
+            ignore_index=ignore_index, needs=needs,
+            grad_losses=grad_loss.expand(x.shape[0]).contiguous(),
         )  # fmt: skip
     grad_x, grad_weight, grad_bias = (None if grad is None else grad.to(x.dtype) for grad in grads)
     return grad_x, grad_weight, grad_bias

@@ -117,9 +117,10 @@ def _call(operands: Operands, scored: Tensor, half_window: int | None) -> Any:
     from fastattn.kernels.local_attention import Call
 
     _, _, score_weight, centres, steps, key, value, lengths, padding = operands
-    sources = key, key if value is None else value
-    where = padding, lengths, centres, steps
-    return Call(_as_rows(scored), *sources, score_weight, *where, 0, half_window)
+    return Call(
+        _as_rows(scored), key, key if value is None else value, score_weight, padding,
+        lengths=lengths, centres=centres, steps=steps, half_window=half_window,
+    )  # fmt: skip
 
 
 def _as_rows(tensor: Any) -> Any:

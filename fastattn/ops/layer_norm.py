@@ -27,10 +27,13 @@ def _forward(
         x, residual, weight, bias, layer_scale, seed, dropout_p, eps, float32_result, return_sum,
         for_backward, norm, offset, scale,
     )  # fmt: skip
+    branch = layer_norm.Branch(
+        seed, dropout_p, scale, layer_scale, drop_path_p, batch=batch, stride=stride, places=places
+    )
     layer_norm.forward(
         x,
         residual,
-        layer_norm.Branch(seed, dropout_p, scale, layer_scale, drop_path_p, batch, stride, places),
+        branch,
         layer_norm.Norm(weight, bias, eps, norm == "rms", offset) if norm else None,
         into=(result, total, statistics) if norm else (None, result, None),
     )
@@ -87,10 +90,13 @@ def _backward(
         grad_normed, grad_sum, total, statistics, weight, bias, layer_scale, x, x_dtype,
         residual_dtype, needs,
     )  # fmt: skip
+    branch = layer_norm.Branch(
+        seed, dropout_p, scale, layer_scale, drop_path_p, batch=batch, stride=stride, places=places
+    )
     layer_norm.backward(
         *((grad_normed, grad_sum) if norm else (None, grad_normed)),
         (x, total, statistics),
-        layer_norm.Branch(seed, dropout_p, scale, layer_scale, drop_path_p, batch, stride, places),
+        branch,
         layer_norm.Norm(weight, None, 0.0, norm == "rms", offset),
         into=gradients,
     )

@@ -55,7 +55,10 @@ def _forward(
 ) -> tuple[Tensor, MaybeTensor, Tensor, Tensor]:
     from fastattn.kernels.local_attention import Call, Saved, forward, write_weights
 
-    call = Call(query, key, value, score_weight, None, lengths, centres, steps, step, half_window)
+    call = Call(
+        query, key, value, score_weight, lengths=lengths, centres=centres, steps=steps, step=step,
+        half_window=half_window,
+    )  # fmt: skip
     results = output, weights, *saved = _forward_fake(query, key, value, half_window, need_weights)
     forward(call, output, Saved(*saved))
     if weights is not None:
@@ -91,7 +94,10 @@ def _backward(
 ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor]:
     from fastattn.kernels.local_attention import Call, Gradients, Saved, backward
 
-    call = Call(query, key, value, score_weight, None, lengths, centres, steps, step, half_window)
+    call = Call(
+        query, key, value, score_weight, lengths=lengths, centres=centres, steps=steps, step=step,
+        half_window=half_window,
+    )  # fmt: skip
     results = gradient_buffers((query, key, value, score_weight, centres), needs)
     backward(call, Saved(scores, statistics), grad_output, grad_weights, Gradients(*results))
     return results

@@ -89,7 +89,7 @@ class _Loss(torch.autograd.Function):
         ctx.needs = tuple(t is not None and t.requires_grad for t in (x, weight, bias))
         needs = ctx.needs if ctx.early else (False, False, False)
         terms = Terms(smoothing, class_weight, z_loss, softcap)
-        losses, grads = _sweep(x, weight, bias, target, counted, terms, None, needs)
+        losses, grads = _sweep(x, weight, bias, target, counted, terms, needs=needs)
         ctx.save_for_backward(x, weight, bias, target, counted, class_weight, *grads)
         return losses.sum() if summed else losses
 
@@ -101,7 +101,9 @@ class _Loss(torch.autograd.Function):
             grads: Any = [None if grad is None else grad * scale for grad in early]
         else:  # autograd can differentiate this again
             terms = Terms(ctx.smoothing, class_weight, ctx.z_loss, ctx.softcap)
-            grads = _sweep(x, weight, bias, target, counted, terms, grad_loss, ctx.needs)[1]
+            _, grads = _sweep(
+                x, weight, bias, target, counted, terms, needs=ctx.needs, grad_losses=grad_loss
+            )
         return *(None if grad is None else grad.to(x.dtype) for grad in grads), *(None,) * 8
 
 
@@ -154,7 +156,7 @@ def _factors(
 
 def _sweep(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, counted: Tensor,
-    terms: Terms, grad_losses: Tensor | None = None, needs: tuple[bool, ...] = (False,) * 3,
+    terms: Terms, *, grad_losses: Tensor | None = None, needs: tuple[bool, ...] = (False,) * 3,
 ) -> tuple[Tensor, Gradients]:  # fmt: skip
     """Each token's loss, and the gradients of their sum, weighted by `grad_losses` if given."""
     wide = torch.promote_types(x.dtype, torch.float32)

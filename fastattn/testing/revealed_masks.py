@@ -50,7 +50,7 @@ def feed_forward_keep(
     ones, w1 = x.new_ones((*x.shape[:-1], 1)), x.new_ones((hidden, 1))
     identity, w_up = torch.eye(hidden, dtype=x.dtype, device=x.device), w1 if gated else None
     units = seeded_feed_forward(
-        ones, w1, None, identity, None, activation, dropout_p, _kernel_seed(seed), w_up
+        ones, w1, None, identity, None, activation, dropout_p, seed=_kernel_seed(seed), w_up=w_up
     )
     return units != 0
 

@@ -1,6 +1,6 @@
 """One attention call, as the host describes it and as the kernels receive it."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -69,6 +69,7 @@ class Call:
     query: Tensor
     key: Tensor
     value: Tensor
+    _: KW_ONLY
     bias: Tensor | None
     padding: Tensor | None
     sinks: Tensor | None
@@ -117,8 +118,8 @@ class Call:
             and rows + self.key.shape[2] <= 2 * SENTENCE * self.sequences
         )
         self._shape = tiles.Shape(
-            self.gpu.family, self.width, self.query.itemsize, self.queries, self.keys, self.dense,
-            self.seed is not None, self.query.device,
+            self.gpu.family, self.width, self.query.itemsize, self.queries, self.keys,
+            dense=self.dense, drops=self.seed is not None, device=self.query.device,
         )  # fmt: skip
 
     def tiles(self, kernel: tiles.Kernel) -> Tiles:

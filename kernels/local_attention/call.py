@@ -1,6 +1,6 @@
 """A call as the host describes it, and as the kernels take it."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,7 @@ class Call:
     value: Tensor  # (batch, keys, value dim)
     score_weight: Tensor | None  # None is the dot score
     padding: Tensor | None = None  # (batch, keys)
+    _: KW_ONLY
     lengths: Tensor | None = None  # (batch,)
     centres: Tensor | None = None  # (batch, queries); without them, query t is at step + steps + t
     steps: Tensor | None = None  # one for all, or (batch,)
@@ -69,22 +70,22 @@ class Call:
         _, keys, value_dim = self.value.shape
         half = self.half_window
         return Problem(
-            view(self.query, vectors),
-            view(self.key, vectors),
-            view(self.value),
-            None if self.score_weight is None else view(self.score_weight, vectors),
-            scalars(self.padding),
-            scalars(self.lengths),
-            scalars(self.centres),
-            scalars(self.steps),
-            encode_size(min(self.step, keys)),
-            None if half is None else encode_size(half),
-            2 / int(half) ** 2 if half and self.centres is not None else None,
-            encode_size(queries),
-            encode_size(keys),
-            encode_size(span),
-            constant(dim),
-            constant(value_dim),
+            query=view(self.query, vectors),
+            key=view(self.key, vectors),
+            value=view(self.value),
+            score_weight=None if self.score_weight is None else view(self.score_weight, vectors),
+            padding=scalars(self.padding),
+            lengths=scalars(self.lengths),
+            centres=scalars(self.centres),
+            steps=scalars(self.steps),
+            step=encode_size(min(self.step, keys)),
+            half_window=None if half is None else encode_size(half),
+            sharpness=2 / int(half) ** 2 if half and self.centres is not None else None,
+            queries=encode_size(queries),
+            keys=encode_size(keys),
+            span=encode_size(span),
+            DIM=constant(dim),
+            VALUE_DIM=constant(value_dim),
         )
 
     def launch_by_query(self, kernel: Any, span: int, elements: int, *args: Any) -> None:

@@ -207,7 +207,8 @@ def test_what_pytorch_mishandles_stays_on_the_kernels(change):
 
 def test_a_batch_past_pytorchs_grid_is_kept():
     x = randn(1, 1, 1, 8, **HALF).expand(65_536, 1, 1, 8)
-    assert handovers.attention(x, x, x, None, False, 0, None, 0.0, stacked=False, extras=()) is None
+    options = {"causal": False, "diagonal": 0, "scale": None, "dropout_p": 0.0, "stacked": False}
+    assert handovers.attention(x, x, x, None, **options, extras=()) is None
 
 
 def test_a_wide_feed_forward_keeps_its_epilogue_kernel(kernels):

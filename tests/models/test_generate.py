@@ -178,7 +178,15 @@ def test_one_token_may_begin_and_end_a_sentence():
 @pytest.mark.parametrize("kind", ["window", "bahdanau", "local-m"])
 @torch.no_grad()
 def test_one_recorded_step_replays_as_all_the_others(kind, beams, sampler):
-    stepped = lively(kind)._search(sentences(6, 3, 5), 6, 6, beams, 2.0, sampler, True)
+    stepped = lively(kind)._search(
+        sentences(6, 3, 5),
+        max_length=6,
+        capacity=6,
+        beams=beams,
+        length_penalty=2.0,
+        sampler=sampler,
+        need_alignments=True,
+    )
     replayed = copy.deepcopy(stepped)
     torch.manual_seed(1)
     for _ in range(6):

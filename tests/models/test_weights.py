@@ -56,7 +56,15 @@ def test_one_non_finite_logit_in_one_step_is_enough(value, options, backend, mon
 @torch.no_grad()
 def test_a_step_checks_its_logits_without_a_host_sync(beams):
     sampler = seq2seq.Sampler(0.0, None, None, None)
-    search = lively("luong")._search(sentences(4, 2), 5, 5, beams, 0.6, sampler, False)
+    search = lively("luong")._search(
+        sentences(4, 2),
+        max_length=5,
+        capacity=5,
+        beams=beams,
+        length_penalty=0.6,
+        sampler=sampler,
+        need_alignments=False,
+    )
     with count_work.count() as cost:
         search.step()
     assert cost.host_reads == 0

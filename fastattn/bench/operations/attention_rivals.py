@@ -37,7 +37,7 @@ def stock(**inputs: Any) -> Forward:
 
 
 def sdpa(
-    query: Tensor, key: Tensor, value: Tensor, dropout_p: float, bias: Tensor | None = None,
+    query: Tensor, key: Tensor, value: Tensor, *, dropout_p: float, bias: Tensor | None = None,
     scale: float | None = None, **options: Any,
 ) -> Forward:  # fmt: skip
     masks = _only_masks(options)
@@ -65,7 +65,7 @@ def _on_backend(backend: SDPBackend, contender: Contender, **inputs: Any) -> For
 
 
 def unfused(
-    query: Tensor, key: Tensor, value: Tensor, dropout_p: float, bias: Tensor | None = None,
+    query: Tensor, key: Tensor, value: Tensor, *, dropout_p: float, bias: Tensor | None = None,
     scale: float | None = None, softcap: float | None = None, sinks: Tensor | None = None,
     need_weights: bool = False, need_lse: bool = False, **options: Any,
 ) -> Forward:  # fmt: skip
@@ -100,7 +100,7 @@ def _sum(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
 
 
 def flex(
-    query: Tensor, key: Tensor, value: Tensor, dropout_p: float, bias: Tensor | None = None,
+    query: Tensor, key: Tensor, value: Tensor, *, dropout_p: float, bias: Tensor | None = None,
     scale: float | None = None, softcap: float | None = None, sinks: Tensor | None = None,
     need_lse: bool = False, documents: Tensor | None = None, **options: Any,
 ) -> Forward:  # fmt: skip
@@ -140,7 +140,7 @@ def flex(
 
 
 def _rules(
-    queries: int, keys: int, documents: Tensor | None, causal: bool = False,
+    queries: int, keys: int, documents: Tensor | None, *, causal: bool = False,
     window: Window | None = None, key_padding_mask: Tensor | None = None,
     cache_lengths: Tensor | None = None, attend_mask: Tensor | None = None,
 ) -> Iterator[Callable[..., Tensor]]:  # fmt: skip
@@ -210,7 +210,7 @@ def packed(contender: Contender) -> Contender:
 
 @packed
 def jagged(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, dropout_p: float,
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, *, dropout_p: float,
     causal: bool = False, scale: float | None = None, **others: Any,
 ) -> Forward:  # fmt: skip
     """`scaled_dot_product_attention` on nested tensors."""
@@ -267,7 +267,7 @@ def packed_stock(**inputs: Any) -> Forward:
 
 @packed
 def varlen(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int,
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, *,
     causal: bool = False, window: Window | None = None, scale: float | None = None, **others: Any,
 ) -> Forward:  # fmt: skip
     refuse(**others)

@@ -107,7 +107,9 @@ def _tile_cases(device: str) -> Cases:
     for dtype, dim, dense in product((FP32, BF16), HEAD_DIMS, (False, True)):
         long = _long(dtype)
         for queries, keys in product((long, 55, 25, 13), repeat=2):
-            shape = tiles.Shape(family, dim, dtype.itemsize, queries, keys, dense, True, place)
+            shape = tiles.Shape(
+                family, dim, dtype.itemsize, queries, keys, dense=dense, drops=True, device=place
+            )
             short = tiles.choose("grad_short", shape)
             kernels: list[tiles.Kernel] = ["forward", "grad_query", "grad_key_value"]
             if queries <= short.queries and keys <= short.keys:

@@ -55,7 +55,7 @@ def packed_feed_forward(
         dropout_p: the share of hidden units to drop.
     """
     check_choice("packed", packed, ("gate_up", "up_gate"))
-    return seeded_feed_forward(x, w1, b1, w2, b2, activation, dropout_p, None, packed=packed)
+    return seeded_feed_forward(x, w1, b1, w2, b2, activation, dropout_p, seed=None, packed=packed)
 
 
 def _example(sample: Sample, halves: int = 1) -> dict[str, Any]:
