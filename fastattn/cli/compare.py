@@ -15,7 +15,7 @@ model on PyTorch's operators. The built-in model then gets two times of one CPU 
 least of several alternating rounds: its step on PyTorch's operators, and the host's share of a
 GPU's step. Without Triton, or on a GPU before Ampere, the reference is judged and timed.
 
-The built-in model is judged again at --dropout, with our masks lent to stock. That step runs
+The built-in model is judged again at --dropout, with our masks given to stock. That step runs
 padded, with torch's loss, on at most 1,024 tokens a sentence. Without a GPU it has one layer a
 stack, narrowed to about 128.
 """

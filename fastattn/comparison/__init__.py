@@ -6,7 +6,7 @@ survey     what a stock pass shows: the order of the modules, masks, and missing
 judging    the accuracy rule on every output and gradient, and where a difference begins
 padding    the positions that a stack has skipped, which are named and not judged
 relu       keeps ReLU's kink out of that judgement
-dropout    turns it off, or lends our masks to stock
+dropout    turns it off, or gives our masks to stock
 costs      launches, memory and time
 advice     what would gain more
 measuring  runs all of those

@@ -66,7 +66,7 @@ def _is_random(stock: nn.Module, call: Call) -> bool:
     return not all(a.is_nested or torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)
 
 
-def lend_masks(ours: nn.Module, stock: nn.Module, call: Call) -> None:
+def share_masks(ours: nn.Module, stock: nn.Module, call: Call) -> None:
     """Make `stock` drop what `ours` does after `seed_all(0)`.
 
     Its layers are torch's. Each runs once, padded, on the (batch, length) of the first input.

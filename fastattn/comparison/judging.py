@@ -233,7 +233,7 @@ def _forward(models: Triple, call: Call, signs: list[Tensor]) -> Triple:
 
 @contextmanager
 def _as_stock(signs: list[Tensor]) -> Iterator[None]:
-    with use_backend("reference"), relu.Lender(signs) if signs else nullcontext():
+    with use_backend("reference"), relu.Replayer(signs) if signs else nullcontext():
         yield
 
 

@@ -91,7 +91,7 @@ def measure(
 
 def judge_dropout(ours: nn.Module, stock: nn.Module, call: Call) -> Judgement:
     """One pass of `ours` on the current backend, by a copy of `stock` that drops the same."""
-    dropout.lend_masks(ours, stock := copies.copied(stock), call)
+    dropout.share_masks(ours, stock := copies.copied(stock), call)
     return judge_models(Pair(ours, stock, call, _survey(stock, call)), has_relu=True, most_passes=1)
 
 

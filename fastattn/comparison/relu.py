@@ -42,7 +42,7 @@ class Recorder(TorchDispatchMode):
         return result
 
 
-class Lender(TorchDispatchMode):
+class Replayer(TorchDispatchMode):
     """It finds our ReLU by its values, since a checkpoint runs some again, in another order."""
 
     def __init__(self, results: list[Tensor]) -> None:
@@ -58,9 +58,9 @@ class Lender(TorchDispatchMode):
         # Ours may have multiplied in TF32, or in half precision.
         reach = max(torch.finfo(ours.dtype).eps, 2.0**-10) ** 0.5 * x.float().square().mean().sqrt()
         least = torch.finfo(x.dtype).tiny
-        lent = torch.where(x.abs() < reach, torch.where(is_active, x.clamp(min=least), 0.0), x)
-        lent = lent.view(args[0].shape)
-        return op(args[0].copy_(lent) if op is RELUS[1] else lent)
+        nudged = torch.where(x.abs() < reach, torch.where(is_active, x.clamp(min=least), 0.0), x)
+        nudged = nudged.view(args[0].shape)
+        return op(args[0].copy_(nudged) if op is RELUS[1] else nudged)
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ _SIDE_EFFECT = "it changes something outside the layer"
 class Trace(NamedTuple):
     recorder: LayerRecorder
     output: Any  # with nodes in place of tensors
-    lent: dict[str, Any]
+    proxies: dict[str, Any]
 
 
 def read_layer(layer: nn.Module, form: Form, structure: Structure) -> Entry:
@@ -79,11 +79,11 @@ class _Reader:
                 _check_within(traces[-1].recorder, trace.recorder)
                 verify(self.layer, self.form, case, reading, widths, {})
             cases += [each for each in _others(case, traces[-1].recorder) if each not in cases]
-        used = {name for each in traces for name, x in each.lent.items() if _is_used(x)}
+        used = {name for each in traces for name, x in each.proxies.items() if _is_used(x)}
         given = rates_of(reading.block)
         rates = tuple(x.name if type(x) is Rate and x.name not in used else None for x in given)
         block = with_rates(reading.block, map(float, given))
-        idle = [n for n, x in trace.lent.items() if type(x) is Rate and RATE.search(n)]
+        idle = [n for n, x in trace.proxies.items() if type(x) is Rate and RATE.search(n)]
         free = {*filter(None, rates), *idle} - used
         try:  # a rate may have gone where we can't see, as into `math.sqrt`
             others = {name: self.loose[name] / 2 for name in free}
@@ -128,7 +128,7 @@ class _Reader:
     def _trace(self, case: Case) -> Trace:
         sizes = sizes_for(self.form, case, self.primes)
         recorder = LayerRecorder(self.layer, self.form, sizes, self.called, case.overflows)
-        copy, lent, given = recorder.copy, {}, []
+        copy, proxies, given = recorder.copy, {}, []
 
         def note(tensor: Tensor, path: tuple, spec: Any) -> Tensor:
             flows = path[0] == self.form.arguments[0][0]
@@ -149,8 +149,8 @@ class _Reader:
         for name, value in self.loose.items():
             path, _, key = name.rpartition(".")
             if name in self.indices or (isinstance(value, float) and 0 < value < 1):
-                lent[name] = Unread(name) if name in self.indices else Rate(value, name)
-                vars(copy.module.get_submodule(path))[key] = lent[name]
+                proxies[name] = Unread(name) if name in self.indices else Rate(value, name)
+                vars(copy.module.get_submodule(path))[key] = proxies[name]
         ends = [copy.module.get_submodule(path) for path in self.called]
         modules = list(modules_of(copy.module, ends).values())
         before, within = list(map(_tables, modules)), watch_attributes(modules)
@@ -169,14 +169,14 @@ class _Reader:
         is_filled = any(node.op == "cross cache" for node in recorder.nodes)
         if is_filled and not cache.is_updated.value:
             raise Refusal("it fills its cache in another way")
-        return Trace(recorder, output, lent)
+        return Trace(recorder, output, proxies)
 
     def facts(self) -> Facts:
         return facts_of(self.executed, self.layer.modules())
 
 
-def _is_used(lent: Any) -> bool:
-    return type(lent) is Rate and lent.is_used
+def _is_used(proxy: Any) -> bool:
+    return type(proxy) is Rate and proxy.is_used
 
 
 def _tables(module: nn.Module) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Values that are lent to a layer's code, and notice what it does with them."""
+"""Proxies that a layer's code gets in place of values. They record what it does with them."""
 
 import math
 import operator

@@ -100,7 +100,7 @@ def verify(
         raise Refusal("its gradients are not those of its operators")
     if len(found) != len(expected) or not all(map(_is_close, found, expected, repeat(OUTPUTS))):
         sizes_of_1 = f" when its {' and '.join(sorted(case.ones))} is 1" * bool(case.ones)
-        raise Refusal(f"it computes something else than its operators show{sizes_of_1}")
+        raise Refusal(f"it computes something other than its operators show{sizes_of_1}")
 
 
 def _is_close(found: Any, expected: Any, tolerance: float, floor: float = 0.0) -> bool:

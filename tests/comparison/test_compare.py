@@ -296,7 +296,7 @@ def test_a_checkpoint_is_lent_the_same_side_of_relus_kink(kernels, reentrant):
 
 
 LEAVES_NO_TRACE = """
-import os, torch, fastattn, pytest
+import os, sys, torch, fastattn, pytest, triton.runtime.interpreter
 from fastattn.testing import dry_launch, launches
 
 def normalise():
@@ -309,7 +309,17 @@ def compare():
         assert fastattn.compare(layer, torch.randn(16, 16, 16), train=False).agrees
     assert "attention_forward" in names and "TRITON_INTERPRET" not in os.environ
 
+def attributes():
+    modules = [each for name, each in list(sys.modules.items()) if name.split(".")[0] == "triton"]
+    modules += [torch.nn.functional, torch.nn.modules.transformer]
+    classes = [each for module in modules for each in vars(module).values() if type(each) is type]
+    return [(owner, dict(vars(owner))) for owner in (*modules, *classes, torch.Tensor)]
+
+before = attributes()
 compare()
+with pytest.raises(ValueError, match="the stock model fails"):
+    fastattn.compare(torch.nn.TransformerEncoderLayer(16, 1, 16), torch.ones(3, 3))
+assert not [(o, name) for o, old in before for name in old if vars(o)[name] is not old[name]]
 with pytest.raises(ValueError, match="can't run tensors on cpu"):
     normalise()
 driver = dry_launch.install(90)

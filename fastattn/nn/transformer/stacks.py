@@ -50,7 +50,7 @@ from fastattn.nn.transformer.skipped import mark_skipped
 from fastattn.nn.transformer.unpad import (
     Packed,
     check_unpad,
-    nested_away,
+    dropped_by_nesting,
     pack_decoding,
     pack_encoding,
     torch_would_nest,
@@ -147,7 +147,7 @@ class TransformerEncoder(nn.TransformerEncoder):
             if packed.zeroes_padding and unpad:
                 zeroed = masks.padding
             elif packed.zeroes_padding and nests:  # torch's nested tensor would hold no padding
-                zeroed = nested_away(masks.padding)
+                zeroed = dropped_by_nesting(masks.padding)
                 x = zero_padding(Stream(x), zeroed, first).residual
 
         output = nest_like(_drive(self, x, Batch(masks), plain, zeroed), src)

@@ -142,7 +142,7 @@ def _deciding_weights(layer: nn.Module) -> list[Tensor]:
     return [weight for weight in weights if isinstance(weight, Tensor)]
 
 
-def nested_away(padding: Tensor) -> Tensor:
+def dropped_by_nesting(padding: Tensor) -> Tensor:
     """The positions that torch's nested tensor would leave out. It makes none unless all padding is
     trailing. A mask that adds to some scores is no mere padding, whatever torch takes it for."""
     absent = hidden(padding)
