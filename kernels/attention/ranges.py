@@ -11,7 +11,7 @@ before the loops, into a bit for each tile, so that no loop needs a branch round
 Past 64 tiles, neighbours share a bit and are skipped together.
 
 ptxas serialises all of a kernel's matmuls on sm_90 (warning C7515) if it finds an accumulator set
-between a matmul and its wait. A loop whose first tile comes from the survey leads to that, so a
+between a matmul and its wait. A loop whose first tile comes from the scan leads to that, so a
 test counts the waits. Triton 3.8 alone still serialises the gradients of keys and values, under
 padding with a bias and no dropout.
 """
