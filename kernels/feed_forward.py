@@ -338,7 +338,9 @@ def feed_forward_backward(
             left, right, None, (tile // ACROSS * ROWS, column_tile * COLUMNS), rows, columns,
             row_count, depth, WIDTH, DEPTH, RAGGED, LOADS, PRECISION,
         )  # fmt: skip
-        if not RELU:  # rounding halves its registers, and the bytes that change layout
+        # Rounding halves its registers, and the bytes that change layout. With a gate it would
+        # spill here, so each strip is rounded by itself.
+        if not RELU and up is None:
             grad = grad.to(kept.dtype.element_ty)
         pieces = strips(grad, STRIP)
         for index in tl.static_range(len(pieces)):
@@ -380,7 +382,7 @@ def _backward_epilogue(
             derivative = tl.where(keep, derivative * keep_scale, 0.0)
         if hidden is not None:
             tl.store(hidden + offsets, values * factor, inside)
-        grad = grad.to(tl.float32)
+        grad = grad.to(kept.dtype.element_ty).to(tl.float32)
         _store(values * grad, grad_up, targets, inside, b_up_sums, own_sums, columns, WIDTH)
         grad *= derivative * factor
     _store(grad, grad_pre, targets, inside, b1_sums, own_sums, columns, WIDTH)

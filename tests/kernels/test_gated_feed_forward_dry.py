@@ -49,7 +49,7 @@ def test_it_fits_without_spills(arch):
 def test_a_packed_weight_with_biases_fits_the_register_allowance(arch):
     kernels = dry_launch.compiled(arch, packed_pass)
     check_matmuls(kernels, arch)
-    assert all(each.stack <= 16 for each in kernels), dry_launch.report(kernels)
+    assert all(each.stack <= 8 for each in kernels), dry_launch.report(kernels)
 
 
 @pytest.mark.portable
