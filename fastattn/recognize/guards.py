@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from logging import Logger
 from operator import attrgetter, is_
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -245,6 +245,7 @@ def _code_in(value: Any, depth: int) -> Iterator[Any]:
             yield from _code_in(each, depth - 1)
 
 
+@cache
 def is_foreign(origin: str) -> bool:
     """Whether a Python module is neither the standard library's nor torch's machinery."""
     package = origin.partition(".")[0]

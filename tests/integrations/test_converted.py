@@ -126,7 +126,8 @@ def test_a_layer_of_another_shape_is_left_alone_and_told_so(caplog):
         n_embd=8, n_head=1, n_layer=1, rotary_dim=4, vocab_size=8, bos_token_id=0, eos_token_id=0
     )
     fastattn.convert(transformers.GPTJModel(config), fused_loss=True)
-    assert "GPTJBlock keeps its code: its add doesn't join one branch" in caplog.text
+    reasons = "its add doesn't join one branch", "it returns more than"  # the second in 5.17
+    assert any(f"GPTJBlock keeps its code: {reason}" in caplog.text for reason in reasons)
     assert "fused_loss changes nothing" in caplog.text
 
 
