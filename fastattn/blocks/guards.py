@@ -67,7 +67,8 @@ def _full_name(kind: type) -> str:
 
 
 def is_plain(module: Any, *types: type) -> bool:
-    return why_called(module, *types) is None
+    # Torch 2.11 can't compile the name of a builtin's type, such as that of `F.gelu`.
+    return type(module) in types and why_called(module, *types) is None
 
 
 def is_only_sharded(module: Any, kind: type) -> bool:
