@@ -26,7 +26,8 @@ def advise(pair: Pair, ours: Figures, options: dict[str, Any], could_unpad: bool
         if share >= WORTHWHILE_PADDING:
             yield f"Convert with unpad=True, to skip the {share:.0%} of positions that are padding."
     if ours.pace == "host":
-        yield "Use larger batches, or capture the step in a CUDA graph: see token_budget."
+        graphs = "" if options.get("cuda_graph") else ", or convert with cuda_graph=True"
+        yield f"Use larger batches{graphs}."
     if call.train and "labels" in call.kwargs and not options.get("fused_loss"):
         if any(map(could_fuse_loss, model.modules())):
             yield "Convert with fused_loss=True, so that the logits are never stored."

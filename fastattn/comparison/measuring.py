@@ -10,6 +10,7 @@ from torch import nn
 
 from fastattn import conversion
 from fastattn.backend import Choice, explain, use_backend
+from fastattn.blocks.graphs.cache import graphs_of
 from fastattn.comparison import copies, costs, dropout
 from fastattn.comparison.advice import advise, warn
 from fastattn.comparison.call import Call, device_of
@@ -137,6 +138,8 @@ def _compared(pair: Pair, options: dict[str, Any], judge: "_Judge") -> Compariso
         notes += judgement.notes
     notes += [f"Tuning: {reason}" for reason in _reasons(unwatched, "tuning")]
     notes += [f"CUDA graphs: {reason}." for reason in _reasons(unwatched, "cuda_graph")]
+    if graphs_of(ours):
+        notes.append("The launches are counted without the graphs. The peak memory includes them.")
     handovers = (c for c in choices if c.backend == "reference" and "be called" not in c.reason)
     handovers = (c for c in handovers if c.op != "cuda_graph")  # what is counted has no graph
     changed = (name for each in judgements.values() for name in each.changed_padding)
@@ -276,4 +279,5 @@ def _counted(model: nn.Module, call: Call, machine: Machine, planned: bool = Tru
 
 def _timed(model: nn.Module, call: Call, figures: Figures) -> Figures:
     timed = costs.time(costs.step(model, call))
-    return figures._replace(wall=timed.wall, gpu=timed.gpu, peak_bytes=timed.peak_bytes)
+    held = sum(graph.bytes for graph in graphs_of(model))  # which a replay doesn't allocate
+    return figures._replace(wall=timed.wall, gpu=timed.gpu, peak_bytes=timed.peak_bytes + held)

@@ -21,6 +21,8 @@ from benchmarks.families import ENGLISH, GERMAN
 from fastattn.blocks.batch import Batch, Sequences
 from fastattn.blocks.graphs import cache, capture
 from fastattn.blocks.graphs.buckets import Bucket
+from fastattn.blocks.graphs.cache import graphs_of
+from fastattn.blocks.graphs.graph import Graph
 from fastattn.plans import plan
 from fastattn.testing import count_work
 from fastattn.testing.launches import recorded_launches
@@ -112,10 +114,6 @@ def same(models, run, seed=0):
 def steps(models, *batches):
     """What the last one told."""
     return [same(models, lambda model: step(model, each)) for each in batches][-1]  # noqa: B023
-
-
-def graphs_of(model):
-    return [graph for module in model.modules() for graph in cache._caches.get(module, ())]
 
 
 @pytest.mark.parametrize("family", ["bert", "t5", "qwen3", "torch"])
@@ -363,6 +361,17 @@ def test_a_copy_starts_without_graphs_and_revert_drops_them(family):
     assert not steps([fastattn.convert(clone, unpad=True), models[1]], NEAR[0])
 
 
+@pytest.mark.slow
+def test_compiled_code_runs_without_a_graph():
+    layer = nn.TransformerEncoderLayer(16, 2, 64, 0.0, "gelu", batch_first=True)
+    stock, x = nn.TransformerEncoder(layer, 1).to(DEVICE), torch.randn(2, 7, 16, device=DEVICE)
+    model = tiny.converted(stock, cuda_graph=True)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    for _ in range(2):
+        tiny.assert_close(compiled(x), stock(x))
+    assert not graphs_of(model)
+
+
 def test_it_refuses_the_reference_and_bad_input():
     with fastattn.use_backend("reference"):
         assert "don't run on a GPU's kernels" in steps(pair(), *NEAR[:2])[0]
@@ -424,6 +433,21 @@ def test_no_garbage_is_collected_during_a_capture():
     capture.record([work], x.device, drops=False)
     gc.collect()
     assert seen == [False, False] and gc.isenabled()
+
+
+@pytest.mark.gpu
+def test_compare_judges_the_replays_and_counts_their_memory(monkeypatch):
+    def compared():
+        return fastattn.compare(model, x, cuda_graph=True)
+
+    layer = nn.TransformerEncoderLayer(16, 2, 64, 0.0, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 1).to(DEVICE), torch.randn(2, 7, 16, device=DEVICE)
+    result = compared()
+    assert result.agrees and result.ours.peak_bytes > 2**21 > result.stock.peak_bytes
+    assert not any("cuda_graph" in each for each in result.advice)
+    real = Graph.replay_backward
+    monkeypatch.setattr(Graph, "replay_backward", lambda g, dy, sizes: real(g, 1.01 * dy, sizes))
+    assert not compared().agrees
 
 
 @pytest.mark.gpu

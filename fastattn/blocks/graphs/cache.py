@@ -58,6 +58,10 @@ def cache_of(stack: nn.Module) -> "Cache":
     return _caches.get(stack) or _caches.setdefault(stack, Cache())
 
 
+def graphs_of(model: nn.Module) -> list[Graph]:
+    return [graph for module in model.modules() for graph in _caches.get(module, ())]
+
+
 def drop_graphs(stack: nn.Module) -> None:
     with _lock:
         _caches.pop(stack, None)
