@@ -95,7 +95,7 @@ def node_class(function: type[torch.autograd.Function]) -> Any:
 FakeTensor = fake_tensor.FakeTensor
 FakeTensorMode = fake_tensor.FakeTensorMode
 FunctionalTensor = functional_tensor.FunctionalTensor
-dict_version: Callable[[dict], int] = _guards.dict_version  # it changes with any write to the dict
+dict_version: Callable[[dict], int] = _guards.dict_version  # it changes with a write to the dict
 
 
 def layout_guard(*tensors: Tensor) -> Callable[..., bool]:

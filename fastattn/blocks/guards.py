@@ -37,6 +37,18 @@ _IDLE = (
 _REPLICAS_OWN = "_modules", "_parameters", "_buffers", "_former_parameters"
 
 
+def _versions_see_attributes() -> bool:
+    """Python 3.13.0 sets an attribute and leaves the version of the object's dict as it was."""
+    probe = type("Probe", (), {})()
+    probe.value = 0
+    before = dict_version(vars(probe))
+    probe.value = 1
+    return dict_version(vars(probe)) != before
+
+
+VERSIONS_SEE_ATTRIBUTES = _versions_see_attributes()
+
+
 def why_called(
     module: Any, *types: type, ungathered: bool = False, idle: Callable[[Any], Any] | None = None,
     on: torch.device | None = None,
@@ -163,7 +175,7 @@ class Snapshot:
             and self._states == states
             and self._names == [*chain(*self._parameters)]
         )
-        self._compared = versions if is_same else None
+        self._compared = versions if is_same and VERSIONS_SEE_ATTRIBUTES else None
         return is_same
 
     def with_new_floats(self, layer: nn.Module) -> "Snapshot | None":
@@ -180,7 +192,7 @@ class Snapshot:
 
     def _comparable(self, value: Any, depth: int) -> Any:
         """What equals `value` until that changes, with no call of its own `__eq__`."""
-        if isinstance(value, (dict, set)) and not value:  # most are, and identity is the fastest
+        if _is_empty(value):  # most are, and identity is the fastest
             self._empty.append(value)
             return value
         if isinstance(value, dict) and depth:
@@ -201,12 +213,14 @@ class _Versions:
 
     def __init__(self, states: list[dict], known_empty: list) -> None:
         known, self._tables = set(map(id, known_empty)), []
-        self._lists: list[list | set] = []
+        self._lists: list[list] = []
+        self._empty: list[dict | set] = []  # from Python 3.12, filling one may leave its version
         values = [each for state in states for name, each in state.items() if name not in _IDLE]
         for _ in range(2):
             values = [each.keywords if type(each) is partial else each for each in values]
             values = [each for each in values if id(each) not in known]
-            self._lists += [each for each in values if _is_copied(each) or _is_empty_set(each)]
+            self._lists += filter(_is_copied, values)
+            self._empty += filter(_is_empty, values)
             self._tables += (tables := [each for each in values if isinstance(each, dict)])
             values = [*chain(*map(dict.values, tables))]
         self._copies = [each.copy() for each in self._lists]
@@ -214,15 +228,15 @@ class _Versions:
 
     def hold(self, states: list[dict]) -> bool:
         versions = [*map(dict_version, states + self._tables)]
-        return versions == self._versions and self._lists == self._copies
+        return versions == self._versions and self._lists == self._copies and not any(self._empty)
 
 
 def _is_copied(value: Any) -> bool:
     return type(value) is list and all(type(item) in _SIMPLE for item in value)
 
 
-def _is_empty_set(value: Any) -> bool:
-    return type(value) is set and not value
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, (dict, set)) and not value
 
 
 class ReplicaSnapshot(Snapshot):

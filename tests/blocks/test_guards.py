@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from fastattn.blocks import guards
 from fastattn.blocks.guards import Snapshot
 
 pytestmark = pytest.mark.portable
@@ -66,3 +67,23 @@ def test_a_change_shows_after_many_calls(change, is_renewed):
     assert snapshot.holds(model) and snapshot.holds(model)
     CHANGES[change](model)
     assert not snapshot.holds(model) and not snapshot.holds(model)
+
+
+def test_an_empty_table_is_not_trusted_to_its_version(monkeypatch):
+    """From Python 3.12, torch doesn't count an `update` that clones another dict into it."""
+    monkeypatch.setattr(guards, "dict_version", id)
+    (model := nn.Identity()).scales = {}
+    snapshot = Snapshot(model, {})
+    model.scales = {}
+    assert snapshot.holds(model)
+    model.scales.update(default=2.0)
+    assert not snapshot.holds(model)
+
+
+def test_versions_that_miss_an_attribute_are_not_trusted(monkeypatch):
+    """As on Python 3.13.0."""
+    monkeypatch.setattr(guards, "dict_version", lambda _: 0)
+    monkeypatch.setattr(guards, "VERSIONS_SEE_ATTRIBUTES", guards._versions_see_attributes())
+    snapshot = Snapshot(model := nn.Sequential(nn.Dropout()), {})
+    assert snapshot.holds(model) and snapshot.holds(model)
+    assert not snapshot.holds(model.eval())
