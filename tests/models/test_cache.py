@@ -1,5 +1,6 @@
 """The public cache and the layers' window, against attention over the whole past."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -82,6 +83,28 @@ def test_a_cached_decoder_equals_its_decoder(library, options, beams, backend):
             memory_key_padding_mask=mask.repeat_interleave(beams, 0),
         )  # fmt: skip
     assert_close(torch.cat(pieces, 1), laid(expected))
+
+
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        ("", "hook"),
+        ("layers.1", "hook"),
+        ("layers.1.self_attn", "hook"),
+        ("layers.1.multihead_attn", "hook"),
+        ("layers.1", "training"),
+    ],
+)
+def test_a_change_between_steps_that_rules_the_cache_out_is_refused(part, change):
+    decoder, memory, target = decoder_of(nn), randn(4, 2, 16), randn(2, 2, 16)
+    cached, module = CachedDecoder(decoder, memory, 4), decoder.get_submodule(part)
+    cached(target[:1])
+    with module.register_forward_hook(lambda *_: None) if change == "hook" else nullcontext():
+        module.train(change == "training")
+        with pytest.raises(ValueError, match=change):
+            cached(target[1:])
+    decoder.eval()
+    assert_close(cached(target[1:])[0], decoder(target, memory, causal_mask(2))[1:])
 
 
 def test_the_memory_is_projected_once_for_all_beams_and_steps():

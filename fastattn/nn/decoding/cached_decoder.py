@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from fastattn.blocks.attention import project_heads, split_heads
 from fastattn.blocks.batch import Batch
-from fastattn.blocks.block import Attention, Weights
-from fastattn.blocks.guards import why_called
-from fastattn.blocks.layer import run_layer
+from fastattn.blocks.block import Attention, Block, Weights
+from fastattn.blocks.guards import is_plain, why_called
+from fastattn.blocks.layer import Described, run_layer
 from fastattn.blocks.linear import narrowed, project
 from fastattn.blocks.precision import cast_names
 from fastattn.blocks.stream import Stream
@@ -30,6 +30,8 @@ from fastattn.nn.transformer.layers import DECODER_LAYERS, describe
 from fastattn.nn.transformer.skipped import check_masked
 from fastattn.nn.transformer.stacks import TransformerDecoder, finish
 
+_STACKS = TransformerDecoder, nn.TransformerDecoder
+
 
 class CachedDecoder:
     """Gives what `decoder(tgt, memory, tgt_is_causal=True)` would, one piece of `tgt` a call.
@@ -38,9 +40,9 @@ class CachedDecoder:
     A call that raises or is interrupted leaves the cache's tokens as they were.
 
     A step stands in for the calls of the stack, its layers and their attentions. So it raises
-    ValueError if one of those has a hook or was replaced, or if an attention is offloaded or has
-    `kdim`, `vdim`, extra keys or a window over the memory. Merge attentions' adapters into the
-    weights. Hooks and adapters on feed-forwards and norms can stay.
+    ValueError if one of those has or later gets a hook, or is of another class, or if an attention
+    is offloaded or has `kdim`, `vdim`, extra keys or a window over the memory. Merge attentions'
+    adapters into the weights. Hooks and adapters on feed-forwards and norms can stay.
 
     Args:
         decoder: Ours or the stock one, in eval mode. Its own weights are used.
@@ -55,6 +57,7 @@ class CachedDecoder:
     """
 
     _casts: tuple[Weights, ...] = ()  # of each layer, after `_cast_once`
+    _checked: frozenset[Described[Block]] = frozenset()  # a kept graph would look into a tuple
 
     @torch.no_grad()
     def __init__(
@@ -72,8 +75,7 @@ class CachedDecoder:
         for module in decoder.modules():
             if isinstance(module, nn.MultiheadAttention):  # never called, so no hook would load it
                 check_loaded(decoder, module, memory)
-        if reason := why_uncacheable(decoder):
-            raise ValueError(f"decoder can't be cached: {reason}")
+        _check_cacheable(decoder)
         check_positive(capacity=capacity, beams=beams)
         self.decoder, self._layers = decoder, tuple[Any, ...](decoder.layers)
         own, cross = (attention_module(self._layers[0], cross) for cross in (False, True))
@@ -101,18 +103,31 @@ class CachedDecoder:
         memory, averaged over its heads.
         """
         check_flag("need_weights", need_weights)
+        layers = self._described()
         self.cache._begin(self._checked_length(tgt))
-        result = self._decode(tgt, need_weights)
+        result = self._decode(layers, tgt, need_weights)
         self.cache._commit()  # last, so that a call that is interrupted can be made again
         return result
 
+    def _described(self) -> tuple[Described[Block], ...]:
+        """A layer gets a new description at any change, which may be one that rules a cache out."""
+        layers = tuple(describe(layer) for layer in self._layers)
+        if torch.compiler.is_compiling():
+            _check_cacheable(self.decoder)
+        elif not self._checked.issuperset(layers) or not is_plain(self.decoder, *_STACKS):
+            _check_cacheable(self.decoder)
+            self._checked = frozenset(layers)
+        return layers
+
     @torch.no_grad()
-    def _decode(self, tgt: Tensor, need_weights: bool) -> tuple[Tensor, Tensor | None]:
+    def _decode(
+        self, layers: tuple[Described[Block], ...], tgt: Tensor, need_weights: bool
+    ) -> tuple[Tensor, Tensor | None]:
         cache, stream, unmasked = self.cache, Stream(tgt), Masks(None, None, False)
         masks: dict[int | None, Tensor] = {}
         alignment = None
         for index, (layer, memory) in enumerate(zip(self._layers, self._memories, strict=True)):
-            described, is_last = describe(layer), index == len(self._layers) - 1
+            described, is_last = layers[index], index == len(self._layers) - 1
             if need_weights and is_last:
                 rows, tokens = cache.batch * cache.beams, cache._positions.shape[0]
                 alignment = memory.new_empty(rows, tokens, memory.shape[3])
@@ -150,8 +165,6 @@ class CachedDecoder:
             raise ValueError(
                 f"tgt must have from 1 to capacity = {self.cache.capacity} tokens, got {tokens}"
             )
-        if module.training:
-            raise ValueError("the decoder is in training mode again: call eval() on it")
         dtype = cast_dtype(tgt) or tgt.dtype
         if dtype != self.cache.dtype:
             raise TypeError(
@@ -187,9 +200,14 @@ class _Step(NamedTuple):
         return beams_as_rows(heads, beams)
 
 
+def _check_cacheable(decoder: nn.Module) -> None:
+    if reason := why_uncacheable(decoder):
+        raise ValueError(f"decoder can't be cached: {reason}")
+
+
 def why_uncacheable(decoder: Any) -> str | None:
     """A cached step stands in for the calls of the stack, its layers and their attentions."""
-    if why_called(decoder, TransformerDecoder, nn.TransformerDecoder):
+    if why_called(decoder, *_STACKS):
         return "it is a subclass, or has hooks (global ones count)"
     if not decoder.layers:
         return "it has no layers"
