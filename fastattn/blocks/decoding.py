@@ -89,6 +89,8 @@ class _Prepared:
         self._weights: list[Any] = list(map(getitem, *self._locations))
         self._tensors = [each for each in self._weights if each is not None]
         self._contents = self._read()
+        # Else a later `.data` could be given the address of this one.
+        self._storages = [each.untyped_storage() for each in self._tensors]
 
     def holds(self, described: Described, dtype: torch.dtype | None) -> bool:
         return (

@@ -100,7 +100,8 @@ def forward(model: Any, arguments: Arguments, count: int) -> Any:
             "positions that have labels: let your hooks pass every keyword on, or convert without "
             "unpad=True"
         )
-    kind: Any = known.outputs[fused is not None][drops_cache]
+    # torch 2.11 compiles no bool index.
+    kind: Any = known.outputs[int(fused is not None)][int(drops_cache)]
     if kind is None:
         return result
     return kind(**{name: x for name, x in result.items() if name in kind.__dataclass_fields__})

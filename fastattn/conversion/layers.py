@@ -59,7 +59,10 @@ def _ask(layer: Any, arguments: Arguments, count: int, route: Route | None) -> F
         form, window = route.question(layer, form)
     found = watch_of(layer).ask(form, window, held)
     if isinstance(found, Found) and found.recorded and is_recording(found.recorded):
-        return "the call asks for outputs from inside it, such as its attention weights"
+        found = "the call asks for outputs from inside it, such as its attention weights"
+    if held is not None and (isinstance(found, str) or found.described.opaque):
+        assert this_thread.generation is not None
+        this_thread.generation.begin(None)  # the code that it calls may change what was checked
     return found
 
 

@@ -199,7 +199,7 @@ class _Attending:
         return kept.keys, kept.values
 
     def _stored(self, cross: bool, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        cache, index = self._cache, self._places[cross]
+        cache, index = self._cache, self._places[int(cross)]  # torch 2.11 compiles no bool index
         if index is None:
             return keys, values
         if not cross:
@@ -209,8 +209,8 @@ class _Attending:
         return stored
 
     def _mask(self, cross: bool) -> Any:
-        masking, mask = self._reading.cross if cross else self._reading.own, self._masks[cross]
-        if not isinstance(mask, Tensor):
+        masking = self._reading.cross if cross else self._reading.own
+        if not isinstance(mask := self._masks[int(cross)], Tensor):
             return mask
         return (~mask if masking.kind == "hides" else mask)[(None,) * (4 - mask.dim())]
 

@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import fastattn
 from benchmarks.families import batch
 from fastattn.blocks import decoding
 from tests.helpers import DEVICE
-from tests.integrations.tiny import build, called, converted
+from tests.integrations.tiny import build, called, converted, transformers
 
 WAYS = {
     "dynamic": {},
@@ -88,6 +89,22 @@ def test_a_change_to_a_weight_shows_within_a_call_and_after_it(kernels):
     assert_close(run(converted(stock)), run(stock))
 
 
+def test_a_weights_address_is_not_reused_while_its_copy_lives(kernels):
+    """Or the second of two new `.data` could pass for the one that was copied."""
+
+    def edit(tokens, scores):
+        weight.data = 2 * weight.data
+        assert storage() is not None
+        return scores
+
+    model = converted(build("qwen3").eval())
+    weight = model.model.layers[0].self_attn.v_proj.weight
+    storage = weakref.ref(weight.untyped_storage())
+    logits(model, 1, logits_processor=[edit])
+    gc.collect()
+    assert storage() is None
+
+
 def test_casts_are_made_once_and_end_with_the_call_even_if_it_raises(kernels, calls):
     def stop(tokens, scores):
         if tokens.shape[1] == 4:
@@ -118,15 +135,30 @@ def test_a_step_by_hand_runs_as_plans_on_the_layers_own_weights(kernels, calls):
     assert len(calls) == 2 and all(id(w) in own for each in calls for w in each.values())
 
 
-def test_a_change_that_a_hook_makes_between_two_layers_shows(kernels):
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "bart"])
+def test_a_step_compiles_whole_as_generate_would_have_it_on_a_gpu(family):
+    stock = build(family).eval()
+    options = transformers.CompileConfig(fullgraph=True, backend="eager", mode=None)
+    options._compile_all_devices = True
+    torch.compiler.reset()
+    with mock.patch.object(torch, "compile", wraps=torch.compile) as compiled:
+        found = logits(converted(stock), cache_implementation="static", compile_config=options)
+    assert compiled.called
+    assert_close(found, logits(stock))
+
+
+@pytest.mark.parametrize("part", ["", "mlp.down_proj", "self_attn"])
+def test_a_change_that_a_hook_makes_between_two_layers_shows(part):
     """The layers of a step share one check of what they all read, such as their globals."""
 
     def run(model):
         home = sys.modules[type(model.model.layers[0].self_attn).__module__]
         rotate = home.rotate_half
-        model.model.layers[0].register_forward_hook(
-            lambda *_: setattr(home, "rotate_half", lambda x: -rotate(x))
-        )
+        for layer in model.model.layers:
+            layer.get_submodule(part).register_forward_hook(
+                lambda *_: setattr(home, "rotate_half", lambda x: -rotate(x))
+            )
         model.model.norm.register_forward_hook(lambda *_: setattr(home, "rotate_half", rotate))
         return logits(model, 2)
 
