@@ -29,6 +29,7 @@ from fastattn.conversion.route import Route, averages, fill_like
 from fastattn.conversion.tokens import Positions, Rules, of_decoder, of_encoder, of_memory
 from fastattn.functional.handovers import STACKED_LENGTH
 from fastattn.integrations.transformers.interface import NAME
+from fastattn.internals import pytree
 from fastattn.recognize.copies import call_own
 from fastattn.recognize.forms import Arguments, cache_of, form_of
 from fastattn.recognize.guards import recorded_by
@@ -299,15 +300,11 @@ def _refilled(result: Any, skipped: Tensor) -> Any:
     normed = result if isinstance(result, Tensor) else result[0]
     filled = torch.where(skipped.to(normed.device)[..., None], fill_like(normed), normed)
     filled = watched(filled, skipped, batch_first=True)
-
-    def replaced(value: Any) -> Any:  # the recorded hidden states end in the same tensor
-        if isinstance(value, tuple):
-            return tuple(replaced(each) for each in value)
-        return filled if value is normed else value
-
-    if isinstance(result, (tuple, Tensor)):
-        return replaced(result)
-    return type(result)(**{name: replaced(value) for name, value in result.items()})
+    return pytree.tree_map(  # the recorded hidden states end in the same tensor
+        lambda value: filled if value is normed else value,
+        result,
+        is_leaf=lambda node: not isinstance(node, (tuple, dict)),  # export makes a cache a node
+    )
 
 
 def _pack(stack: Any, route: Route, loop: Loop, arguments: Arguments, loss: Loss | None) -> None:
