@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastattn.bench.contenders import Unavailable, installed
+from fastattn.cli.pretrained import checkpoint_layers
 
 PAD = 1
 MASKED = ["bert", "roberta", "xlm_roberta", "distilbert"]
@@ -97,7 +98,7 @@ def build(
 def prepared(model: Any, lora: Any = None, checkpoints: bool = False, dropout: float = 0.0) -> Any:
     """For fine-tuning, with PEFT's adapters on the targets `lora`. Neither A nor B is zero."""
     if checkpoints:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        checkpoint_layers(model)
     if lora is not None:
         import peft
 

@@ -229,8 +229,9 @@ def check_make(target, *settings):
     assert all(f"$({setting.partition('=')[0]})" in rule[0] for setting in settings)
 
 
-def check_pip(verb, requirement):
+def check_pip(verb, requirement, *others):
     """`make test-installs` does the installing."""
+    assert all(f'"{each}"' in read("pyproject.toml") for each in others)  # so the tests have them
     if requirement.startswith("triton"):
         assert verb == "install" and requirement == f"triton>={fastattn.backend.OLDEST_TRITON}"
         return

@@ -262,7 +262,7 @@ def _pretrained(options: argparse.Namespace, text: list[str], machine: Machine) 
     scope = Scope(judged, INTERPRETED_LAYERS, LANGUAGE_MODEL_PASSES if "input_ids" in inputs else 1)
     model.to(machine.device, options.weights)
     if options.checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        pretrained.checkpoint_layers(model)
     if options.lora:
         pretrained.add_adapters(model, options.lora)
     return Subject(pretrained.Generating(model) if options.generate else model, call, scope)

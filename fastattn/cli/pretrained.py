@@ -31,6 +31,12 @@ def load(name: str) -> nn.Module:
         raise UsageError(f"can't load --model {name}: {first_line(error)}") from None
 
 
+def checkpoint_layers(model: Any) -> None:
+    """Version 5.17 has only the older name, and 5.27 warns of it."""
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+
+
 def add_adapters(model: Any, rank: int) -> None:
     """On all linears but the head. Each B is as after some training: at zero, A has no gradient."""
     try:

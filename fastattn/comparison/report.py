@@ -184,10 +184,10 @@ def _agreement_table(agreements: list[Agreement]) -> Any:
 def _costs(stock: Figures, ours: Figures) -> Iterator[Any]:
     rows: Rows = {
         "launches": ("launches", "{:,}".format),
-        "saved_bytes": ("saved for backward", _megabytes),
+        "saved_bytes": ("saved for backward", _bytes),
         "wall": ("step time", _milliseconds),
         "gpu": ("of which the GPU works", _milliseconds),
-        "peak_bytes": ("peak memory, above the weights", _megabytes),
+        "peak_bytes": ("peak memory, above the weights", _bytes),
     }
     result = _side_by_side("One step", rows, stock, ours)
     if ours.pace is not None:
@@ -222,8 +222,8 @@ def _side_by_side(title: str, rows: Rows, stock: Figures, ours: Figures) -> Any:
     return result
 
 
-def _megabytes(count: float) -> str:
-    return f"{count / 1e6:,.1f} MB"
+def _bytes(count: float) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
 
 
 def _milliseconds(seconds: float) -> str:
