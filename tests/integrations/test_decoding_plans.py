@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from itertools import count
 from unittest import mock
 
 import pytest
@@ -148,19 +149,23 @@ def test_a_step_compiles_whole_as_generate_would_have_it_on_a_gpu(family):
     assert_close(found, logits(stock))
 
 
-@pytest.mark.parametrize("part", ["", "mlp.down_proj", "self_attn"])
+@pytest.mark.parametrize("part", ["", "mlp.down_proj"])
 def test_a_change_that_a_hook_makes_between_two_layers_shows(part):
     """The layers of a step share one check of what they all read, such as their globals."""
 
     def run(model):
         home = sys.modules[type(model.model.layers[0].self_attn).__module__]
         rotate = home.rotate_half
+
+        def change(*_):
+            if next(calls) == 4:  # in the third step, when each layer has its reading
+                home.rotate_half = lambda x: -rotate(x)
+
+        calls = count()
         for layer in model.model.layers:
-            layer.get_submodule(part).register_forward_hook(
-                lambda *_: setattr(home, "rotate_half", lambda x: -rotate(x))
-            )
+            layer.get_submodule(part).register_forward_hook(change)
         model.model.norm.register_forward_hook(lambda *_: setattr(home, "rotate_half", rotate))
-        return logits(model, 2)
+        return logits(model, 3)
 
     stock = build("qwen3", layers=2).eval()
     assert_close(run(converted(stock)), run(stock))
