@@ -156,5 +156,7 @@ test_transformers = suite(
         for name in VARIANTS
     ),
     workload("t5_generate", "t5", 16, task=generate, shapes=size(6, 2), among=(OURS, STOCK)),
-    workload("whisper_generate", "whisper", 4, task=generate, shapes=1, among=(OURS, STOCK)),
+    workload(
+        "whisper_generate", "whisper", 4, task=generate, target=1.5, shapes=1, among=(OURS, STOCK)
+    ),
 )

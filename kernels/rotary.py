@@ -42,7 +42,7 @@ from fastattn.kernels.common.views import (
 from fastattn.plans.shortcuts import offer_column_sums
 
 THREAD_ELEMENTS = 16
-REGISTERS = 128  # the limit per thread, in backward
+REGISTERS = 128  # the limit per thread
 RESIDENT_WARPS = 65536 // (32 * REGISTERS)  # how many an SM then runs at once
 
 
@@ -159,7 +159,10 @@ class Tiling:
 
 def forward(query: Part, key: Part, value: Part, options: Options) -> None:
     """Fill the targets that are given."""
-    _launch(rotary_forward, _tilings(query, key, value, options))
+    tilings = _tilings(query, key, value, options)
+    # Left to itself, the assembler would spill to fit two of the widest programs in an SM.
+    is_widest = any(each and each.warps == RESIDENT_WARPS for each in tilings)
+    _launch(rotary_forward, tilings, **{"maxnreg": REGISTERS} if is_widest else {})
 
 
 def backward(query: Part, key: Part, value: Part, options: Options) -> None:
@@ -350,7 +353,11 @@ def _load_pairs(
     else:
         HALF: tl.constexpr = job.ROTARY_DIM // 2
         others = columns + tl.where(features < HALF, HALF, -HALF)
-        partner = _load(starts, step, others, inside & (features < job.ROTARY_DIM))
+        if (HALF | job.DIM) % 8 == 0:  # Triton 3.9 doesn't see that eight then go the same way
+            others = tl.max_contiguous(tl.multiple_of(others, [1, 8]), [1, 8])
+        if job.ROTARY_DIM < job.DIM:
+            inside &= features < job.ROTARY_DIM
+        partner = _load(starts, step, others, inside)
     return own, partner
 
 
