@@ -125,7 +125,10 @@ def workload(
     def contender(change, names, batches, dtype, dropout_p, **weights):
         change(model := holding(new_model(kind, dropout_p), weights).train(trains))
         named = [dict(zip(names, each, strict=True)) for each in batches]
-        return over_batches(partial(task, model), named, dtype, autocasts=dtype != torch.float32)
+        calls = partial(over_batches, partial(task, model), autocasts=dtype != torch.float32)
+        for _ in range(2 * (change is REPLAYED[OURS])):  # so that the checked call is a replay
+            calls(named[:1], dtype)()
+        return calls(named, dtype)
 
     build = partial(problem, kind, sentences, dropout_p=dropout_p, trains=trains, shapes=shapes)
     contenders = {each: partial(contender, changes[each]) for each in among}
