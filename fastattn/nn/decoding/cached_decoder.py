@@ -78,6 +78,8 @@ class CachedDecoder:
         _check_cacheable(decoder)
         check_positive(capacity=capacity, beams=beams)
         self.decoder, self._layers = decoder, tuple[Any, ...](decoder.layers)
+        if not torch.compiler.is_compiling():
+            self._checked = frozenset(map(describe, self._layers))
         own, cross = (attention_module(self._layers[0], cross) for cross in (False, True))
         check_input(cross, "memory", memory)
         if memory.is_nested or memory.dim() != 3:
