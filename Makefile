@@ -23,9 +23,9 @@ test: $(VENV)/installed
 test-slow: $(VENV)/installed
 	$(BIN)/python $(PYTEST) tests -m slow $(ONLY)
 
-# CI's share: those of the library. It leaves out those of the benchmark scripts.
+# CI's share. It leaves out the benchmark scripts, and compiles for two GPUs of the four.
 test-slow-core:
-	$(MAKE) test-slow ONLY="--ignore tests/benchmarks --durations 20"
+	GPUS="80 90" $(MAKE) test-slow ONLY="--ignore tests/benchmarks --durations 20"
 
 # The kernels' PTX for one GPU, run on the CPU. TRITON=oldest takes Triton 3.6.0.
 test-compiled: $(VENV)/installed $(TRITON:%=.venvs/triton-%/triton)
@@ -49,11 +49,12 @@ test-tritons: $(VENV)/installed $(TRITONS)
 	PYTHONPATH=.venvs/triton-oldest $(BIN)/python $(PYTEST) -m portable
 	PYTHONPATH=.venvs/triton-newest $(BIN)/python $(PYTEST) -m portable
 
-# The transformers integration, on the oldest version that it supports.
+# The transformers integration on the oldest version that it supports. `ONLY=` adds its slow tests.
+test-transformers: ONLY = and not slow
 test-transformers: $(VENV)/installed .venvs/transformers-oldest/transformers
 	PYTHONPATH=.venvs/transformers-oldest $(BIN)/python $(PYTEST) -p no:huggingface_hub \
 		tests/integrations tests/architectures tests/cases/test_transformers_*.py \
-		-m "not download and not slow" -k "not register"
+		-m "not download $(ONLY)" -k "not register"
 
 # All of transformers' architectures against stock, on its oldest version and on the pinned one.
 test-architectures: $(VENV)/installed .venvs/transformers-oldest/transformers

@@ -1,5 +1,6 @@
 """Tensors for tests, on the device that the kernels run on."""
 
+import os
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -11,7 +12,7 @@ from fastattn.testing.count_work import CPU_KERNEL
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
-ARCHITECTURES = [80, 86, 90, 100]
+ARCHITECTURES = [int(arch) for arch in os.environ.get("GPUS", "80 86 90 100").split()]
 LAYOUTS = ["contiguous", "transposed", "sliced", "misaligned", "expanded"]
 
 

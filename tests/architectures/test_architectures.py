@@ -22,9 +22,9 @@ NAMED = """
     llama mistral qwen2 qwen3 gemma gemma3_text phi3 olmo2 dinov2 dinov3_vit
 """.split()
 WITHOUT_PADDING = "vit whisper deit dinov2 dinov3_vit".split()
-OTHERS = [name for name in ALL if name not in NAMED][
-    :: 1 if "ALL_ARCHITECTURES" in os.environ else 8
-]
+OTHERS = [name for name in ALL if name not in NAMED]
+if "ALL_ARCHITECTURES" not in os.environ:
+    OTHERS = [name for name in OTHERS[::8] if name != "falcon_h1"]  # which is by far the slowest
 
 
 @pytest.mark.parametrize("left", [False, True], ids=["right", "left"])

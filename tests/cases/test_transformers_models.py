@@ -25,6 +25,7 @@ from tests.integrations.tiny import (
 )
 from tests.plans.helpers import op_by_op
 
+pytestmark = pytest.mark.slow
 transformers = tiny.transformers
 
 ALL_OPTIONS = {"unpad": True, "fused_loss": True}

@@ -11,6 +11,7 @@ from benchmarks.families import MASKED, PAD, SEQ2SEQ, batch
 from tests.integrations import tiny
 from tests.integrations.tiny import assert_as_stock, assert_close, build, converted, packed_stacks
 
+pytestmark = pytest.mark.slow
 transformers = tiny.transformers
 
 TEXT = [family for family in MASKED + SEQ2SEQ if family != "whisper"]

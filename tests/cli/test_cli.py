@@ -89,6 +89,7 @@ def test_compare_in_a_fresh_process(tmp_path):
     assert re.search(r"\[#+\.+\] Judging the kernels", done.stderr)
 
 
+@pytest.mark.slow
 def test_the_main_job_is_judged_on_its_planned_kernels(run, kernels):
     with fastattn.explain() as choices:
         status, output = run(*TINY, *MAIN_JOB, "--layers", 3, "--batch", 3, "--max-length", 8)

@@ -30,7 +30,7 @@ also_on_gpus = pytest.mark.parametrize(
 def on_ranks(test):
     """The test runs on every rank, on the Triton backend. Its parameters have to be JSON."""
     test.on_ranks = True
-    return test
+    return pytest.mark.slow(test)
 
 
 def run_all(group, jobs, folder):

@@ -6,7 +6,7 @@ from fastattn.plans.plan import forget
 from fastattn.testing.operations import ALL_OPERATIONS
 from tests.properties import attention, drop_ins, entries, plans, rnn_attention, rotary, rowwise
 
-# With the number of its cases in `make test`, which is also its share of a campaign.
+# With the number of its seeded cases, which is also its share of a campaign.
 PROPERTIES = {
     attention.attention: 40,
     attention.varlen_attention: 10,

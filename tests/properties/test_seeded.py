@@ -14,9 +14,11 @@ from tests.properties.catalogue import PROPERTIES
 from tests.properties.choices import Choices
 from tests.properties.pooling import pooled_verdicts
 
+QUICK = 10  # of a property's cases, which `make test` runs
 
-def run(check, cases, kind=Choices):
-    for seed in range(cases):
+
+def run(check, seeds, kind=Choices):
+    for seed in seeds:
         choices = kind(random.Random(seed).choice)
         try:
             misses = [str(each) for each in pooled_verdicts(check, choices) if not each.ok]
@@ -28,10 +30,21 @@ def run(check, cases, kind=Choices):
 @pytest.mark.parametrize("check", PROPERTIES, ids=lambda check: check.__name__)
 def test_property(check):
     with recorded_launches() as launches:
-        run(check, PROPERTIES[check])
+        run(check, range(PROPERTIES[check])[:QUICK])
     assert launches
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "check", [each for each in PROPERTIES if PROPERTIES[each] > QUICK], ids=lambda c: c.__name__
+)
+def test_more_cases_of_a_property(check):
+    with recorded_launches() as launches:
+        run(check, range(QUICK, PROPERTIES[check]))
+    assert launches
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "check",
     [drop_ins.multihead_attention, drop_ins.transformer_layers, drop_ins.transformer_stacks],
@@ -42,4 +55,4 @@ def test_many_more_drop_ins_on_the_reference(check):
         def backend(self):
             return "reference"
 
-    run(check, 9 * PROPERTIES[check], OnTheReference)
+    run(check, range(9 * PROPERTIES[check]), OnTheReference)

@@ -123,7 +123,9 @@ def test_options_that_are_off_cost_nothing():
     assert plain["MUFU"] == 34  # for a thread's 32 scores and 2 rows
 
 
-@pytest.mark.parametrize("arch", [80, 86, pytest.param(90, marks=pytest.mark.portable), 100])
+@pytest.mark.parametrize(
+    "arch", [pytest.param(a, marks=[pytest.mark.portable] * (a == 90)) for a in ARCHITECTURES]
+)
 def test_every_option_fits(arch):
     kernels = dry_launch.compiled(arch, step, 512, 128, group=2, **every_option(512, 512))
     assert names(kernels) == {
