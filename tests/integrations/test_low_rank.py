@@ -50,11 +50,11 @@ def adapters(choices):
     ],
 )
 def test_adapters_on_all_linears_are_in_the_plan(kernels, family, autocast, checkpoints):
-    stock = adapted(build(family, layers=1 + checkpoints))
+    # With fewer tokens, or adapters that swamp the weights, one token's rounding sets every error.
+    stock = adapted(build(family, layers=1 + checkpoints, width=32), r=4, lora_alpha=0.5)
     ours = converted(stock, unpad=True)
-    choices = assert_as_stock(
-        checkpointed(ours) if checkpoints else ours, stock, batch(stock), autocast
-    )
+    inputs = batch(stock, (15, 9, 4), (2, 9, 5))
+    choices = assert_as_stock(checkpointed(ours) if checkpoints else ours, stock, inputs, autocast)
     assert packed_stacks(choices) and not unplanned(choices) and "low_rank_gradient" in kernels
 
 
