@@ -21,7 +21,7 @@ from fastattn.checks.layers import Masks
 from tests.helpers import DEVICE, randn
 
 WIDTH, HIDDEN, DIM = 32, 48, 16
-LENGTHS, SOURCES = (5, 2, 4), (3, 4, 1)
+LENGTHS, SOURCES = (15, 2, 11, 14), (9, 12, 1, 7)
 
 
 class Layer(nn.Module):

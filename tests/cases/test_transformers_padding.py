@@ -270,7 +270,7 @@ def unfused_sdpa():
 
 
 def with_masked_start(model):
-    inputs = batch(model)
+    inputs = batch(model, *tiny.MORE_TOKENS)
     shifted = model.prepare_decoder_input_ids_from_labels(inputs["labels"])
     return inputs | {"decoder_input_ids": shifted, "decoder_attention_mask": shifted != PAD}
 
@@ -279,14 +279,14 @@ def with_masked_start(model):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @cases(["t5", "flan_t5"], ["t5"])
 def test_t5_hides_its_start_token_from_itself(family, backend, attention, options):
-    stock = build(family, layers=2, attention=attention)
+    stock = build(family, layers=2, width=32, attention=attention)
     choices = assert_as_stock(converted(stock, **options), stock, with_masked_start(stock))
     assert not tiny.called(choices)
 
 
 @pytest.mark.parametrize("way", ["cache", "checkpointing", "hook"])
 def test_so_it_does_on_each_way_through_a_stack(backend, unfused_sdpa, way):
-    stock = build("t5", layers=2)
+    stock = build("t5", layers=2, width=32)
     inputs = with_masked_start(stock) | {"use_cache": way == "cache"}
     inputs["attention_mask"][1] = 0
     if way == "checkpointing":
@@ -311,8 +311,8 @@ def test_so_it_does_under_our_attn_implementation(backend, convert, use_cache):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @cases(["bert", "roberta", "xlm_roberta", "bart", "marian", "mbart", "whisper"], ["bert"])
 def test_a_causal_model_that_is_padded_on_the_left(family, backend, attention, unpad):
-    stock = build(family, task="CausalLM", attention=attention, is_decoder=True)
-    inputs = source(stock, left=True) | {"use_cache": False}
+    stock = build(family, task="CausalLM", attention=attention, is_decoder=True, width=32)
+    inputs = source(stock, source=tiny.MORE_TOKENS[0], left=True) | {"use_cache": False}
     assert_as_stock(converted(stock, unpad=unpad), stock, inputs | {"labels": inputs["input_ids"]})
 
 

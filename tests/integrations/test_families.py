@@ -20,8 +20,8 @@ from tests.integrations.tiny import (
 @pytest.mark.parametrize("unpad", [False, True], ids=["padded", "unpadded"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_the_kernels(kernels, family, unpad):
-    stock = build(family, layers=2 if family in ("bert", "t5") else 1)
-    choices = assert_as_stock(converted(stock, unpad=unpad), stock, batch(stock))
+    stock = build(family, layers=2 if family in ("bert", "t5") else 1, width=32)
+    choices = assert_as_stock(converted(stock, unpad=unpad), stock, batch(stock, *tiny.MORE_TOKENS))
     assert not called(choices) and packed_stacks(choices) == unpad * stacks_with_padding(family)
     fused = {choice.op for choice in choices if choice.backend == "triton"}
     assert {"add_rms_norm" if "t5" in family else "add_layer_norm"} < fused
@@ -50,11 +50,11 @@ def test_on_the_reference_with_a_fused_loss(family, options):
 
 
 def test_t5_with_a_token_budget_below_the_padded_length(kernels):
-    stock = build("t5")
-    inputs = batch(stock, (3, 2), (2, 3))
+    stock = build("t5", width=32)
+    inputs = batch(stock, (9, 7), (6, 9))
     for name, fill in (("input_ids", PAD), ("attention_mask", 0), ("labels", -100)):
-        inputs[name] = torch.nn.functional.pad(inputs[name], (0, 5), value=fill)
-    assert packed_stacks(assert_as_stock(converted(stock, token_budget=6), stock, inputs)) == 2
+        inputs[name] = torch.nn.functional.pad(inputs[name], (0, 9), value=fill)
+    assert packed_stacks(assert_as_stock(converted(stock, token_budget=17), stock, inputs)) == 2
 
 
 @pytest.mark.parametrize("family", ["bert", "bart", "t5"])

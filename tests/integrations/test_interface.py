@@ -30,6 +30,9 @@ SIZES = {
 GROUPED = SIZES | {"num_key_value_heads": 1, "head_dim": 8}
 SLIDING = GROUPED | {"sliding_window": 3, "layer_types": ["sliding_attention"]}
 BOTH = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+# For the accuracy rule, which two heads' sinks and one head's bias give too few elements.
+WIDER = {"hidden_size": 32, "num_attention_heads": 8, "num_key_value_heads": 4}
+WIDER |= {"intermediate_size": 32, "initializer_range": 0.15}
 MODELS = {
     "llama": ("CausalLM", GROUPED),
     "gemma2": (
@@ -82,7 +85,7 @@ def left_padded(length=6):
     return {"input_ids": tokens * real, "attention_mask": real.long()}
 
 
-def assert_as_eager(name, run, eager_run=None):
+def assert_as_eager(name, run, eager_run=None, **options):
     """`run(model)` and every parameter's gradient obey the accuracy rule."""
 
     def results(model, run):
@@ -93,11 +96,11 @@ def assert_as_eager(name, run, eager_run=None):
             n: p.grad for n, p in model.named_parameters() if p.grad is not None
         }
 
-    ours = results(build(name), run)
-    unfused = results(build(name, "eager"), eager_run or run)
+    ours = results(build(name, **options), run)
+    unfused = results(build(name, "eager", **options), eager_run or run)
     # Eager attention's softmax is in float32, where float64's mask value is -inf and makes NaN.
     with mock.patch("torch.nn.functional.softmax", lambda x, dim, dtype=None: x.softmax(dim)):
-        exact = results(build(name, "eager").double(), eager_run or run)
+        exact = results(build(name, "eager", **options).double(), eager_run or run)
     assert ours.keys() == exact.keys()
     verdicts = [judge(part, ours[part], unfused[part], exact[part]) for part in exact]
     assert not [str(verdict) for verdict in verdicts if not verdict.ok]
@@ -124,9 +127,9 @@ def assert_no_dense_mask(calls):
     ],
 )
 def test_a_left_padded_batch_trains_on_a_key_mask(backend, calls, name, windows):
-    batch = left_padded()
+    batch = left_padded(24)
     real = batch["attention_mask"].bool()
-    assert_as_eager(name, lambda model: model(**batch).logits[real])
+    assert_as_eager(name, lambda model: model(**batch).logits[real], **WIDER)
     assert_no_dense_mask(calls)
     assert [call["window"] for call in calls] == windows
     assert all(torch.equal(call["key_padding_mask"], ~real) for call in calls)
@@ -181,16 +184,16 @@ def test_several_queries_continue_a_cache(backend, calls, cache):
 
 @pytest.mark.parametrize("marks", ["positions", "offsets", "offsets and a mask", "two rows"])
 def test_packed_sequences_give_what_each_gives_alone(backend, marks):
-    tokens = torch.randint(3, 32, (1, 8), device=DEVICE)
-    lengths = [1, 3, 4] if marks == "two rows" else [2, 5, 1]
+    tokens = torch.randint(3, 32, (1, 40), device=DEVICE)
+    lengths = [1, 19, 20] if marks == "two rows" else [14, 25, 1]
     positions = torch.cat([torch.arange(length, device=DEVICE) for length in lengths])[None]
     batch = {"input_ids": tokens, "position_ids": positions}
     if marks == "two rows":
-        batch = {name: tensor.view(2, 4) for name, tensor in batch.items()}
+        batch = {name: tensor.view(2, 20) for name, tensor in batch.items()}
     if "offsets" in marks:  # with a cache, transformers doesn't look for sequences itself
-        offsets = torch.tensor([0, 2, 7, 8], dtype=torch.int32, device=DEVICE)
+        offsets = torch.tensor([0, 14, 39, 40], dtype=torch.int32, device=DEVICE)
         batch |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
-        batch |= {"max_length_q": 5, "max_length_k": 5}
+        batch |= {"max_length_q": 25, "max_length_k": 25}
     if "mask" in marks:
         batch["attention_mask"] = torch.ones_like(tokens)
     with fastattn.explain() as choices:
@@ -198,6 +201,7 @@ def test_packed_sequences_give_what_each_gives_alone(backend, marks):
             "gpt_oss" if marks == "offsets" else "gemma2" if marks == "positions" else "llama",
             lambda model: model(**batch, use_cache="offsets" in marks).logits.flatten(0, 1),
             lambda model: torch.cat([model(part).logits[0] for part in tokens.split(lengths, 1)]),
+            **WIDER,
         )
     assert {c.op for c in choices} == {"attention" if "mask" in marks else "varlen_attention"}
 

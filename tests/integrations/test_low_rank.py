@@ -50,10 +50,9 @@ def adapters(choices):
     ],
 )
 def test_adapters_on_all_linears_are_in_the_plan(kernels, family, autocast, checkpoints):
-    # With fewer tokens, or adapters that swamp the weights, one token's rounding sets every error.
     stock = adapted(build(family, layers=1 + checkpoints, width=32), r=4, lora_alpha=0.5)
     ours = converted(stock, unpad=True)
-    inputs = batch(stock, (15, 9, 4), (2, 9, 5))
+    inputs = batch(stock, *tiny.MORE_TOKENS)
     choices = assert_as_stock(checkpointed(ours) if checkpoints else ours, stock, inputs, autocast)
     assert packed_stacks(choices) and not unplanned(choices) and "low_rank_gradient" in kernels
 
@@ -128,7 +127,7 @@ def test_an_adapters_dropout_is_a_run_time_value(kernels):
 
 def test_dora_costs_only_its_own_sublayer(kernels):
     stock = adapted(build("bert"), ["query"], use_dora=True)
-    choices = assert_as_stock(converted(stock, unpad=True), stock, batch(stock))
+    choices = assert_as_stock(converted(stock, unpad=True), stock, batch(stock, *tiny.MORE_TOKENS))
     assert packed_stacks(choices) and not adapters(choices)
     assert all("query" in reason for reason in unplanned(choices))
 
@@ -166,7 +165,7 @@ def test_a_hand_written_adapter(kernels, spelling):
     stock = build("bert")
     attention = stock.bert.encoder.layer[0].attention.self
     attention.value = ByHand(attention.value, formula, shapes)
-    choices = assert_as_stock(converted(stock), stock, batch(stock))
+    choices = assert_as_stock(converted(stock), stock, batch(stock, *tiny.MORE_TOKENS))
     assert (adapters(choices), bool(called(choices))) == (is_fused, not is_fused)
 
 

@@ -13,6 +13,8 @@ from tests.helpers import DEVICE
 transformers = pytest.importorskip("transformers")
 
 VOCABULARY = 40
+# Source and target lengths. With fewer tokens, one token's rounding can set every error.
+MORE_TOKENS = (15, 9, 4), (2, 9, 5)
 
 
 def build(family, **options):

@@ -76,7 +76,7 @@ def test_empty(backend, kind, sizes):
 
 @pytest.mark.parametrize("name", ["query", "key", "value", "score_weight", "centres"])
 def test_only_one_input_needs_its_gradient(kernels, kind, name):
-    fused, formula, arguments = case(kind, batch=1)
+    fused, formula, arguments = case(kind, batch=4)
     assert_accurate(
         fused, formula, {n: t.detach().requires_grad_(n == name) for n, t in arguments.items()}
     )
