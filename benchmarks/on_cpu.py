@@ -3,7 +3,7 @@
     python -m benchmarks.on_cpu [--results FILE] [--rounds N] [WORKLOAD ...]
 
 Both run on one thread and take turns, and the clock is its CPU time, so that other work
-on the machine weighs on both alike. The exit status is 1 if a ratio is newly over the limit.
+on the machine weighs on both alike. The exit status is 1 if a ratio is over the limit.
 """
 
 import argparse
