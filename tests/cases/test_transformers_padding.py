@@ -342,7 +342,7 @@ def test_under_a_budget_an_empty_row_may_fill_the_batch_but_feed_no_loss():
     stock = build("t5")
     ours, inputs = converted(stock, token_budget=12), batch(stock)
     with pytest.raises(ValueError, match="a label other than -100"):
-        ours(**with_masked_start(stock))
+        converted(stock, token_budget=48)(**with_masked_start(stock))
     inputs["input_ids"][1], inputs["attention_mask"][1] = PAD, 0
     with pytest.raises(ValueError, match="hides every key"):
         ours(**inputs)
