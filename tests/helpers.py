@@ -4,6 +4,7 @@ import os
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,6 +14,9 @@ from fastattn.testing.count_work import CPU_KERNEL
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 ARCHITECTURES = [int(arch) for arch in os.environ.get("GPUS", "80 86 90 100").split()]
+PORTABLE_ON_SM_90 = [
+    pytest.param(arch, marks=[pytest.mark.portable] * (arch == 90)) for arch in ARCHITECTURES
+]
 LAYOUTS = ["contiguous", "transposed", "sliced", "misaligned", "expanded"]
 
 

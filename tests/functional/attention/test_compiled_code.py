@@ -9,7 +9,7 @@ import triton
 import fastattn
 from fastattn.testing import dry_launch
 from fastattn.testing.accuracy import tf32
-from tests.helpers import ARCHITECTURES
+from tests.helpers import ARCHITECTURES, PORTABLE_ON_SM_90
 
 pytestmark = [pytest.mark.dry, pytest.mark.slow]
 
@@ -123,9 +123,7 @@ def test_options_that_are_off_cost_nothing():
     assert plain["MUFU"] == 34  # for a thread's 32 scores and 2 rows
 
 
-@pytest.mark.parametrize(
-    "arch", [pytest.param(a, marks=[pytest.mark.portable] * (a == 90)) for a in ARCHITECTURES]
-)
+@pytest.mark.parametrize("arch", PORTABLE_ON_SM_90)
 def test_every_option_fits(arch):
     kernels = dry_launch.compiled(arch, step, 512, 128, group=2, **every_option(512, 512))
     assert names(kernels) == {

@@ -6,7 +6,7 @@ import torch
 from fastattn import additive_attention
 from fastattn.functional.local_attention import local_attention
 from fastattn.testing import dry_launch
-from tests.helpers import ARCHITECTURES
+from tests.helpers import PORTABLE_ON_SM_90
 
 pytestmark = [pytest.mark.dry, pytest.mark.slow]
 
@@ -64,9 +64,7 @@ def costs(kernel, elements):
     return [(loop["MUFU"] / n, loop.total() / n) for loop, n in zip(loops, elements, strict=True)]
 
 
-@pytest.mark.parametrize(
-    "arch", [pytest.param(a, marks=[pytest.mark.portable] * (a == 90)) for a in ARCHITECTURES]
-)
+@pytest.mark.parametrize("arch", PORTABLE_ON_SM_90)
 def test_the_kernels_fit_and_the_factored_tanh_is_cheap(arch):
     local = local_p if arch == 90 else local_m
     kernels = {kernel.name: kernel for kernel in dry_launch.compiled(arch, both, local)}
