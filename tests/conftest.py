@@ -8,6 +8,9 @@ import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# torch.compile's graphs on disk are keyed neither by our operators' fakes and backward formulas nor
+# by the CPU's vector width. A stale one would test old code, or write out of bounds.
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 os.environ["FASTATTN_HOME"] = os.devnull  # where no tuner has been
 # A call that loses its plan still gives the right values. This fails its test, in any process.
 os.environ["PYTHONWARNINGS"] = LOST_PLAN = "error:fastattn failed to plan"

@@ -170,7 +170,9 @@ def schema_types(launcher: Callable[..., tuple]) -> dict[str, Any]:
     """The annotations of a launcher's positional arguments and of its results.
 
     Exported programs hold a released operator's schema, so it never changes. A later option is a
-    keyword-only argument of the launcher, which a second operator passes.
+    keyword-only argument of the launcher, which a second operator passes. A change to what its
+    `save` or its fakes return needs a new operator too: `torch.compile` keeps that on disk, and
+    doesn't notice an upgrade.
     """
     later = getfullargspec(launcher).kwonlyargs
     return {name: hint for name, hint in get_type_hints(launcher).items() if name not in later}
