@@ -1,6 +1,7 @@
 """A layer as data. It holds no tensor: a weight is its name in the layer, such as "norm1.bias"."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -213,6 +214,9 @@ def with_rates(part: Any, rates: Iterable[Any]) -> Any:
     """The same part with other `rates_of`. An opaque part stays as it is."""
     rest = iter(rates)
     part = _with_own_rates(part, rest)
+    if (first := next(rest, None)) is None:  # the search would slow each call that has no plan
+        return part
+    rest = chain([first], rest)
     return _replaced(part, LowRank, lambda term: term._replace(dropout_p=next(rest)))
 
 
