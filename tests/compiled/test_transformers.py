@@ -20,7 +20,7 @@ def test_under_autocast(kernels, family, unpad):
     window = {"local_attention": 16} if family == "modernbert" else {}  # shorter than the rows
     stock = build(family, layers=2, width=128, **window)
     ours = converted(stock, unpad=unpad, fused_loss=True)
-    inputs = batch(stock, (70, 9, 33), (12, 40, 5))
+    inputs = batch(stock, (70, 9, 33, 52, 64), (12, 66, 5, 40, 57))
     choices = assert_as_stock(ours, stock, inputs, torch.bfloat16)
     assert not called(choices) and packed_stacks(choices) == unpad * stacks_with_padding(family)
     assert {"attention_grad_key_value", "layer_norm_backward"} <= set(kernels)
