@@ -86,11 +86,11 @@ def shrink(wide: Tensor, factors: Factors, result: Tensor) -> None:
 def expand(narrow: Tensor, factors: Factors, base: Tensor | None, result: Tensor) -> None:
     """`result` is (rows, width): the sum of the terms, and of `base` if there is one."""
     (row_count, width), rows, columns = result.shape, 64, 64
-    programs = cdiv(row_count, rows) * cdiv(width, columns)
+    options, programs = _options(factors, narrow), cdiv(row_count, rows) * cdiv(width, columns)
     launch(
         low_rank_expand, (programs,), result.device, narrow, matrix_argument(base), result,
-        *factors[:4], row_count, width, **_options(factors, narrow), ROWS=rows, COLUMNS=columns,
-        num_warps=8 if narrow.itemsize == 4 else 4, num_stages=1,
+        *factors[:4], row_count, width, **options, ROWS=rows, COLUMNS=columns,
+        num_warps=8 if narrow.itemsize == 4 or options["PADDED"] > 64 else 4, num_stages=1,
     )  # fmt: skip
 
 

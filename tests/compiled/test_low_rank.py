@@ -5,6 +5,8 @@ import pytest
 from tests.functional import test_low_rank as interpreted
 
 
-@pytest.mark.parametrize("case", [pytest.param("q, k and v", marks=pytest.mark.core), "q and v"])
+@pytest.mark.parametrize(
+    "case", [pytest.param("q, k and v", marks=pytest.mark.core), "q and v", "a high rank"]
+)
 def test_accuracy(kernels, case):
     interpreted.test_accuracy(kernels, case)
