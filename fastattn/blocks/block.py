@@ -1,7 +1,7 @@
 """A layer as data. It holds no tensor: a weight is its name in the layer, such as "norm1.bias"."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -214,9 +214,8 @@ def with_rates(part: Any, rates: Iterable[Any]) -> Any:
     """The same part with other `rates_of`. An opaque part stays as it is."""
     rest = iter(rates)
     part = _with_own_rates(part, rest)
-    if (first := next(rest, None)) is None:  # the search would slow each call that has no plan
+    if length_hint(rest, 1) == 0:  # no low-rank term: the search would slow each call with no plan
         return part
-    rest = chain([first], rest)
     return _replaced(part, LowRank, lambda term: term._replace(dropout_p=next(rest)))
 
 
