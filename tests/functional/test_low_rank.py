@@ -58,7 +58,8 @@ CASES = {
     "q and v": ((70, 144), 192, [(0, 64), (128, 64)], 16, HALF, None, 0.1),
     "two at once": ((33, 24), 21, [(0, 21), (0, 21)], 3, SINGLE, None, 0.5),
     "float32 on bfloat16": ((300, 32), 48, [(0, 48)], 16, BRAIN, SINGLE, 0.1),
-    "a high rank": ((17, 48), 72, [(0, 72)], 80, HALF, None, 0.1),
+    "a high rank": ((17, 48), 72, [(0, 72)], 80, HALF, None, 0.0),
+    "a high rank with dropout": ((17, 48), 72, [(0, 72)], 80, HALF, None, 0.1),
     "rank 1": ((40, 32), 32, [(0, 32)], 1, SINGLE, None, 0.0),
 }
 
